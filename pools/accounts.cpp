@@ -1,0 +1,80 @@
+#include "pools/accounts.h"
+
+#include <algorithm>
+
+namespace spillway {
+
+StreamUsage& Accounts::open_stream(std::uint64_t id, int thread_id, const std::string& name) {
+  StreamUsage& stream = streams_[id];
+  stream.id = id;
+  stream.thread_id = thread_id;
+  stream.name = name;
+  stream.ended = false;
+  return stream;
+}
+
+void Accounts::close_stream(std::uint64_t id, const std::string& name) {
+  const auto found = streams_.find(id);
+  if (found == streams_.end()) return;
+  found->second.ended = true;
+  found->second.name = name;
+  fold_ended_streams();
+}
+
+void Accounts::fold_ended_streams() {
+  const auto foldable = [](const auto& entry) {
+    return entry.first != 0 && entry.second.ended && entry.second.bytes_in_use.now == 0;
+  };
+  if (static_cast<size_t>(std::ranges::count_if(streams_, foldable)) <= most_ended_streams) return;
+
+  StreamUsage& folded = open_stream(0, 0, "ended threads");
+  folded.ended = true;
+  for (const auto& entry : streams_) {
+    if (!foldable(entry)) continue;
+    folded.requests += entry.second.requests;
+    folded.bytes_in_use.peak = std::max(folded.bytes_in_use.peak, entry.second.bytes_in_use.peak);
+  }
+  std::erase_if(streams_, foldable);
+}
+
+void Accounts::leaked(const Block& block) noexcept {
+  bytes_leaked_ += block.requested;
+  freed(block);
+}
+
+void Accounts::refused(StreamUsage& stream) noexcept {
+  ++stream.requests;
+  ++refusals_;
+}
+
+void Accounts::page_added(const Page& page) noexcept {
+  pools_.of(page.kind).pages.add(1);
+  pools_.of(page.kind).bytes_reserved += page.extent.device_bytes();
+  ++driver_allocs_;
+}
+
+void Accounts::page_removed(const Page& page) noexcept {
+  pools_.of(page.kind).pages.subtract(1);
+  pools_.of(page.kind).bytes_reserved -= page.extent.device_bytes();
+}
+
+void Accounts::describe(DeviceUsage& usage) const {
+  usage.bytes_in_use = bytes_in_use_;
+  usage.bytes_leaked = bytes_leaked_;
+  usage.refusals = refusals_;
+  usage.driver_allocs = driver_allocs_;
+  usage.pools = pools_;
+  usage.streams.reserve(streams_.size());
+  for (const auto& [id, stream] : streams_) {
+    usage.streams.push_back(stream);
+    usage.requests += stream.requests;
+    for (size_t pool = 0; pool < pool_names.size(); ++pool) {
+      BlockUsage& sum = usage.pools[pool].blocks;
+      sum.number_allocs += stream.pools[pool].number_allocs;
+      sum.bytes_in_use += stream.pools[pool].bytes_in_use;
+      sum.bytes_padding += stream.pools[pool].bytes_padding;
+    }
+  }
+}
+
+}  // namespace spillway

@@ -1,0 +1,141 @@
+#include "pools/heap.h"
+
+#include <algorithm>
+
+namespace spillway {
+namespace {
+
+bool is_sound(const Page& page) {
+  Address end = page.extent.base;
+  size_t in_use = 0;
+  const Block* below = nullptr;
+  for (const Block* block = page.first; block != nullptr; below = block, block = block->above) {
+    if (block->address != end || block->below != below || block->page != &page) return false;
+    if (block->state != Block::State::free) {
+      ++in_use;
+    } else if (below != nullptr && below->state == Block::State::free) {
+      return false;
+    }
+    end += block->size;
+  }
+  return end == page.extent.base + page.extent.size && in_use == page.blocks_in_use;
+}
+
+}  // namespace
+
+Heap::Heap(PageSource& pages, SpillSource& spills, BlockStore& store, Pooling pooling)
+    : page_source_(pages),
+      spill_source_(spills),
+      pooling_(pooling),
+      small_(store, sizing::small_alignment),
+      adaptive_(store, sizing::large_alignment),
+      outgrown_(store, sizing::large_alignment),
+      small_spills_(store, sizing::small_alignment),
+      exclusive_(store),
+      uncached_(store) {}
+
+void Heap::return_to_source(PoolKind kind, const Extent& extent) const noexcept {
+  if (kind == PoolKind::spill) {
+    spill_source_.remove(extent);
+  } else if (page_source_.still_owns(extent)) {
+    page_source_.release(extent);
+  }
+}
+
+Block* Heap::scavenge(size_t request) noexcept {
+  for (SlicePool* pool : {&small_, &adaptive_, &outgrown_}) {
+    if (pool == &small_ && request > sizing::largest_small) continue;  // too loosely aligned
+    if (Block* block = pool->take(request, FreeIndex::Search::thorough)) return track(block);
+  }
+  return nullptr;
+}
+
+Block* Heap::take_spilled(size_t request) noexcept {
+  return request <= sizing::largest_small ? track(small_spills_.take(request)) : nullptr;
+}
+
+PagePlan Heap::plan(size_t request, const sizing::Pressure& device) const noexcept {
+  const size_t exact = sizing::footprint(request);
+  switch (const PoolKind kind = route(request, device)) {
+    case PoolKind::small:
+      return {kind, sizing::granule, exact};
+    case PoolKind::adaptive:
+      return {kind, sizing::adaptive_page_size(request, adaptive_page_size_, device), exact};
+    case PoolKind::exclusive:
+      return {kind, exact, exact};
+    default:
+      return {kind, request, request};
+  }
+}
+
+Block& Heap::adopt(const Extent& extent, const PagePlan& plan, size_t request) {
+  std::list<Page> arriving(1);
+  Page& page = arriving.front();
+  by_base_.emplace(extent.base, &page);
+
+  if (plan.kind == PoolKind::adaptive && extent.size > adaptive_page_size_) {
+    retire_adaptive_pages();
+    adaptive_page_size_ = extent.size;
+  }
+  page.extent = extent;
+  page.kind = plan.kind;
+  page.cached = plan.kind != PoolKind::spill && plan.kind != PoolKind::unpooled;
+  page.heap = this;
+  page.blocks_in_use = 1;
+  page.place = arriving.begin();
+  busy_.splice(busy_.end(), arriving);
+  return pool_for(plan.kind, request).adopt(page, request);
+}
+
+void Heap::evict(Page& page, std::list<Page>& leaving) noexcept {
+  const bool idle = page.blocks_in_use == 0;
+  if (idle) idle_bytes_ -= page.extent.device_bytes();
+  page.pool->evict(page);
+  by_base_.erase(page.extent.base);
+  leaving.splice(leaving.end(), idle ? idle_list(page) : busy_, page.place);
+  if (by_base_.empty()) adaptive_page_size_ = 0;
+}
+
+Page* Heap::page_around(Address address) const noexcept {
+  const auto above = by_base_.upper_bound(address);
+  if (above == by_base_.begin()) return nullptr;
+  Page* page = std::prev(above)->second;
+  return address - page->extent.base < page->extent.size ? page : nullptr;
+}
+
+size_t Heap::largest_free_block() const noexcept {
+  return std::max({small_.largest_free_block(), adaptive_.largest_free_block(),
+                   outgrown_.largest_free_block(), exclusive_.largest_free_block()});
+}
+
+bool Heap::invariant() const {
+  size_t idle_bytes = 0;
+  size_t pages = 0;
+  for (const std::list<Page>* list : {&busy_, &idle_, &spare_spills_}) {
+    for (const Page& page : *list) {
+      if (!is_sound(page) || (page.blocks_in_use > 0) != (list == &busy_)) return false;
+      if (list == &idle_) idle_bytes += page.extent.device_bytes();
+      ++pages;
+    }
+  }
+  return idle_bytes == idle_bytes_ && pages == by_base_.size();
+}
+
+Pool& Heap::pool_for(PoolKind kind, size_t request) noexcept {
+  if (kind == PoolKind::small) return small_;
+  if (kind == PoolKind::adaptive) return adaptive_;
+  if (kind == PoolKind::exclusive) return exclusive_;
+  if (kind == PoolKind::spill && request <= sizing::largest_small) return small_spills_;
+  return uncached_;
+}
+
+void Heap::retire_adaptive_pages() noexcept {
+  for (const auto& [base, page] : by_base_) {
+    if (page->pool != &adaptive_) continue;
+    adaptive_.hand_over(*page, outgrown_);
+    page->cached = false;
+    if (page->blocks_in_use == 0) idle_.splice(idle_.begin(), idle_, page->place);
+  }
+}
+
+}  // namespace spillway

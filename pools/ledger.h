@@ -1,0 +1,78 @@
+// How much of one device is free, held and promised.
+//
+// The driver's free figure isn't enough. The part of a spilled page that prefers the device shows
+// there only once it has been touched, so by that figure the same bytes could be promised twice.
+#pragma once
+
+#include <algorithm>
+
+#include "pools/block.h"
+#include "pools/sizing.h"
+#include "pools/usage.h"
+
+namespace spillway {
+
+class Ledger {
+ public:
+  Ledger(size_t total, size_t limit) : total_(total), limit_(limit) {}
+
+  /// Takes in the driver's free figure. Promised bytes may have been touched or not, which only
+  /// brackets what others use, so the estimate moves no further than it must.
+  void observe(size_t driver_free) noexcept {
+    const size_t used = left_after(total_, driver_free);
+    outside_ = std::clamp(outside_, left_after(used, reserved_.now),
+                          left_after(used, reserved_.now - promised_));
+  }
+
+  void add(const Page& page) noexcept {
+    reserved_.add(page.extent.device_bytes());
+    spilled_.add(page.extent.host_bytes);
+    if (page.kind == PoolKind::spill) promised_ += page.extent.device_bytes();
+    if (page.extent.size < sizing::granule) packed_ += page.extent.size;
+  }
+
+  void remove(const Page& page) noexcept {
+    reserved_.subtract(page.extent.device_bytes());
+    spilled_.subtract(page.extent.host_bytes);
+    if (page.kind == PoolKind::spill) promised_ -= page.extent.device_bytes();
+    if (page.extent.size < sizing::granule) packed_ -= page.extent.size;
+  }
+
+  /// What more the process may hold within its limit, with `headroom` left free, if it first gave
+  /// back `returned` bytes.
+  size_t room(size_t headroom, size_t returned = 0) const noexcept {
+    const size_t ceiling = std::min(limit_, left_after(left_after(total_, outside_), headroom));
+    return left_after(ceiling, reserved_.now - returned);
+  }
+
+  /// Whether to ask the driver for `bytes`. With no headroom or promise to guard, it knows best.
+  bool admits(size_t bytes, size_t headroom) const noexcept {
+    if (bytes > left_after(limit_, reserved_.now)) return false;
+    return (headroom == 0 && promised_ == 0) || cost(bytes) <= left_after(free(), headroom);
+  }
+
+  size_t total() const noexcept { return total_; }
+  size_t limit() const noexcept { return limit_; }
+  size_t outside() const noexcept { return outside_; }
+  size_t capacity() const noexcept { return std::min(limit_, total_ - outside_); }
+  size_t free() const noexcept { return left_after(total_ - outside_, reserved_.now); }
+  const Gauge& reserved() const noexcept { return reserved_; }
+  const Gauge& spilled() const noexcept { return spilled_; }
+
+ private:
+  /// The driver packs small allocations into granules, so one takes a whole granule or nothing.
+  size_t cost(size_t bytes) const noexcept {
+    if (bytes >= sizing::granule) return bytes;
+    return round_up(packed_ + bytes, sizing::granule) - round_up(packed_, sizing::granule);
+  }
+
+  size_t total_;
+  size_t limit_;
+  size_t outside_ = 0;   ///< Used by other processes, and by calls that no pool serves.
+  Gauge reserved_;       ///< Includes the promised bytes.
+  size_t promised_ = 0;  ///< The parts of spilled pages that prefer the device.
+  size_t packed_ = 0;    ///< In pages smaller than a granule.
+  Gauge spilled_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,60 @@
+// What the pools need from whoever owns the memory. No pool lock is held during these calls,
+// except where one says so.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "pools/sizes.h"
+
+namespace spillway {
+
+/// Any other value is a source's own error, and reaches the caller unchanged.
+enum class Status : int { ok = 0, invalid_value = 1, out_of_memory = 2 };
+
+/// A range of memory that a source has handed out.
+struct Extent {
+  Address base = 0;
+  size_t size = 0;
+  size_t host_bytes = 0;       ///< How much of it, at its end, lies on the host.
+  std::uint64_t lifetime = 0;  ///< The source's own mark; see `PageSource::still_owns`.
+
+  size_t device_bytes() const { return size - host_bytes; }
+};
+
+/// Device memory for one context.
+class PageSource {
+ public:
+  virtual ~PageSource() = default;
+
+  /// The extent's size is the footprint of `bytes`.
+  virtual Status acquire(size_t bytes, Extent& extent) = 0;
+
+  /// Waits for the device, so it is only for when the program waits anyway or the device is short.
+  virtual void release(const Extent& extent) noexcept = 0;
+
+  /// Waits for all queued work that could touch this context's memory.
+  virtual Status wait() = 0;
+
+  virtual Status free_bytes(size_t& bytes) = 0;
+
+  /// False if the context has ended since the extent was made. Called under the pool lock.
+  virtual bool still_owns(const Extent& extent) const noexcept = 0;
+};
+
+/// Memory for one context that lies on the host, wholly or in part.
+class SpillSource {
+ public:
+  virtual ~SpillSource() = default;
+
+  /// False once it is known that nothing can spill. Never waits.
+  virtual bool may_spill() const noexcept = 0;
+
+  /// Places `bytes`, at most the first `device_bytes` of them on the device, or says why not.
+  virtual bool place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) = 0;
+
+  /// Also takes the extents of a context that has ended, since some memory outlives it.
+  virtual void remove(const Extent& extent) noexcept = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,69 @@
+// The figures that an allocator keeps. docs/reports.md defines each of them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "pools/block.h"
+
+namespace spillway {
+
+/// A figure and the most that it has been.
+struct Gauge {
+  size_t now = 0;
+  size_t peak = 0;
+
+  void add(size_t amount) noexcept {
+    now += amount;
+    peak = std::max(peak, now);
+  }
+  void subtract(size_t amount) noexcept { now -= amount; }
+};
+
+/// Live allocations.
+struct BlockUsage {
+  size_t number_allocs = 0;
+  size_t bytes_in_use = 0;
+  size_t bytes_padding = 0;
+};
+
+/// What one thread has allocated on one device.
+struct StreamUsage {
+  std::uint64_t id = 0;  ///< 0 for the entry that ended threads are folded into.
+  int thread_id = 0;     ///< The kernel's.
+  std::string name;
+  bool ended = false;
+  std::uint64_t requests = 0;
+  Gauge bytes_in_use;
+  PerPool<BlockUsage> pools{};
+};
+
+struct PoolUsage {
+  Gauge pages;
+  size_t bytes_reserved = 0;
+  size_t largest_alloc = 0;
+  BlockUsage blocks;
+};
+
+/// One device's figures at one instant.
+struct DeviceUsage {
+  size_t bytes_total = 0;
+  size_t bytes_free = 0;
+  size_t bytes_outside = 0;
+  size_t bytes_headroom = 0;
+  size_t bytes_idle = 0;
+  size_t bytes_leaked = 0;  ///< By contexts that have ended.
+  size_t largest_free_block = 0;
+  std::uint64_t requests = 0;
+  std::uint64_t refusals = 0;
+  std::uint64_t driver_allocs = 0;
+  Gauge bytes_in_use;
+  Gauge bytes_reserved;
+  Gauge bytes_spilled;
+  PerPool<PoolUsage> pools{};
+  std::vector<StreamUsage> streams;
+};
+
+}  // namespace spillway
