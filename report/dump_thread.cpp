@@ -1,0 +1,81 @@
+#include "report/dump_thread.h"
+
+#include <pthread.h>
+#include <semaphore.h>
+
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+
+#include "report/log.h"
+
+namespace spillway {
+namespace {
+
+sem_t requests;
+int report_signal = 0;
+struct sigaction replaced;
+
+void on_signal(int signal, siginfo_t* info, void* context) {
+  const int saved_errno = errno;
+  sem_post(&requests);
+  errno = saved_errno;
+  if (replaced.sa_handler == SIG_DFL || replaced.sa_handler == SIG_IGN) return;
+  if ((replaced.sa_flags & SA_SIGINFO) != 0) {
+    replaced.sa_sigaction(signal, info, context);
+  } else {
+    replaced.sa_handler(signal);
+  }
+}
+
+void* write_reports(void* reporter) {
+  pthread_setname_np(pthread_self(), "spillway-report");
+  for (;;) {
+    if (sem_wait(&requests) != 0) continue;
+    // One report answers all the signals that came before it.
+    while (sem_trywait(&requests) == 0) {
+    }
+    static_cast<Reporter*>(reporter)->write(Reason::signal);
+  }
+}
+
+/// The thread blocks every signal, so that none meant for the program is delivered to it.
+int start_thread(Reporter& reporter) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread{};
+  const int error = pthread_create(&thread, nullptr, write_reports, &reporter);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (error == 0) pthread_detach(thread);
+  return error;
+}
+
+}  // namespace
+
+void report_on_signal(int signal, Reporter& reporter) {
+  sem_init(&requests, 0, 0);
+  if (const int error = start_thread(reporter); error != 0) {
+    log(LogLevel::warn, "no reports on a signal, as their thread can't start: %s",
+        std::strerror(error));
+    return;
+  }
+  sigaction(signal, nullptr, &replaced);
+  struct sigaction action {};
+  action.sa_sigaction = on_signal;
+  action.sa_mask = replaced.sa_mask;
+  action.sa_flags = SA_SIGINFO | SA_RESTART | (replaced.sa_flags & SA_ONSTACK);
+  report_signal = signal;
+  sigaction(signal, &action, nullptr);
+}
+
+void stop_reporting_on_signal() noexcept {
+  struct sigaction current {};
+  if (report_signal != 0 && sigaction(report_signal, nullptr, &current) == 0 &&
+      current.sa_sigaction == on_signal) {
+    sigaction(report_signal, &replaced, nullptr);
+  }
+}
+
+}  // namespace spillway

@@ -1,0 +1,38 @@
+// Plain file access. The standard streams would cost every preloaded process their start-up.
+#pragma once
+
+#include <unistd.h>
+
+#include <string>
+#include <string_view>
+
+#include "pools/sizes.h"
+
+namespace spillway {
+
+class FileDescriptor {
+ public:
+  explicit FileDescriptor(int number) : number_(number) {}
+  FileDescriptor(const FileDescriptor&) = delete;
+  FileDescriptor& operator=(const FileDescriptor&) = delete;
+  ~FileDescriptor() {
+    if (is_open()) close(number_);
+  }
+
+  bool is_open() const { return number_ >= 0; }
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// About the first `most` bytes of a file, or nothing if it can't be read.
+std::string read_file(const std::string& path, size_t most = unlimited);
+
+/// False, with `errno` set, if not all of `text` could be written.
+bool write_all(int descriptor, std::string_view text) noexcept;
+
+/// Creates the folders that `path` lies in. A failure shows when the file is opened.
+void create_folders_for(const std::string& path);
+
+}  // namespace spillway

@@ -1,0 +1,58 @@
+#include "report/log.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdarg>
+#include <cstdio>
+#include <string_view>
+
+#include "report/files.h"
+
+namespace spillway {
+namespace {
+
+std::atomic<LogLevel> threshold{LogLevel::warn};
+
+}  // namespace
+
+void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
+
+bool logs(LogLevel level) noexcept { return level <= threshold.load(std::memory_order_relaxed); }
+
+void log(LogLevel level, const char* format, ...) noexcept {
+  if (!logs(level)) return;
+  constexpr std::string_view prefix = "spillway: ";
+  std::array<char, 1024> line{};
+  char* const text = std::ranges::copy(prefix, line.data()).out;
+
+  va_list arguments;
+  va_start(arguments, format);
+  std::vsnprintf(text, line.size() - prefix.size(), format, arguments);
+  va_end(arguments);
+
+  // A quoted value or path must not break the line, or drive the terminal.
+  char* end = text;
+  for (; *end != '\0'; ++end) {
+    if (static_cast<unsigned char>(*end) < ' ') *end = '?';
+  }
+  *end++ = '\n';
+  write_all(STDERR_FILENO, {line.data(), end});
+}
+
+std::string readable_size(std::size_t bytes) {
+  if (bytes < 1024) return std::to_string(bytes) + " B";
+  constexpr std::string_view prefixes = "KMGTPE";
+  std::size_t unit = 0;
+  while (bytes / 1024 >= 1024) {
+    bytes /= 1024;
+    ++unit;
+  }
+  const std::size_t tenths = (bytes * 10 + 512) / 1024;
+  return std::to_string(tenths / 10) + '.' + std::to_string(tenths % 10) + ' ' + prefixes[unit] +
+         "iB";
+}
+
+}  // namespace spillway

@@ -1,0 +1,20 @@
+// Lines on stderr, each starting "spillway:".
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace spillway {
+
+enum class LogLevel : std::uint8_t { off, warn, info, debug };
+
+void set_log_level(LogLevel level) noexcept;
+bool logs(LogLevel level) noexcept;
+
+/// Writes one line in one piece, and allocates nothing.
+[[gnu::format(printf, 2, 3)]] void log(LogLevel level, const char* format, ...) noexcept;
+
+/// Such as "512 B" or "1.5 GiB".
+std::string readable_size(std::size_t bytes);
+
+}  // namespace spillway

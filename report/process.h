@@ -1,0 +1,37 @@
+// Who this process is, and which job and run it belongs to.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace spillway {
+
+struct Process {
+  int pid = 0;
+  std::string host;
+  std::optional<std::uint64_t> rank;  ///< From MPI, Slurm or torchrun.
+  std::string job;
+  std::vector<std::string> command;
+
+  /// The same for all processes that descend from one preloaded process.
+  std::string run;
+
+  /// These two are from the moment when the library was loaded.
+  std::string folder;
+  std::chrono::system_clock::time_point started;
+
+  static Process current();
+
+  double seconds() const;
+};
+
+/// How many ranks of this process's job share its host. 1 outside a job.
+std::uint64_t ranks_on_this_host();
+
+/// "main" for the process's first thread. Empty for a thread that has ended.
+std::string thread_name(int thread_id);
+
+}  // namespace spillway

@@ -1,0 +1,130 @@
+#include "report/report_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#include "report/files.h"
+#include "report/report_path.h"
+#include "report/snapshot.h"
+
+namespace spillway {
+namespace {
+
+using Clock = std::chrono::system_clock;
+
+[[noreturn]] void fail(int error = errno) {
+  throw std::system_error(error, std::generic_category());
+}
+
+/// A device, a pipe, or a name such as /dev/stdout: a rename would destroy it.
+bool is_stream(const std::string& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) return false;
+  if (!S_ISREG(status.st_mode)) return true;
+  return (path.starts_with("/dev/") || path.starts_with("/proc/")) &&
+         lstat(path.c_str(), &status) == 0 && S_ISLNK(status.st_mode);
+}
+
+void append(const std::string& path, std::string_view text) {
+  // Opening must not wait for a pipe's reader, but writing must.
+  const FileDescriptor file(open(path.c_str(), O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+  if (!file.is_open() || fcntl(file.get(), F_SETFL, O_APPEND) != 0) fail();
+  if (!write_all(file.get(), text)) fail();
+}
+
+std::string through_links(const std::string& path) {
+  std::array<char, PATH_MAX> resolved{};
+  return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : path;
+}
+
+/// A finished report under a temporary name.
+class Draft {
+ public:
+  Draft(const std::string& beside, const Process& process)
+      : path_(beside.substr(0, beside.rfind('/') + 1) + ".spillway-" + process.host + '-' +
+              std::to_string(process.pid) + ".tmp"),
+        process_(process) {
+    unlink(path_.c_str());
+  }
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { unlink(path_.c_str()); }
+
+  void write(std::string_view text) const {
+    const FileDescriptor file(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    if (!file.is_open() || !write_all(file.get(), text)) fail();
+    // The kernel's own stamp lags by milliseconds, and `belongs_to_this_run` compares it.
+    std::array<timespec, 2> times{};
+    clock_gettime(CLOCK_REALTIME, times.data());
+    times[1] = times[0];
+    futimens(file.get(), times.data());
+    // A network file system may report a full disk only now.
+    if (fdatasync(file.get()) != 0 && errno != EINVAL) fail();
+  }
+
+  /// False if another report of this run has that name.
+  bool publish_as(const std::string& path) const {
+    if (link(path_.c_str(), path.c_str()) == 0) return true;
+
+    // The lock lets only one of several processes replace an earlier run's report.
+    const FileDescriptor existing(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+    if (existing.is_open()) {
+      flock(existing.get(), LOCK_EX);
+    } else if (errno != ENOENT) {
+      return false;  // It isn't ours to replace.
+    }
+    const bool taken = belongs_to_this_run(path);
+    const int error = taken || rename(path_.c_str(), path.c_str()) == 0 ? 0 : errno;
+    flock(existing.get(), LOCK_UN);  // Closing wouldn't unlock it, had the program just forked.
+    if (error != 0) fail(error);
+    return !taken;
+  }
+
+ private:
+  /// Written while this process ran, or earlier by a relative.
+  bool belongs_to_this_run(const std::string& path) const {
+    struct stat status {};
+    if (stat(path.c_str(), &status) != 0) return false;
+    const Clock::time_point written(std::chrono::seconds(status.st_mtim.tv_sec) +
+                                    std::chrono::nanoseconds(status.st_mtim.tv_nsec));
+    return written >= process_.started || is_report_of_run(read_file(path, 4 * KiB), process_.run);
+  }
+
+  std::string path_;
+  const Process& process_;
+};
+
+}  // namespace
+
+std::string write_report_file(const std::string& path, unsigned number, std::string_view text,
+                              const Process& process) {
+  if (is_stream(path)) {
+    append(path, text);
+    return path;
+  }
+  const std::string base = through_links(path);
+  create_folders_for(base);
+  const Draft draft(base, process);
+  draft.write(text);
+
+  constexpr int most_names = 100;
+  const std::string suffix = number == 0 ? "" : '.' + std::to_string(number);
+  std::string owner;
+  for (int name = 1; name <= most_names; ++name) {
+    std::string candidate = before_extension(base, owner + suffix);
+    if (draft.publish_as(candidate)) return candidate;
+    // Processes on other hosts, or in other containers, can have the same pid.
+    owner = '-' + std::to_string(process.pid) + (name == 1 ? "" : '-' + std::to_string(name));
+  }
+  fail(EEXIST);
+}
+
+}  // namespace spillway
