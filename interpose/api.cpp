@@ -1,0 +1,79 @@
+// The functions that spillway.h and the `spillway` command call.
+#include <unistd.h>
+
+#include <nlohmann/json.hpp>
+
+#include "interpose/hooks/hook.h"
+#include "interpose/this_thread.h"
+
+namespace spillway {
+namespace {
+
+constexpr int process_scope = 0;
+constexpr int thread_scope = 1;
+
+/// Copies what `make_text` returns, as snprintf would.
+template <class MakeText>
+size_t print_to(char* buffer, size_t size, MakeText make_text) noexcept {
+  std::string text;
+  try {
+    text = make_text();
+  } catch (const std::exception& error) {
+    log(LogLevel::warn, "can't make a report: %s", error.what());
+  }
+  if (buffer != nullptr && size > 0) buffer[text.copy(buffer, size - 1)] = '\0';
+  return text.size();
+}
+
+std::string report(int scope) {
+  Library* library = Library::running();
+  if (library == nullptr || (scope != process_scope && scope != thread_scope)) return {};
+  Snapshot snapshot = library->reporter().snapshot(Reason::api);
+  if (scope == thread_scope) {
+    for (DeviceSnapshot& device : snapshot.devices) {
+      std::erase_if(device.usage.streams, [](const StreamUsage& stream) {
+        return stream.id == 0 || stream.id != this_thread.stream_id();
+      });
+    }
+  }
+  return to_json(snapshot);
+}
+
+std::string describe_settings() {
+  using Json = nlohmann::ordered_json;
+  Json json{{"settings", Json::array()}, {"problems", Json::array()}};
+  for (const Setting& setting : settings_table()) {
+    json["settings"].push_back({{"variable", setting.variable},
+                                {"default", setting.fallback},
+                                {"accepts", setting.accepts},
+                                {"meaning", setting.meaning}});
+  }
+  for (const Settings::Problem& problem : Settings::read(environ).problems) {
+    json["problems"].push_back(problem.what);
+  }
+  return json.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace
+}  // namespace spillway
+
+using namespace spillway;
+
+SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
+  return print_to(buffer, size, [scope] { return report(scope); });
+}
+
+SPILLWAY_EXPORT size_t spillway_trim() {
+  size_t bytes = 0;
+  any_device([&](Device& device) {
+    bytes += device.allocator().trim();
+    return false;
+  });
+  return bytes;
+}
+
+/// For the command of the same release only: the settings table, and what is wrong with the
+/// present environment. So the command and the library can't disagree on either.
+SPILLWAY_EXPORT size_t spillway_internal_settings(char* buffer, size_t size) {
+  return print_to(buffer, size, describe_settings);
+}

@@ -1,0 +1,79 @@
+#include "interpose/driver/device_pages.h"
+
+#include <algorithm>
+
+#include "pools/sizing.h"
+#include "report/log.h"
+
+namespace spillway {
+namespace {
+
+CUresult synchronize(CUcontext context) {
+  const Driver& real = driver();
+  if (real.cuCtxSynchronize_v2.address != nullptr) return real.cuCtxSynchronize_v2(context);
+  return in_context(context, real.cuCtxSynchronize);
+}
+
+}  // namespace
+
+Status DevicePages::acquire(size_t bytes, Extent& extent) {
+  const std::shared_lock alive(context_lifetimes);
+  CUdeviceptr base = 0;
+  const CUresult result = driver().cuMemAlloc_v2(&base, bytes);
+  extent = {.base = base, .size = sizing::footprint(bytes), .lifetime = lifetime()};
+  return to_status(result);
+}
+
+void DevicePages::release(const Extent& extent) noexcept {
+  const std::shared_lock alive(context_lifetimes);
+  if (!still_owns(extent)) return;
+  const CUresult result = in_context(context_, [&] { return driver().cuMemFree_v2(extent.base); });
+  if (result != CUDA_SUCCESS) {
+    log(LogLevel::info, "the driver kept a page of %zu bytes: error %d", extent.size, result);
+  }
+}
+
+Status DevicePages::wait() {
+  if (const CUresult result = synchronize(context_)) return to_status(result);
+  return peer_slots_.load(std::memory_order_acquire) == 0 ? Status::ok : wait_for_peers();
+}
+
+Status DevicePages::wait_for_peers() {
+  const std::shared_lock alive(context_lifetimes);
+  for (size_t slot = 0; slot < peer_slots_; ++slot) {
+    std::unique_lock locked(peers_mutex_);
+    CUcontext peer = peers_[slot];
+    locked.unlock();
+    if (peer == nullptr) continue;
+    if (const CUresult result = synchronize(peer)) return to_status(result);
+  }
+  return Status::ok;
+}
+
+Status DevicePages::free_bytes(size_t& bytes) {
+  size_t total = 0;
+  return to_status(driver().cuMemGetInfo_v2(&bytes, &total));
+}
+
+void DevicePages::add_peer(CUcontext peer) {
+  const std::lock_guard locked(peers_mutex_);
+  if (const auto vacant = std::ranges::find(peers_, nullptr); vacant != peers_.end()) {
+    *vacant = peer;
+  } else {
+    peers_.push_back(peer);
+    peer_slots_ = peers_.size();
+  }
+}
+
+void DevicePages::remove_peer(CUcontext peer) noexcept {
+  const std::lock_guard locked(peers_mutex_);
+  std::ranges::replace(peers_, peer, nullptr);
+}
+
+void DevicePages::end() noexcept {
+  ++lifetime_;
+  const std::lock_guard locked(peers_mutex_);
+  std::ranges::fill(peers_, nullptr);
+}
+
+}  // namespace spillway

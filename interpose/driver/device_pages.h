@@ -1,0 +1,48 @@
+// One context's pages, from the real `cuMemAlloc`, and the wait that makes a freed block safe.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "interpose/driver/context_lifetimes.h"
+#include "interpose/driver/driver.h"
+#include "pools/page_source.h"
+
+namespace spillway {
+
+class DevicePages final : public PageSource {
+ public:
+  explicit DevicePages(CUcontext context) : context_(context) {}
+
+  // `acquire` and `free_bytes` serve the context's own calls, so it is current for them.
+  Status acquire(size_t bytes, Extent& extent) override;
+  void release(const Extent& extent) noexcept override;
+  Status wait() override;
+  Status free_bytes(size_t& bytes) override;
+  bool still_owns(const Extent& extent) const noexcept override {
+    return extent.lifetime == lifetime();
+  }
+
+  /// Peers are the contexts whose work can reach this one's memory.
+  void add_peer(CUcontext peer);
+  void remove_peer(CUcontext peer) noexcept;
+
+  /// Disowns every page. The handle may come back as a new context.
+  void end() noexcept;
+
+  CUcontext context() const noexcept { return context_; }
+  std::uint64_t lifetime() const noexcept { return lifetime_.load(std::memory_order_acquire); }
+
+ private:
+  Status wait_for_peers();
+
+  CUcontext context_;
+  std::atomic<std::uint64_t> lifetime_{0};
+
+  std::atomic<size_t> peer_slots_{0};
+  std::mutex peers_mutex_;
+  std::vector<CUcontext> peers_;  ///< A removed peer leaves a null, so that the others don't move.
+};
+
+}  // namespace spillway

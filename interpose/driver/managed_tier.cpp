@@ -1,0 +1,36 @@
+// Managed memory, which the driver migrates.
+#include "interpose/driver/spill_tier.h"
+
+namespace spillway {
+namespace {
+
+const char* obstacle(CUdevice device, bool /*chosen*/) {
+  return device_attribute(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0
+             ? nullptr
+             : "the device has no concurrent managed access";
+}
+
+CUresult unmap(const Extent& extent) { return driver().cuMemFree_v2(extent.base); }
+
+CUresult map(CUdevice device, Extent& extent) {
+  CUdeviceptr base = 0;
+  if (const CUresult result =
+          driver().cuMemAllocManaged(&base, extent.size, CU_MEM_ATTACH_GLOBAL)) {
+    return result;
+  }
+  extent.base = base;
+  const CUresult result = advise_split(device, extent);
+  if (result != CUDA_SUCCESS) unmap(extent);
+  return result;
+}
+
+}  // namespace
+
+constexpr SpillTier managed_tier{.name = "managed",
+                                 .splits = true,
+                                 .outlives_context = false,
+                                 .obstacle = obstacle,
+                                 .map = map,
+                                 .unmap = unmap};
+
+}  // namespace spillway

@@ -1,0 +1,25 @@
+// One context's spilled pages: from its device's tier, within the host's budget.
+#pragma once
+
+#include "interpose/driver/device_pages.h"
+#include "interpose/driver/tier_choice.h"
+#include "interpose/host_budget.h"
+
+namespace spillway {
+
+class SpillPages final : public SpillSource {
+ public:
+  SpillPages(const DevicePages& context, TierChoice& tiers, HostBudget& budget)
+      : context_(context), tiers_(tiers), budget_(budget) {}
+
+  bool may_spill() const noexcept override { return tiers_.expected() != nullptr; }
+  bool place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) override;
+  void remove(const Extent& extent) noexcept override;
+
+ private:
+  const DevicePages& context_;
+  TierChoice& tiers_;
+  HostBudget& budget_;
+};
+
+}  // namespace spillway

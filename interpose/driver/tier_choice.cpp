@@ -1,0 +1,66 @@
+#include "interpose/driver/tier_choice.h"
+
+#include "interpose/driver/tier_probe.h"
+
+namespace spillway {
+namespace {
+
+void note(std::string& obstacles, const SpillTier& tier, const std::string& obstacle) {
+  obstacles += (obstacles.empty() ? "" : "; ") + (tier.name + (": " + obstacle));
+}
+
+/// Such a failure says nothing about the tier, so the next spill tries it again.
+bool may_pass(CUresult result) {
+  return result == CUDA_ERROR_OUT_OF_MEMORY ||
+         (result >= CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED && result <= CUDA_ERROR_CAPTURED_EVENT);
+}
+
+}  // namespace
+
+TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
+  if (choice == SpillChoice::off) {
+    obstacles_ = "SPILLWAY_SPILL is off";
+    return;
+  }
+  if (device_attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {
+    obstacles_ = "an integrated GPU has nowhere to spill to";
+    return;
+  }
+  for (const auto& [name, tier] :
+       {std::pair{SpillChoice::sam, &sam_tier}, std::pair{SpillChoice::managed, &managed_tier},
+        std::pair{SpillChoice::pinned, &pinned_tier}}) {
+    if (choice != name && choice != SpillChoice::automatic) continue;
+    if (const char* obstacle = tier->obstacle(device, choice == name)) {
+      note(obstacles_, *tier, obstacle);
+    } else {
+      untried_.push_back(tier);
+    }
+  }
+  if (!untried_.empty()) expected_ = untried_.front();
+}
+
+const SpillTier* TierChoice::settle(std::string& why_not) {
+  if (untried_.empty() && expected_ != nullptr) return expected_;
+  why_not = obstacles_;
+  for (auto tier = untried_.begin(); tier != untried_.end();) {
+    const ProbeResult probe = probe_tier(**tier, device_);
+    if (probe.failure.empty()) {
+      expected_ = *tier;
+      untried_.clear();
+      return expected_;
+    }
+    log(LogLevel::info, "device %d can't spill to %s memory: %s", device_, (*tier)->name,
+        probe.failure.c_str());
+    note(why_not, **tier, probe.failure);
+    if (may_pass(probe.result)) {
+      ++tier;
+    } else {
+      note(obstacles_, **tier, probe.failure);
+      tier = untried_.erase(tier);
+    }
+  }
+  expected_ = untried_.empty() ? nullptr : untried_.front();
+  return nullptr;
+}
+
+}  // namespace spillway

@@ -1,0 +1,35 @@
+// Which spill tier a device uses. Its attributes narrow the choice, and the first spill settles it.
+#pragma once
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "interpose/driver/spill_tier.h"
+#include "interpose/settings.h"
+
+namespace spillway {
+
+class TierChoice {
+ public:
+  TierChoice(CUdevice device, SpillChoice choice);
+
+  /// The tier in use, or the one to be tried first. Null if nothing can spill.
+  const SpillTier* expected() const noexcept { return expected_; }
+
+  /// The first tier that passes its probe, or null and the reason. For one thread at a time.
+  const SpillTier* settle(std::string& why_not);
+
+  /// Why the tiers ruled out so far were. For the same thread as `settle`.
+  const std::string& obstacles() const noexcept { return obstacles_; }
+
+  CUdevice device() const noexcept { return device_; }
+
+ private:
+  CUdevice device_;
+  std::vector<const SpillTier*> untried_;
+  std::atomic<const SpillTier*> expected_{nullptr};
+  std::string obstacles_;
+};
+
+}  // namespace spillway

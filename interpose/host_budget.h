@@ -1,0 +1,40 @@
+// Decides whether the host can take a spill. All of a process's devices share one budget.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "interpose/host_memory.h"
+#include "interpose/setting_values.h"
+#include "pools/page_source.h"
+
+namespace spillway {
+
+class HostBudget {
+ public:
+  HostBudget(Size limit, std::uint64_t ranks, std::function<HostMemory()> read_host)
+      : limit_(limit), ranks_(ranks), read_host_(std::move(read_host)) {}
+
+  /// Sets `bytes` aside, or says why it can't. `placed` or `cancel` must follow a success.
+  bool reserve(size_t bytes, std::string& why_not);
+  void cancel(size_t bytes) noexcept;
+  void placed(const Extent& extent);
+
+  /// Comes before the extent is unmapped, since its address may be used again at once.
+  void removed(const Extent& extent) noexcept;
+
+ private:
+  size_t promised_but_untouched() const;
+
+  Size limit_;
+  std::uint64_t ranks_;
+  std::function<HostMemory()> read_host_;
+
+  std::mutex mutex_;
+  size_t reserved_ = 0;
+  std::map<Address, Extent> extents_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,70 @@
+#include "interpose/library.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "report/dump_thread.h"
+
+namespace spillway {
+namespace {
+
+/// Other libraries' destructors may still be to come, and what they free is no leak. A handler
+/// that is registered now runs after all of them.
+[[gnu::destructor]] void report_after_other_destructors() {
+  if (Library::running() == nullptr) return;
+  const auto report = [](int /*status*/, void* /*argument*/) {
+    if (Library* library = Library::running()) library->report_at_exit();
+  };
+  if (on_exit(report, nullptr) != 0) report(0, nullptr);
+}
+
+}  // namespace
+
+Library::Library()
+    : settings_(Settings::read(environ)),
+      reporter_(settings_.report, [this](Snapshot& snapshot) { describe(snapshot); }),
+      registry_(settings_, reporter_) {
+  set_log_level(settings_.log);
+  for (const Settings::Problem& problem : settings_.problems) {
+    log(LogLevel::warn, "%s. %s", problem.what.c_str(), problem.consequence.c_str());
+  }
+}
+
+Library* Library::start() {
+  [[maybe_unused]] static const bool started = [] {
+    running_ = new Library;
+    pthread_atfork(nullptr, nullptr, stand_down_in_child);
+    return true;
+  }();
+  return running();
+}
+
+void Library::begin_reporting() {
+  // Even with no report to write, the signal mustn't start to kill the program.
+  if (!reporting_.exchange(true) && settings_.signal)
+    report_on_signal(*settings_.signal, reporter_);
+}
+
+void Library::report_at_exit() noexcept {
+  if (reporting_) reporter_.write(Reason::exit);
+}
+
+void Library::describe(Snapshot& snapshot) const {
+  snapshot.settings = settings_.in_force;
+  for (Device* device = registry_.first_device(); device != nullptr; device = device->next()) {
+    snapshot.devices.push_back(device->snapshot());
+  }
+  std::ranges::sort(snapshot.devices, {},
+                    [](const auto& device) { return device.identity.ordinal; });
+}
+
+void Library::stand_down_in_child() noexcept {
+  running_ = nullptr;
+  ++Registry::epoch;
+  stop_reporting_on_signal();
+}
+
+}  // namespace spillway

@@ -1,0 +1,52 @@
+// Spillway's state in a process, from its first CUDA call to its very end.
+#pragma once
+
+#include <atomic>
+
+#include "interpose/registry.h"
+#include "interpose/settings.h"
+#include "report/reporter.h"
+
+namespace spillway {
+
+/// Never destroyed: destructors and other threads go on calling CUDA while the process exits.
+class Library {
+ public:
+  /// Reads the settings at the first call. Null in the child of a process that had used CUDA, where
+  /// the driver is unusable and our locks may be held for good.
+  static Library* start();
+
+  /// As `start`, but null if nothing has started it.
+  static Library* running() noexcept { return running_.load(std::memory_order_acquire); }
+
+  /// Turns on the reports at exit and on the signal, once the driver is known to work.
+  void begin_reporting();
+  void report_at_exit() noexcept;
+
+  const Settings& settings() const noexcept { return settings_; }
+  Reporter& reporter() noexcept { return reporter_; }
+  Registry& registry() noexcept { return registry_; }
+
+ private:
+  Library();
+  void describe(Snapshot& snapshot) const;
+  static void stand_down_in_child() noexcept;
+
+  static inline std::atomic<Library*> running_{nullptr};
+
+  Settings settings_;
+  Reporter reporter_;
+  Registry registry_;
+  std::atomic<bool> reporting_{false};
+};
+
+/// Asks each device in use until `ask` returns true, and says whether it did.
+template <class Ask>
+bool any_device(Ask ask) {
+  Library* library = Library::running();
+  Device* device = library != nullptr ? library->registry().first_device() : nullptr;
+  while (device != nullptr && !ask(*device)) device = device->next();
+  return device != nullptr;
+}
+
+}  // namespace spillway

@@ -1,0 +1,105 @@
+#include "interpose/setting_values.h"
+
+#include <algorithm>
+#include <array>
+#include <csignal>
+
+#include "report/text.h"
+
+namespace spillway {
+namespace {
+
+/// Digits, with at most one point among them. A long double holds any 64-bit integer exactly.
+std::optional<long double> parse_decimal(std::string_view text) {
+  if (std::ranges::count(text, '.') > 1 || text.empty() || text == ".") return {};
+  long double digits = 0;
+  long double scale = 1;
+  bool after_point = false;
+  for (const char digit : text) {
+    if (digit == '.') {
+      after_point = true;
+      continue;
+    }
+    digits = digits * 10 + (digit - '0');
+    if (after_point) scale *= 10;
+  }
+  return digits / scale;
+}
+
+std::optional<size_t> parse_unit(std::string_view unit) {
+  if (unit.empty() || unit == "b") return 1;
+  const size_t power = std::string_view("kmgtp").find(unit.front());
+  const std::string_view rest = unit.substr(1);
+  if (power == std::string_view::npos) return {};
+  if (!rest.empty() && rest != "b" && rest != "i" && rest != "ib") return {};
+  return KiB << (10 * power);
+}
+
+struct SignalName {
+  std::string_view name;
+  int number;
+};
+
+constexpr std::array<SignalName, 18> usable_signals{{{"hup", SIGHUP},
+                                                     {"int", SIGINT},
+                                                     {"quit", SIGQUIT},
+                                                     {"usr1", SIGUSR1},
+                                                     {"usr2", SIGUSR2},
+                                                     {"pipe", SIGPIPE},
+                                                     {"alrm", SIGALRM},
+                                                     {"term", SIGTERM},
+                                                     {"cont", SIGCONT},
+                                                     {"tstp", SIGTSTP},
+                                                     {"urg", SIGURG},
+                                                     {"xcpu", SIGXCPU},
+                                                     {"xfsz", SIGXFSZ},
+                                                     {"vtalrm", SIGVTALRM},
+                                                     {"prof", SIGPROF},
+                                                     {"winch", SIGWINCH},
+                                                     {"io", SIGIO},
+                                                     {"pwr", SIGPWR}}};
+
+std::optional<std::uint64_t> signal_number(std::string_view name) {
+  if (name.starts_with("sig")) name.remove_prefix(3);
+  const auto* const named = std::ranges::find(usable_signals, name, &SignalName::name);
+  if (named != usable_signals.end()) return named->number;
+  if (name == "rtmin") return SIGRTMIN;
+  if (name == "rtmax") return SIGRTMAX;
+  if (!name.starts_with("rtmin+")) return whole_number(name);
+  const auto offset = whole_number(name.substr(6));
+  if (!offset || *offset > NSIG) return {};
+  return SIGRTMIN + *offset;
+}
+
+}  // namespace
+
+std::optional<Size> parse_size(std::string_view text) {
+  const std::string lower = lower_case(trimmed(text));
+  const std::string_view digits =
+      std::string_view(lower).substr(0, lower.find_first_not_of("0123456789."));
+  const std::string_view suffix = trimmed(std::string_view(lower).substr(digits.size()));
+  const auto number = parse_decimal(digits);
+  if (!number) return {};
+  if (suffix == "%") {
+    if (*number <= 100) return Size{.percent = static_cast<double>(*number)};
+    return {};
+  }
+  const auto unit = parse_unit(suffix);
+  // A fraction of a byte means that the unit was forgotten.
+  if (!unit || (*unit == 1 && !whole_number(digits))) return {};
+  const long double bytes = *number * static_cast<long double>(*unit);
+  if (bytes <= static_cast<long double>(unlimited)) return Size{static_cast<size_t>(bytes)};
+  return {};
+}
+
+std::optional<int> parse_signal(std::string_view text) {
+  const auto parsed = signal_number(lower_case(trimmed(text)));
+  if (!parsed || *parsed > static_cast<std::uint64_t>(SIGRTMAX)) return {};
+  const int number = static_cast<int>(*parsed);
+  if (number < SIGRTMIN && std::ranges::count(usable_signals, number, &SignalName::number) == 0) {
+    return {};
+  }
+  return number;
+}
+
+}  // namespace spillway

@@ -1,0 +1,133 @@
+#include "interpose/settings.h"
+
+#include <algorithm>
+#include <map>
+
+#include "report/report_path.h"
+#include "report/text.h"
+
+namespace spillway {
+namespace {
+
+/// `names` are in the order of the enumeration.
+template <class Enum>
+bool choose(Enum& field, std::string_view value, std::initializer_list<std::string_view> names) {
+  const auto found = std::ranges::find(names, lower_case(value));
+  if (found != names.end()) field = static_cast<Enum>(found - names.begin());
+  return found != names.end();
+}
+
+/// For a setting where one word means that there is no value.
+template <class T, class Parse>
+bool word_or(std::optional<T>& field, std::string_view value, std::string_view word, Parse parse) {
+  const bool is_word = lower_case(value) == word;
+  field = is_word ? std::nullopt : parse(value);
+  return is_word || field.has_value();
+}
+
+std::optional<std::string> parse_pattern(std::string_view value) {
+  if (!expand_pattern(value, {})) return {};
+  return std::string(value);
+}
+
+constexpr Setting table[] = {
+    {"SPILLWAY_POOL", "adaptive", "adaptive, exclusive or off",
+     "How requests are pooled. adaptive picks a pool by size. exclusive gives every allocation a "
+     "cached page of its own. off pools nothing, and still reports and spills.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.pool, value, {"adaptive", "exclusive", "off"});
+     }},
+    {"SPILLWAY_DEVICE_LIMIT", "none", "none, or a size such as 8G or 50%",
+     "The most device memory that this process's allocations may hold, on each device. Requests "
+     "beyond it spill.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.device_limit, value, "none", parse_size);
+     }},
+    {"SPILLWAY_SPILL", "auto", "auto, sam, managed, pinned or off",
+     "The kind of memory that serves requests when the device is short. auto takes the first of "
+     "the three that works. off refuses such requests.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.spill, value, {"auto", "sam", "managed", "pinned", "off"});
+     }},
+    {"SPILLWAY_HEADROOM", "auto", "auto, or a size such as 512M or 2%",
+     "Device memory left free for modules, kernels' local memory and library handles. auto is the "
+     "lesser of 512 MiB and 1%, or of 1 GiB and 5% while anything is spilled, and 0 where nothing "
+     "can spill.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.headroom, value, "auto", parse_size);
+     }},
+    {"SPILLWAY_SPILL_LIMIT", "50%", "a size such as 64G or 25%",
+     "The most that this process may place on the host. A percentage is of the CPUs' memory, or of "
+     "the cgroup's limit where that is lower, divided by the job's ranks on the node.",
+     [](std::string_view value, Settings& settings) {
+       const auto size = parse_size(value);
+       if (size) settings.spill_limit = *size;
+       return size.has_value();
+     }},
+    {"SPILLWAY_REPORT", default_report_pattern,
+     "off, or a path that may hold %h, %p, %r, %j and %%",
+     "Where reports go. %h is the host, %p the pid, %r the MPI, Slurm or torchrun rank and %j the "
+     "job id. Folders are created.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.report, value, "off", parse_pattern);
+     }},
+    {"SPILLWAY_SIGNAL", "USR2", "off, or a catchable signal such as USR1, RTMIN+3 or 12",
+     "The signal that writes a report.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.signal, value, "off", parse_signal);
+     }},
+    {"SPILLWAY_LOG", "warn", "off, warn, info or debug",
+     "How much Spillway says on stderr. info adds devices and report paths, and debug every "
+     "request that the cache can't serve.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.log, value, {"off", "warn", "info", "debug"});
+     }},
+};
+
+/// The SPILLWAY_ variables that have a value.
+std::map<std::string_view, std::string_view> our_variables(const char* const* environment) {
+  std::map<std::string_view, std::string_view> variables;
+  for (; environment != nullptr && *environment != nullptr; ++environment) {
+    const std::string_view entry = *environment;
+    const size_t equals = entry.find('=');
+    if (!entry.starts_with("SPILLWAY_") || equals == std::string_view::npos) continue;
+    const std::string_view value = trimmed(entry.substr(equals + 1));
+    if (!value.empty()) variables.emplace(entry.substr(0, equals), value);
+  }
+  return variables;
+}
+
+std::string known_variables() {
+  std::string names;
+  for (const Setting& setting : table) names.append(names.empty() ? "" : ", ") += setting.variable;
+  return names;
+}
+
+}  // namespace
+
+std::span<const Setting> settings_table() { return table; }
+
+Settings Settings::read(const char* const* environment) {
+  Settings settings;
+  auto variables = our_variables(environment);
+  for (const Setting& setting : table) {
+    const auto given = variables.extract(setting.variable);
+    std::string value(given ? given.mapped() : setting.fallback);
+    if (!setting.apply(value, settings)) {
+      settings.problems.push_back({std::string(setting.variable) + "='" + value +
+                                       "' is not valid; it accepts " + std::string(setting.accepts),
+                                   "The default applies: " + std::string(setting.fallback)});
+      value = setting.fallback;
+      setting.apply(value, settings);
+    }
+    settings.in_force.emplace_back(setting.variable, value);
+  }
+  for (const auto& [unknown, value] : variables) {
+    settings.problems.push_back(
+        {std::string(unknown) + " is not a setting; the settings are " + known_variables(),
+         "It is ignored"});
+  }
+  return settings;
+}
+
+}  // namespace spillway

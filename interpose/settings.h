@@ -1,0 +1,53 @@
+// The SPILLWAY_ variables. One table drives parsing, `spillway run --help`, the report and the
+// docs.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "interpose/setting_values.h"
+#include "pools/heap.h"
+#include "report/log.h"
+
+namespace spillway {
+
+enum class SpillChoice : std::uint8_t { automatic, sam, managed, pinned, off };
+
+struct Settings {
+  Pooling pool{};
+  std::optional<Size> device_limit;
+  SpillChoice spill{};
+  std::optional<Size> headroom;  ///< Automatic if empty.
+  Size spill_limit;
+  std::optional<std::string> report;
+  std::optional<int> signal;
+  LogLevel log{};
+
+  /// Each variable, with the text that applies.
+  std::vector<std::pair<std::string, std::string>> in_force;
+
+  /// A variable that is unknown, or whose value was refused.
+  struct Problem {
+    std::string what;
+    std::string consequence;
+  };
+  std::vector<Problem> problems;
+
+  /// `environment` is shaped like `environ`.
+  static Settings read(const char* const* environment);
+};
+
+struct Setting {
+  std::string_view variable;
+  std::string_view fallback;
+  std::string_view accepts;
+  std::string_view meaning;
+  bool (*apply)(std::string_view value, Settings& settings);
+};
+
+std::span<const Setting> settings_table();
+
+}  // namespace spillway

@@ -1,0 +1,38 @@
+/* For programs that want to ask Spillway things. A program that includes this header needs nothing
+ * of Spillway's to link or run: without the preload, each call does nothing and returns 0.
+ * Before glibc 2.34, link with -ldl. */
+#ifndef SPILLWAY_H
+#define SPILLWAY_H
+
+#include <dlfcn.h>
+#include <stddef.h>
+#include <string.h>
+
+enum { SPILLWAY_SCOPE_PROCESS = 0, SPILLWAY_SCOPE_THREAD = 1 };
+
+/* Not part of the interface. Stores the library's function, or null, in the pointer at `function`.
+ * The null handle is RTLD_DEFAULT, which strict C modes hide. */
+static inline void spillway_internal_find(const char* name, void* function) {
+  void* address = dlsym(NULL, name);
+  if (address == NULL) dlerror();
+  memcpy(function, &address, sizeof address);
+}
+
+/* Writes a JSON report as snprintf would, and returns its full length. SPILLWAY_SCOPE_THREAD lists
+ * only the calling thread's streams. Returns 0 before the first CUDA call, or for another scope. */
+static inline size_t spillway_report(int scope, char* buffer, size_t size) {
+  size_t (*report)(int, char*, size_t) = NULL;
+  spillway_internal_find("spillway_report", &report);
+  if (report != NULL) return report(scope, buffer, size);
+  if (buffer != NULL && size > 0) buffer[0] = '\0';
+  return 0;
+}
+
+/* Returns all idle pages to the driver, and says how many bytes they held. Waits for the device. */
+static inline size_t spillway_trim(void) {
+  size_t (*trim)(void) = NULL;
+  spillway_internal_find("spillway_trim", &trim);
+  return trim != NULL ? trim() : 0;
+}
+
+#endif

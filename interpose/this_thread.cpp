@@ -1,0 +1,61 @@
+#include "interpose/this_thread.h"
+
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+namespace spillway {
+namespace {
+
+std::atomic<std::uint64_t> last_stream_id{0};
+
+int kernel_thread_id() { return static_cast<int>(syscall(SYS_gettid)); }
+
+}  // namespace
+
+const Route* ThisThread::learn_route(CUcontext handle) {
+  Library* library = Library::start();
+  if (library == nullptr) return nullptr;
+  library->begin_reporting();
+
+  std::shared_lock alive(context_lifetimes);
+  Context* context = library->registry().context_for(handle);
+  alive.unlock();
+  if (context == nullptr) return nullptr;
+
+  static const std::optional<pthread_key_t> exit_key = [] {
+    pthread_key_t key{};
+    return pthread_key_create(&key, at_thread_exit) == 0 ? std::optional(key) : std::nullopt;
+  }();
+  if (exit_key) pthread_setspecific(*exit_key, this);
+
+  if (stream_id_ == 0) stream_id_ = ++last_stream_id;
+  const int thread_id = kernel_thread_id();
+  StreamUsage& stream =
+      context->device().allocator().open_stream(stream_id_, thread_id, thread_name(thread_id));
+  return &(routes_[routes_learnt_++ % routes_.size()] = {handle, context, &stream});
+}
+
+void ThisThread::forget_routes() {
+  routes_ = {};
+  routes_learnt_ = 0;
+  if (Library::running() == nullptr) return;
+  const std::shared_lock alive(context_lifetimes);
+  epoch_ = Registry::epoch;
+}
+
+void ThisThread::at_thread_exit(void* self) noexcept {
+  auto& thread = *static_cast<ThisThread*>(self);
+  thread.routes_ = {};
+  try {
+    const std::string name = thread_name(kernel_thread_id());
+    any_device([&](Device& device) {
+      device.allocator().close_stream(thread.stream_id_, name);
+      return false;
+    });
+  } catch (const std::bad_alloc&) {
+    // The stream stays listed as if its thread still ran.
+  }
+}
+
+}  // namespace spillway
