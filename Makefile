@@ -1,0 +1,99 @@
+# make        the library, the command and the header, in build/
+# make demo   a program that outgrows its device, without and with Spillway
+# make test   every test that needs no GPU; TESTS="-k spill" passes options to pytest
+# make lint   formatting and static checks; `make format` and `make docs` mend what they can
+
+BUILD := build
+DEPS := $(BUILD)/deps
+PYTHON := $(DEPS)/venv/bin/python
+JOBS ?= $(shell nproc)
+CXXFLAGS ?= -O2 -g
+
+COMMON_FLAGS := -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -I. \
+    -isystem $(DEPS)/cuda-include -DJSON_NO_IO
+COMPILE_FLAGS := $(COMMON_FLAGS) -fPIC -fvisibility=hidden -pthread -MMD -MP
+
+objects = $(patsubst %.cpp,$(BUILD)/obj/%.o,$(1))
+
+LIBRARY := $(BUILD)/lib/libspillway.so
+LIBRARY_SOURCES := $(wildcard pools/*.cpp report/*.cpp interpose/*.cpp interpose/*/*.cpp)
+LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
+PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.py))
+
+.PHONY: all demo test lint format docs clean
+.DELETE_ON_ERROR:
+
+all: $(LIBRARY) $(BUILD)/bin/spillway $(BUILD)/include/spillway.h
+
+$(DEPS)/cuda-include/cuda.h:
+	@scripts/setup $(DEPS) build
+
+$(BUILD)/obj/%.o: %.cpp Makefile | $(DEPS)/cuda-include/cuda.h
+	@mkdir -p $(@D)
+	@echo "  CXX  $<"
+	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) $(OBJECT_FLAGS) -c $< -o $@
+
+# A preloaded library's thread-locals are laid out at start-up, so reaching them needs no call.
+$(LIBRARY_OBJECTS): OBJECT_FLAGS := -ftls-model=initial-exec -ffunction-sections -fdata-sections
+
+$(BUILD)/obj/exports.map: interpose/exports.map.in interpose/driver/calls.h
+	@mkdir -p $(@D)
+	@$(CXX) -E -P -x c++ -I. $< -o $@
+
+# -Bsymbolic makes the address of a hook our own, whatever else defines that name.
+$(LIBRARY): $(LIBRARY_OBJECTS) $(BUILD)/obj/exports.map
+	@mkdir -p $(@D)
+	@echo "  LINK $@"
+	@$(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -static-libstdc++ -static-libgcc \
+	    -Wl,-soname,$(@F),--version-script=$(BUILD)/obj/exports.map,-Bsymbolic \
+	    -Wl,--gc-sections,--as-needed,-z,defs,-z,nodelete $(LIBRARY_OBJECTS) -ldl -o $@
+
+$(BUILD)/lib/python/%: scripts/%
+	@install -D -m 644 $< $@
+
+$(BUILD)/bin/spillway: scripts/launcher.py $(PACKAGE)
+	@install -D $< $@
+
+$(BUILD)/include/spillway.h: interpose/spillway.h
+	@install -D -m 644 $< $@
+
+include tests/programs.mk
+
+demo:
+	@scripts/setup $(DEPS) demo
+	@$(MAKE) -s -j$(JOBS) all $(DEMO_PROGRAMS)
+	@scripts/demo $(BUILD)
+
+test:
+	@scripts/setup $(DEPS) test
+	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS)
+	@$(PYTHON) -m pytest $(TESTS)
+
+NATIVE_FILES := $(shell find interpose pools report tests -name '*.h' -o -name '*.cpp' -o \
+    -name '*.c' -o -name '*.cu')
+
+lint:
+	@scripts/setup $(DEPS) lint
+	@clang-format --dry-run -Werror $(NATIVE_FILES)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	shellcheck scripts/setup scripts/demo .ci/run
+	clang-tidy --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
+	@echo "clang-tidy on every C++ file"
+	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \
+	    xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS)
+
+format:
+	@scripts/setup $(DEPS) lint
+	@clang-format -i $(NATIVE_FILES)
+	@$(PYTHON) -m ruff format
+
+# From stdin, so that the script imports the built package rather than its source.
+docs: all
+	@PYTHONPATH=$(BUILD)/lib/python python3 - docs/settings.md < scripts/write_settings_doc.py
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -1,0 +1,1 @@
+"""The `spillway` command: runs programs under Spillway, and reads their reports."""

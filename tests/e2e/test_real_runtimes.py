@@ -1,0 +1,71 @@
+"""NVIDIA's own runtimes, on NVIDIA's own driver library, are handed Spillway's calls."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness import BUILD, LIBRARY, PROGRAMS, run
+
+DEPS = BUILD / "deps"
+CALLS = {"cuMemAlloc_v2", "cuMemAllocPitch_v2", "cuMemFree_v2"}
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def driver_path(tmp_path):
+    """An LD_LIBRARY_PATH under which libcuda.so.1 is NVIDIA's."""
+    fetched = DEPS / "driver" / "cuda-compat"
+    path = fetched if fetched.exists() else os.environ.get("LD_LIBRARY_PATH", "")
+    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    if run(load, tmp_path, status=None, preload=False, LD_LIBRARY_PATH=path).returncode != 0:
+        lacking("NVIDIA's libcuda.so.1 is not installed, and conda could not fetch it")
+    return path
+
+
+def calls_held(command, folder, **options):
+    """Each call that the runtime holds the address of, with the file that the address lies in."""
+    done = run(command, folder, report="off", **options)
+    assert done.stderr == ""
+    lines = (line.split(" ", 1) for line in done.stdout.splitlines())
+    return {(call, Path(file).name) for call, file in lines}
+
+
+@pytest.mark.parametrize("runtime", ["static", "11", "12", "13"])
+def test_the_runtime_receives_the_hooks(runtime, driver_path, tmp_path):
+    command = [PROGRAMS / "real_runtime"]
+    if runtime != "static":
+        (shared,) = (DEPS / f"runtime-{runtime}").rglob(f"libcudart.so.{runtime}*")
+        command.append(shared)
+    alone = calls_held(command, tmp_path, preload=False, LD_LIBRARY_PATH=driver_path)
+    if not alone:
+        lacking("the installed driver is too old for this runtime")
+    assert alone == {(call, "libcuda.so.1") for call in CALLS}
+    hooked = calls_held(command, tmp_path, LD_LIBRARY_PATH=driver_path)
+    assert hooked == {(call, LIBRARY.name) for call in CALLS}
+
+
+def test_every_version_of_a_call_gets_its_own_hook_or_none(driver_path, tmp_path):
+    exports = run(["nm", "-Dj", "--defined-only", LIBRARY], tmp_path, preload=False).stdout.split()
+    hooks = {name for name in exports if name.startswith("cu")}
+    code = f"""
+import ctypes
+look_up, dladdr = ctypes.CDLL('libcuda.so.1').cuGetProcAddress, ctypes.CDLL(None).dladdr
+for name in {sorted({name.split("_")[0] for name in hooks})}:
+    for version in 2000, 3010, 3020, 4000, 7000, 11000, 11020, 11030, 11080, 12000, 12080, 13000:
+        for flags in 0, 1, 2:
+            address, info = ctypes.c_void_p(), (ctypes.c_char_p * 4)()
+            look_up(name.encode(), ctypes.byref(address), version, ctypes.c_uint64(flags))
+            dladdr(address, info)
+            print((info[2] or b'none').decode(), b'spillway' in (info[0] or b''))
+"""
+    command = [sys.executable, "-c", code]
+    alone = run(command, tmp_path, preload=False, LD_LIBRARY_PATH=driver_path).stdout.split()[::2]
+    done = run(command, tmp_path, LD_LIBRARY_PATH=driver_path)
+    assert {"cuMemAlloc", "cuMemAlloc_v2", "cuMemFreeAsync_ptsz"} <= set(alone)
+    assert done.stdout.splitlines() == [f"{name} {name in hooks}" for name in alone]
+    assert done.stderr == ""

@@ -1,0 +1,138 @@
+// Contexts, peer access and modules.
+#include <algorithm>
+
+#include "tests/sim/memory.h"
+#include "tests/sim/work.h"
+
+using namespace sim;
+
+namespace {
+
+/// Everything that the context owns goes with it.
+void end(Context& context) {
+  finish(all_work(context));
+  streams().remove_if([&](const Stream& stream) { return stream.context == &context; });
+  std::vector<CUdeviceptr> owned;
+  for (const auto& [base, allocation] : allocations()) {
+    if (allocation.context == &context) owned.push_back(base);
+  }
+  std::ranges::for_each(owned, deallocate);
+  machine().device(context.device).used -= std::exchange(context.module_bytes, 0);
+  for (Context& other : machine().contexts) other.reachable.erase(&context);
+  context.reachable.clear();
+  context.active = false;
+}
+
+void destroy(CUcontext handle) {
+  Context& context = machine().context(handle);
+  require(!context.primary, CUDA_ERROR_INVALID_CONTEXT);
+  end(context);
+  if (!context_stack().empty() && context_stack().back() == handle) context_stack().pop_back();
+}
+
+Context& primary(CUdevice device) {
+  machine().device(device);
+  return machine().contexts[device];
+}
+
+void release_primary(CUdevice device) {
+  require(primary(device).references > 0, CUDA_ERROR_INVALID_CONTEXT);
+  if (--primary(device).references == 0) end(primary(device));
+}
+
+void synchronize(const Context& context) {
+  require_no_capture(context);
+  finish(all_work(context));
+}
+
+}  // namespace
+
+SIM_CALL(cuCtxCreate_v2, 3020, (CUcontext * handle, unsigned /*flags*/, CUdevice device), {
+  machine().device(device);
+  auto& contexts = machine().contexts;
+  const auto ended =
+      std::ranges::find_if(contexts, [](auto& old) { return !old.primary && !old.active; });
+  Context& context = ended != contexts.end() ? *ended : contexts.emplace_back();
+  context = {.device = device, .active = true, .references = 1};
+  context_stack().push_back(*handle = context.handle());
+});
+
+SIM_CALL(cuCtxDestroy, 2000, (CUcontext handle), { destroy(handle); });
+SIM_CALL(cuCtxDestroy_v2, 4000, (CUcontext handle), { destroy(handle); });
+
+SIM_CALL(cuCtxAttach, 2000, (CUcontext * handle, unsigned /*flags*/), {
+  ++current_context().references;
+  *handle = current_context().handle();
+});
+
+SIM_CALL(cuCtxDetach, 2000, (CUcontext handle), {
+  require(handle == current_context().handle(), CUDA_ERROR_INVALID_CONTEXT);
+  if (--current_context().references == 0) destroy(handle);
+});
+
+SIM_CALL(cuDevicePrimaryCtxRetain, 7000, (CUcontext * handle, CUdevice device), {
+  ++primary(device).references;
+  primary(device).active = true;
+  *handle = primary(device).handle();
+});
+
+SIM_CALL(cuDevicePrimaryCtxRelease, 7000, (CUdevice device), { release_primary(device); });
+SIM_CALL(cuDevicePrimaryCtxRelease_v2, 11000, (CUdevice device), { release_primary(device); });
+SIM_CALL(cuDevicePrimaryCtxReset, 7000, (CUdevice device), { end(primary(device)); });
+SIM_CALL(cuDevicePrimaryCtxReset_v2, 11000, (CUdevice device), { end(primary(device)); });
+
+SIM_CALL(cuDevicePrimaryCtxGetState, 7000, (CUdevice device, unsigned* flags, int* active), {
+  *flags = 0;
+  *active = primary(device).active;
+});
+
+SIM_CALL(cuCtxGetCurrent, 4000, (CUcontext * handle),
+         { *handle = context_stack().empty() ? nullptr : context_stack().back(); });
+
+SIM_CALL(cuCtxSetCurrent, 4000, (CUcontext handle), {
+  if (handle != nullptr) machine().context(handle);
+  if (!context_stack().empty()) context_stack().pop_back();
+  if (handle != nullptr) context_stack().push_back(handle);
+});
+
+SIM_CALL(cuCtxPushCurrent_v2, 4000, (CUcontext handle),
+         { context_stack().push_back(machine().context(handle).handle()); });
+
+SIM_CALL(cuCtxPopCurrent_v2, 4000, (CUcontext * handle), {
+  require(!context_stack().empty(), CUDA_ERROR_INVALID_CONTEXT);
+  if (handle != nullptr) *handle = context_stack().back();
+  context_stack().pop_back();
+});
+
+SIM_CALL(cuCtxGetDevice, 2000, (CUdevice * device), { *device = current_context().device; });
+SIM_CALL(cuCtxSynchronize, 2000, (), { synchronize(current_context()); });
+SIM_CALL(cuCtxSynchronize_v2, 13000, (CUcontext handle),
+         { synchronize(handle != nullptr ? machine().context(handle) : current_context()); });
+
+SIM_CALL(cuCtxEnablePeerAccess, 4000, (CUcontext peer, unsigned flags), {
+  require(flags == 0 && machine().context(peer).device != current_context().device);
+  require(current_context().reachable.insert(&machine().context(peer)).second,
+          CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
+});
+
+SIM_CALL(cuCtxDisablePeerAccess, 4000, (CUcontext peer), {
+  finish(all_work(current_context()));
+  require(current_context().reachable.erase(&machine().context(peer)) > 0,
+          CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
+});
+
+// No code runs here. A module only takes a granule of device memory, unseen by any allocator.
+
+SIM_CALL(cuModuleLoadData, 2000, (CUmodule * module, const void* image), {
+  require(module != nullptr && image != nullptr);
+  charge(current_context().device, granule);
+  current_context().module_bytes += granule;
+  *module = reinterpret_cast<CUmodule>(&current_context());
+});
+
+SIM_CALL(cuModuleUnload, 2000, (CUmodule module), {
+  Context& context = machine().context(reinterpret_cast<CUcontext>(module));
+  require(context.module_bytes > 0, CUDA_ERROR_INVALID_HANDLE);
+  context.module_bytes -= granule;
+  machine().device(context.device).used -= granule;
+});

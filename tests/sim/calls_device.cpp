@@ -1,0 +1,126 @@
+// Look-up, initialisation and devices.
+#include <algorithm>
+#include <cstdio>
+
+#include "tests/sim/machine.h"
+
+using namespace sim;
+
+namespace {
+
+void look_up(const char* name, void** function, int version, cuuint64_t flags) {
+  require(name != nullptr && function != nullptr);
+  *function = offered(name, version, (flags & CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM) != 0);
+}
+
+const char* name_of(CUresult result) {
+  switch (result) {
+#define NAMED(name) \
+  case name:        \
+    return #name
+    NAMED(CUDA_SUCCESS);
+    NAMED(CUDA_ERROR_INVALID_VALUE);
+    NAMED(CUDA_ERROR_OUT_OF_MEMORY);
+    NAMED(CUDA_ERROR_NOT_INITIALIZED);
+    NAMED(CUDA_ERROR_INVALID_CONTEXT);
+    NAMED(CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    NAMED(CUDA_ERROR_NOT_SUPPORTED);
+    NAMED(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+#undef NAMED
+    default:
+      throw Failure{CUDA_ERROR_INVALID_VALUE};
+  }
+}
+
+int attribute(CUdevice_attribute which) {
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT:
+      return 512;
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+      return 1;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
+      return machine().has("sam");
+    case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:
+      return machine().has("managed");
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES:
+      return machine().has("coherent");
+    case CU_DEVICE_ATTRIBUTE_NUMA_CONFIG:
+      return machine().has("numa");
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+      return machine().has("integrated");
+    default:
+      throw Failure{CUDA_ERROR_INVALID_VALUE};
+  }
+}
+
+void make_uuid(CUuuid* uuid, CUdevice device) {
+  machine().device(device);
+  for (size_t at = 0; at < sizeof uuid->bytes; ++at) uuid->bytes[at] = static_cast<char>(17 * at);
+  uuid->bytes[0] = static_cast<char>(device);
+}
+
+}  // namespace
+
+SIM_CALL(cuGetProcAddress, 11030,
+         (const char* name, void** function, int version, cuuint64_t flags), {
+           look_up(name, function, version, flags);
+           require(*function != nullptr, CUDA_ERROR_NOT_FOUND);
+         });
+
+SIM_CALL(cuGetProcAddress_v2, 12000,
+         (const char* name, void** function, int version, cuuint64_t flags,
+          CUdriverProcAddressQueryResult* status),
+         {
+           look_up(name, function, version, flags);
+           if (status == nullptr) return;
+           *status = *function != nullptr ? CU_GET_PROC_ADDRESS_SUCCESS
+                                          : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+         });
+
+SIM_CALL(cuGetErrorName, 6000, (CUresult result, const char** text), { *text = name_of(result); });
+SIM_CALL(cuGetErrorString, 6000, (CUresult result, const char** text),
+         { *text = result == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory" : name_of(result); });
+SIM_CALL(cuDriverGetVersion, 2020, (int* version), { *version = 13000; });
+
+SIM_CALL(cuInit, 2000, (unsigned flags), {
+  require(flags == 0);
+  require(!machine().devices.empty(), CUDA_ERROR_NO_DEVICE);
+  machine().initialised = true;
+});
+
+SIM_CALL(cuDeviceGetCount, 2000, (int* count),
+         { *count = static_cast<int>(machine().devices.size()); });
+
+SIM_CALL(cuDeviceGet, 2000, (CUdevice * device, int ordinal), {
+  machine().device(ordinal);
+  *device = ordinal;
+});
+
+SIM_CALL(cuDeviceGetName, 2000, (char* name, int size, CUdevice device), {
+  machine().device(device);
+  std::snprintf(name, size, "Simulated GPU");
+});
+
+SIM_CALL(cuDeviceGetPCIBusId, 4010, (char* id, int size, CUdevice device), {
+  machine().device(device);
+  std::snprintf(id, size, "0000:%02X:00.0", device + 1);
+});
+
+SIM_CALL(cuDeviceGetUuid, 9020, (CUuuid * uuid, CUdevice device), { make_uuid(uuid, device); });
+SIM_CALL(cuDeviceGetUuid_v2, 11040, (CUuuid * uuid, CUdevice device), { make_uuid(uuid, device); });
+
+SIM_CALL(cuDeviceTotalMem_v2, 3020, (size_t * bytes, CUdevice device), {
+  require(bytes != nullptr);
+  *bytes = machine().device(device).capacity;
+});
+
+SIM_CALL(cuDeviceGetAttribute, 2000, (int* value, CUdevice_attribute which, CUdevice device), {
+  machine().device(device);
+  *value = attribute(which);
+});
+
+SIM_CALL(cuDeviceComputeCapability, 2000, (int* major, int* minor, CUdevice device), {
+  machine().device(device);
+  *major = 9;
+  *minor = 0;
+});

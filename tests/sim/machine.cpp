@@ -1,0 +1,57 @@
+#include "tests/sim/machine.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace sim {
+namespace {
+
+std::string variable(const char* name, const char* fallback) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : fallback;
+}
+
+}  // namespace
+
+Machine::Machine()
+    : features(',' + variable("SIMCUDA_FEATURES", "sam,managed") + ','),
+      devices(std::stoul(variable("SIMCUDA_DEVICES", "1")),
+              {.capacity = std::stoul(variable("SIMCUDA_MIB", "1024")) << 20}) {
+  for (size_t ordinal = 0; ordinal < devices.size(); ++ordinal) {
+    contexts.push_back({.device = static_cast<CUdevice>(ordinal), .primary = true});
+  }
+}
+
+bool Machine::has(std::string_view feature) const {
+  return features.find(',' + std::string(feature) + ',') != std::string::npos;
+}
+
+Device& Machine::device(CUdevice ordinal) {
+  require(ordinal >= 0 && static_cast<size_t>(ordinal) < devices.size(), CUDA_ERROR_INVALID_DEVICE);
+  return devices[ordinal];
+}
+
+Context& Machine::context(CUcontext handle) {
+  const auto found = std::ranges::find(contexts, handle, &Context::handle);
+  require(found != contexts.end(), CUDA_ERROR_INVALID_CONTEXT);
+  require(found->active, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return *found;
+}
+
+Machine& machine() {
+  static auto* only = new Machine;
+  return *only;
+}
+
+std::vector<CUcontext>& context_stack() {
+  // Leaked, as the main thread's thread-locals are destroyed before the program's statics.
+  thread_local auto* stack = new std::vector<CUcontext>;
+  return *stack;
+}
+
+Context& current_context() {
+  require(!context_stack().empty(), CUDA_ERROR_INVALID_CONTEXT);
+  return machine().context(context_stack().back());
+}
+
+}  // namespace sim

@@ -1,0 +1,65 @@
+// The simulated machine: its devices and contexts. README.md lists the variables that shape it.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "tests/sim/api.h"
+
+namespace sim {
+
+inline constexpr size_t granule = size_t{2} << 20;
+
+constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+struct Device {
+  size_t capacity = 0;
+  size_t used = 0;  ///< By allocations and modules. See `free_bytes` for migrated pages.
+  size_t peak = 0;
+};
+
+struct Context {
+  CUdevice device = 0;
+  bool primary = false;
+  bool active = false;
+  int references = 0;
+  size_t module_bytes = 0;
+  std::set<Context*> reachable{};  ///< The contexts whose memory this one's work may touch.
+
+  CUcontext handle() { return reinterpret_cast<CUcontext>(this); }
+};
+
+struct CallRecord {
+  std::uint64_t count = 0;
+  std::uint64_t first_to_fail = 1;
+  std::uint64_t last_to_fail = 0;
+  CUresult fault = CUDA_SUCCESS;
+};
+
+struct Machine {
+  Machine();
+
+  bool has(std::string_view feature) const;
+  Device& device(CUdevice ordinal);
+
+  /// Requires a live context.
+  Context& context(CUcontext handle);
+
+  bool initialised = false;
+  std::string features;
+  std::vector<Device> devices;
+  std::deque<Context> contexts;  ///< The primary ones come first. Ended ones are used again.
+  std::map<std::string_view, CallRecord> calls;
+};
+
+/// Never destroyed, so that it still answers late destructors.
+Machine& machine();
+
+std::vector<CUcontext>& context_stack();
+Context& current_context();
+
+}  // namespace sim

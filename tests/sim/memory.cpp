@@ -1,0 +1,145 @@
+#include "tests/sim/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "tests/sim/migration.h"
+
+namespace sim {
+namespace {
+
+constexpr size_t largest_packed = size_t{1} << 20;
+constexpr size_t packing = 512;
+
+bool is_packed(const Allocation& allocation) {
+  return allocation.kind == Allocation::Kind::device && allocation.size <= largest_packed;
+}
+
+std::vector<std::pair<Context*, std::weak_ptr<Mapping>>>& packed_mappings() {
+  static auto* all = new std::vector<std::pair<Context*, std::weak_ptr<Mapping>>>;
+  return *all;
+}
+
+std::shared_ptr<Mapping> map_on_device(CUdevice device, size_t size) {
+  charge(device, size);
+  return std::make_shared<Mapping>(size, &machine().device(device));
+}
+
+bool take_gap(const std::shared_ptr<Mapping>& mapping, Allocation& allocation) {
+  const size_t size = round_up(allocation.size, packing);
+  auto& gaps = mapping->gaps;
+  const auto gap =
+      std::ranges::find_if(gaps, [&](const auto& each) { return each.second >= size; });
+  if (gap == gaps.end()) return false;
+  allocation.base = gap->first;
+  allocation.mapping = mapping;
+  if (gap->second > size) gaps[gap->first + size] = gap->second - size;
+  gaps.erase(gap);
+  return true;
+}
+
+void pack(Allocation& allocation) {
+  std::erase_if(packed_mappings(), [](const auto& entry) { return entry.second.expired(); });
+  for (const auto& [context, mapping] : packed_mappings()) {
+    if (context == allocation.context && take_gap(mapping.lock(), allocation)) return;
+  }
+  const auto mapping = map_on_device(allocation.context->device, granule);
+  mapping->gaps[mapping->base] = granule;
+  packed_mappings().emplace_back(allocation.context, mapping);
+  take_gap(mapping, allocation);
+}
+
+void unpack(const Allocation& allocation) {
+  const size_t size = round_up(allocation.size, packing);
+  std::fill_n(bytes_at(allocation.base), size, 0);  // The driver scrubs what is freed.
+  auto& gaps = allocation.mapping->gaps;
+  auto gap = gaps.emplace(allocation.base, size).first;
+  if (auto above = gaps.extract(allocation.base + size)) gap->second += above.mapped();
+  if (gap != gaps.begin() && std::prev(gap)->first + std::prev(gap)->second == gap->first) {
+    std::prev(gap)->second += gap->second;
+    gaps.erase(gap);
+  }
+}
+
+}  // namespace
+
+Mapping::Mapping(size_t size, Device* charged) : size(size), charged(charged) {
+  void* padded = mmap(nullptr, size + granule, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (padded == MAP_FAILED) {
+    if (charged != nullptr) charged->used -= size;
+    throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
+  }
+  const auto start = reinterpret_cast<CUdeviceptr>(padded);
+  base = round_up(start, granule);
+  if (base > start) munmap(padded, base - start);
+  munmap(bytes_at(base + size), granule - (base - start));
+  forget_advice(base, size);
+}
+
+Mapping::~Mapping() {
+  forget_advice(base, size);
+  munmap(bytes_at(base), size);
+  if (shared_file >= 0) close(shared_file);
+  if (charged != nullptr) charged->used -= size;
+}
+
+std::map<CUdeviceptr, Allocation>& allocations() {
+  static auto* all = new std::map<CUdeviceptr, Allocation>;
+  return *all;
+}
+
+Allocation& allocate(size_t size, Allocation::Kind kind) {
+  static std::uint64_t last_id = 0;
+  Allocation allocation{0, size, kind, &current_context(), nullptr, ++last_id};
+  require(size > 0);
+  require(size < size_t{1} << 47, CUDA_ERROR_OUT_OF_MEMORY);
+  if (is_packed(allocation)) {
+    pack(allocation);
+  } else {
+    const size_t granules = round_up(size, granule);
+    allocation.mapping = kind == Allocation::Kind::device
+                             ? map_on_device(allocation.context->device, granules)
+                             : std::make_shared<Mapping>(granules, nullptr);
+    allocation.base = allocation.mapping->base;
+  }
+  return allocations()[allocation.base] = allocation;
+}
+
+void deallocate(CUdeviceptr base) {
+  const auto gone = allocations().extract(base);
+  if (gone && is_packed(gone.mapped())) unpack(gone.mapped());
+}
+
+Allocation* allocation_around(CUdeviceptr address) {
+  const auto above = allocations().upper_bound(address);
+  if (above == allocations().begin()) return nullptr;
+  Allocation& allocation = std::prev(above)->second;
+  return address - allocation.base < allocation.size ? &allocation : nullptr;
+}
+
+size_t free_bytes(CUdevice device) {
+  const Device& state = machine().device(device);
+  return state.capacity - state.used - advice_for(device).migrated;
+}
+
+void charge(CUdevice device, size_t bytes) {
+  require(bytes <= free_bytes(device), CUDA_ERROR_OUT_OF_MEMORY);
+  Device& state = machine().device(device);
+  state.used += bytes;
+  state.peak = std::max(state.peak, state.used);
+}
+
+void require_addressable(CUdeviceptr address, size_t bytes) {
+  if (const Allocation* allocation = allocation_around(address)) {
+    require(bytes <= allocation->base + allocation->size - address);
+    return;
+  }
+  const size_t into_page = address % static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  require(machine().has("sam") && !machine().has("sam-refuses-" + std::string(current_call())));
+  require(msync(bytes_at(address - into_page), bytes + into_page, MS_ASYNC) == 0);  // is it mapped?
+}
+
+}  // namespace sim

@@ -1,0 +1,79 @@
+#include "tests/sim/migration.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "tests/sim/memory.h"
+
+namespace sim {
+namespace {
+
+struct Granule {
+  CUdevice device = 0;
+  bool migrated = false;
+};
+
+std::map<CUdeviceptr, Granule>& granules() {
+  static auto* all = new std::map<CUdeviceptr, Granule>;
+  return *all;
+}
+
+/// A real driver hears from the kernel when pageable memory is unmapped. Here advised ranges are
+/// marked MADV_DONTDUMP, and one that has lost the mark is gone, even if its address is in use.
+void forget_unmapped() {
+  if (std::ranges::all_of(granules(), [](auto& each) { return allocation_around(each.first); })) {
+    return;  // Managed memory is forgotten when it is freed.
+  }
+  std::map<CUdeviceptr, Granule> mapped;
+  std::ifstream smaps("/proc/self/smaps");
+  CUdeviceptr start = 0;
+  CUdeviceptr end = 0;
+  for (std::string line; std::getline(smaps, line);) {
+    if (line.find('-') < line.find(' ')) {
+      start = std::stoull(line, nullptr, 16);
+      end = std::stoull(line.substr(line.find('-') + 1), nullptr, 16);
+    } else if (line.starts_with("VmFlags:") && line.find(" dd") != std::string::npos) {
+      mapped.insert(granules().lower_bound(start), granules().lower_bound(end));
+    }
+  }
+  granules() = std::move(mapped);
+}
+
+}  // namespace
+
+void prefer_device(CUdeviceptr base, size_t bytes, CUdevice device) {
+  forget_unmapped();
+  require(madvise(bytes_at(base), bytes, MADV_DONTDUMP) == 0);
+  for (size_t offset = 0; offset < bytes; offset += granule) granules()[base + offset] = {device};
+}
+
+void forget_advice(CUdeviceptr base, size_t bytes) {
+  granules().erase(granules().lower_bound(base), granules().lower_bound(base + bytes));
+}
+
+void touch(CUdeviceptr base, size_t bytes) {
+  const auto first = [&] { return granules().upper_bound(base - granule); };
+  const auto end = [&] { return granules().lower_bound(base + bytes); };
+  const auto unmoved =
+      std::find_if(first(), end(), [](auto& each) { return !each.second.migrated; });
+  if (unmoved == end()) return;
+  size_t room = free_bytes(unmoved->second.device);
+  for (auto each = first(); each != end() && room >= granule; ++each) {
+    if (!std::exchange(each->second.migrated, true)) room -= granule;
+  }
+}
+
+Advice advice_for(CUdevice device) {
+  forget_unmapped();
+  Advice advice;
+  for (const auto& [address, state] : granules()) {
+    if (state.device != device) continue;
+    advice.preferring += granule;
+    if (state.migrated) advice.migrated += granule;
+  }
+  return advice;
+}
+
+}  // namespace sim

@@ -1,0 +1,19 @@
+// Managed and pageable memory that prefers a device. It takes up room there only once work has
+// touched it, and only if there is room.
+#pragma once
+
+#include "tests/sim/machine.h"
+
+namespace sim {
+
+struct Advice {
+  size_t preferring = 0;
+  size_t migrated = 0;
+};
+
+void prefer_device(CUdeviceptr base, size_t bytes, CUdevice device);
+void forget_advice(CUdeviceptr base, size_t bytes);
+void touch(CUdeviceptr base, size_t bytes);
+Advice advice_for(CUdevice device);
+
+}  // namespace sim

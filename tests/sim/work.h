@@ -1,0 +1,73 @@
+// Queued work. It runs as late as the API allows, so a caller that misses a wait corrupts data.
+// Some waits for a flag on the host, so a caller that adds a wait hangs.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <thread>
+
+#include "tests/sim/machine.h"
+
+namespace sim {
+
+/// Does its work and returns true, or returns false if it has to wait for the host.
+using Step = std::function<bool()>;
+
+struct Task;
+using Tasks = std::vector<std::shared_ptr<Task>>;
+
+struct Task {
+  Tasks after;
+  Step step;  ///< Empty once it has run.
+};
+
+struct Capture {
+  CUstreamCaptureMode mode{};
+  std::thread::id thread = std::this_thread::get_id();
+  bool invalidated = false;
+  std::vector<Step> steps{};
+};
+
+struct Stream {
+  enum class Kind { legacy, per_thread, blocking, non_blocking };
+
+  Context* context = nullptr;
+  Kind kind{};
+  bool destroyed = false;  ///< Its work goes on.
+  std::thread::id thread = std::this_thread::get_id();
+  Tasks last{};
+  std::optional<Capture> capture{};
+};
+
+std::list<Stream>& streams();
+
+/// Also resolves the handles of the default streams, in the current context.
+Stream& stream_of(CUstream handle);
+
+/// What new work on the stream must follow.
+Tasks predecessors(Stream& stream);
+void enqueue(Stream& stream, Step step, const Tasks& also_after = {});
+
+/// Runs what can run, and says whether that was everything.
+bool advance(const Tasks& tasks);
+
+/// Gives up the big lock while it waits.
+void finish(const Tasks& tasks);
+
+Tasks all_work(const Context& context);
+
+/// The work that a free waits for: the owner's, and that of the contexts which can reach it.
+Tasks work_that_reaches(Context& owner);
+
+/// The calling thread's mode, as `cuThreadExchangeStreamCaptureMode` sets it.
+CUstreamCaptureMode& capture_mode();
+
+/// Fails a call such as `cuMemAlloc` where a capture forbids it, and invalidates that capture.
+void require_no_strict_capture();
+
+/// The same for a call that any capture in the context forbids, such as `cuCtxSynchronize`.
+void require_no_capture(const Context& context);
+
+}  // namespace sim

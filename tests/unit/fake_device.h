@@ -1,0 +1,134 @@
+// A device for the pools' tests: addresses without bytes, a capacity, and refusals on demand.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+
+#include "pools/allocator.h"
+
+namespace spillway::test {
+
+class FakeDevice final : public PageSource, public SpillSource {
+ public:
+  explicit FakeDevice(size_t capacity) : capacity(capacity) {}
+
+  Status acquire(size_t bytes, Extent& extent) override {
+    const std::lock_guard locked(mutex_);
+    if (next_error != Status::ok) return std::exchange(next_error, Status::ok);
+    const size_t size = sizing::footprint(bytes);
+    if (size > capacity - used) return Status::out_of_memory;
+    extent = make(size, 0);
+    used += size;
+    peak = std::max(peak, used);
+    ++acquired;
+    return Status::ok;
+  }
+
+  void release(const Extent& extent) noexcept override {
+    const std::lock_guard locked(mutex_);
+    bad_releases += 1 - extents.erase(extent.base);
+    used -= extent.size;
+  }
+
+  Status wait() override {
+    ++waits;
+    return while_waiting ? while_waiting() : Status::ok;
+  }
+
+  /// Nothing is ever touched here, so bytes promised to the device never show.
+  Status free_bytes(size_t& bytes) override {
+    const std::lock_guard locked(mutex_);
+    bytes = capacity - used;
+    return Status::ok;
+  }
+
+  bool still_owns(const Extent& extent) const noexcept override {
+    return extent.lifetime == lifetime;
+  }
+
+  bool may_spill() const noexcept override { return host_capacity > 0; }
+
+  bool place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) override {
+    const std::lock_guard locked(mutex_);
+    if (!may_spill() || bytes - device_bytes > host_capacity - on_host) {
+      why_not = "the host is full";
+      return false;
+    }
+    extent = make(bytes, bytes - device_bytes);
+    on_host += extent.host_bytes;
+    promised += device_bytes;
+    return true;
+  }
+
+  void remove(const Extent& extent) noexcept override {
+    const std::lock_guard locked(mutex_);
+    bad_releases += 1 - extents.erase(extent.base);
+    on_host -= extent.host_bytes;
+    promised -= extent.device_bytes();
+  }
+
+  size_t capacity;
+  size_t host_capacity = 0;
+  Status next_error = Status::ok;
+  std::function<Status()> while_waiting;
+  std::uint64_t lifetime = 0;
+
+  std::map<Address, Extent> extents;
+  size_t used = 0;
+  size_t peak = 0;
+  size_t on_host = 0;
+  size_t promised = 0;
+  size_t acquired = 0;
+  size_t bad_releases = 0;
+  std::atomic<size_t> waits = 0;
+
+ private:
+  Extent make(size_t size, size_t host_bytes) {
+    const Extent extent{next_base_, size, host_bytes, lifetime};
+    next_base_ += round_up(size, sizing::granule);
+    return extents[extent.base] = extent;
+  }
+
+  std::mutex mutex_;
+  Address next_base_ = Address{1} << 40;
+};
+
+/// An allocator on a fake device, with one context and one stream.
+struct Rig {
+  explicit Rig(const AllocatorOptions& options, size_t host_capacity = 0)
+      : device(options.device_bytes),
+        allocator(options),
+        heap(allocator.add_heap(device, device)),
+        stream(allocator.open_stream(1, 1, "main")) {
+    device.host_capacity = host_capacity;
+  }
+
+  /// 0 if the request is refused.
+  Address allocate(size_t bytes, StreamUsage& owner) {
+    const Address cached = allocator.allocate_cached(heap, owner, bytes);
+    return cached != 0 ? cached : allocator.allocate_fresh(heap, owner, bytes).address;
+  }
+  Address allocate(size_t bytes) { return allocate(bytes, stream); }
+
+  void free(Address address) {
+    if (allocator.free(address) != Status::ok) throw std::runtime_error("the free failed");
+  }
+
+  size_t quote() {
+    size_t bytes = 0;
+    allocator.quote_free_bytes(heap, bytes);
+    return bytes;
+  }
+
+  PoolUsage pool(PoolKind kind) { return allocator.usage().pools.of(kind); }
+
+  FakeDevice device;
+  Allocator allocator;
+  Heap& heap;
+  StreamUsage& stream;
+};
+
+}  // namespace spillway::test

@@ -1,0 +1,66 @@
+// The address table and the free index, against ordered containers as models.
+#include <boost/test/unit_test.hpp>
+#include <map>
+#include <random>
+
+#include "pools/address_table.h"
+#include "pools/free_index.h"
+
+using namespace spillway;
+
+BOOST_AUTO_TEST_SUITE(structures)
+
+BOOST_AUTO_TEST_CASE(the_address_table_agrees_with_a_map) {
+  std::mt19937_64 random(1);
+  AddressTable table;
+  std::map<Address, Block> model;
+  BOOST_TEST(table.find(0) == nullptr);
+  for (int step = 0; step < 200'000; ++step) {
+    const Address address = (1 + random() % 6000) << (random() % 2 == 0 ? 9 : 21);
+    const auto known = model.find(address);
+    BOOST_REQUIRE(table.find(address) == (known == model.end() ? nullptr : &known->second));
+    BOOST_REQUIRE(table.find(address + 1) == nullptr);
+    if (known == model.end()) {
+      table.prepare();
+      table.insert(model[address] = {.address = address});
+    } else {
+      table.erase(known->second);
+      model.erase(known);
+    }
+  }
+  BOOST_TEST(table.size() == model.size());
+}
+
+BOOST_AUTO_TEST_CASE(the_free_index_finds_a_close_fit_whenever_there_is_a_fit) {
+  std::mt19937_64 random(2);
+  const auto any_size = [&] { return 512 * (1 + random() % (size_t{1} << random() % 40)); };
+  FreeIndex index;
+  std::multimap<size_t, Block> model;
+  for (int step = 0; step < 50'000; ++step) {
+    if (model.size() < 300) {
+      const size_t size = any_size();
+      index.insert(model.emplace(size, Block{.size = size})->second);
+    }
+    BOOST_REQUIRE_EQUAL(index.largest(), model.rbegin()->first);
+    const size_t wanted = any_size();
+    Block* found = index.find(wanted, unlimited, FreeIndex::Search::thorough);
+    auto best = model.lower_bound(wanted);
+    BOOST_REQUIRE_EQUAL(found == nullptr, best == model.end());
+    if (found == nullptr) continue;
+    BOOST_REQUIRE(found->size >= wanted && found->size <= best->first + best->first / 32);
+    index.erase(*found);
+    while (&best->second != found) ++best;
+    model.erase(best);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(the_free_index_holds_the_largest_request) {
+  FreeIndex index;
+  Block block{.size = sizing::largest_request};
+  index.insert(block);
+  BOOST_TEST(index.find(512, unlimited, FreeIndex::Search::quick) == &block);
+  BOOST_TEST(index.find(block.size, unlimited, FreeIndex::Search::quick) == &block);
+  BOOST_TEST(index.find(512, GiB, FreeIndex::Search::quick) == nullptr);
+}
+
+BOOST_AUTO_TEST_SUITE_END()
