@@ -8,7 +8,7 @@ import textwrap
 
 from .errors import CommandError
 from .report import Record, read_report
-from .text import printable, size, table
+from .text import counted, printable, size, table
 
 
 def main(arguments: list[str]) -> None:
@@ -66,7 +66,7 @@ def _device_lines(device: Record) -> list[str]:
             f"Device {device.count('ordinal')}: {device.text('name')}, "
             f"{size(device.count('bytes_total'))}, spill tier {device.text('spill_tier')}"
         ),
-        f"  {requests:,} requests, {driver_allocs:,} driver allocations{share}, "
+        f"  {counted(requests, 'request')}, {counted(driver_allocs, 'driver allocation')}{share}, "
         f"{refusals:,} refused",
         "",
         *table(

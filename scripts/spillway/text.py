@@ -17,6 +17,10 @@ def size(count: int) -> str:
     return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
     """The first column is aligned left, and the others right."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
