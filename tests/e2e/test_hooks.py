@@ -65,14 +65,11 @@ for name in b'cuMemAlloc_v2', b'cuGetProcAddress_v2', b'cuNothing':
 
 
 def test_it_is_idle_until_cuda_is_used(tmp_path):
-    command = [
-        "sh",
-        "-c",
-        "grep -E '^(Threads|Sig(Cgt|Blk|Ign))' /proc/$$/status; cat /proc/$$/maps",
-    ]
+    wanted = "^(Threads|Sig(Cgt|Blk|Ign))|libspillway|libcuda"
+    command = ["grep", "-hE", wanted, "/proc/self/status", "/proc/self/maps"]
     alone = run(command, tmp_path, preload=False)
     done = run(command, tmp_path, pool="nonsense")
-    assert done.stdout.splitlines()[:4] == alone.stdout.splitlines()[:4]
+    assert done.stdout.splitlines()[:4] == alone.stdout.splitlines()
     assert "libspillway" in done.stdout and "libcuda" not in done.stdout
     assert done.stderr == "" and not list(tmp_path.iterdir())
 
