@@ -207,6 +207,22 @@ def test_blocks_that_outlive_their_context_are_leaks(tmp_path):
     )
 
 
+def reuse_a_handle_on_another_device(cuda):
+    handles = set()
+    for device, size in enumerate([1000, 2000]):
+        context = cuda.make("cuCtxCreate_v2", 0, device)
+        cuda.free(cuda.allocate(size))
+        cuda.call("cuCtxDestroy_v2", context)
+        handles.add(context)
+    assert len(handles) == 1
+
+
+def test_a_reused_context_handle_counts_for_its_new_device(tmp_path):
+    play(reuse_a_handle_on_another_device, tmp_path, devices=2)
+    devices = exit_report(tmp_path)["devices"]
+    assert {each["ordinal"]: each["bytes_in_use_peak"] for each in devices} == {0: 1000, 1: 2000}
+
+
 def test_a_free_in_a_late_destructor_is_no_leak(tmp_path):
     done = run(["true"], tmp_path, LD_PRELOAD=f"{LIBRARY} {PROGRAMS}/liblate_free.so")
     (device,) = exit_report(tmp_path)["devices"]
