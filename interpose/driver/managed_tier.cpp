@@ -12,15 +12,10 @@ const char* obstacle(CUdevice device, bool /*chosen*/) {
 
 CUresult unmap(const Extent& extent) { return driver().cuMemFree_v2(extent.base); }
 
-CUresult map(CUdevice device, Extent& extent) {
+CUresult map(Extent& extent) {
   CUdeviceptr base = 0;
-  if (const CUresult result =
-          driver().cuMemAllocManaged(&base, extent.size, CU_MEM_ATTACH_GLOBAL)) {
-    return result;
-  }
+  const CUresult result = driver().cuMemAllocManaged(&base, extent.size, CU_MEM_ATTACH_GLOBAL);
   extent.base = base;
-  const CUresult result = advise_split(device, extent);
-  if (result != CUDA_SUCCESS) unmap(extent);
   return result;
 }
 

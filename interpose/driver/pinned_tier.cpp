@@ -11,7 +11,7 @@ const char* obstacle(CUdevice device, bool /*chosen*/) {
 }
 
 /// With unified addressing, the host's pointer is the device's too.
-CUresult map(CUdevice /*device*/, Extent& extent) {
+CUresult map(Extent& extent) {
   void* base = nullptr;
   const CUresult result = driver().cuMemHostAlloc(
       &base, extent.size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);

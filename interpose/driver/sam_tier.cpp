@@ -30,7 +30,7 @@ CUresult unmap(const Extent& extent) {
 }
 
 /// Only private anonymous mappings migrate. They are cut to the device's 2 MiB pages.
-CUresult map(CUdevice device, Extent& extent) {
+CUresult map(Extent& extent) {
   const size_t padded = extent.size + sizing::granule;
   void* mapping = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
@@ -43,9 +43,7 @@ CUresult map(CUdevice device, Extent& extent) {
   madvise(pointer_to(extent.base), extent.size, MADV_HUGEPAGE);
   // A fork would otherwise make every page copy-on-write, under the running GPU.
   madvise(pointer_to(extent.base), extent.size, MADV_DONTFORK);
-  const CUresult result = advise_split(device, extent);
-  if (result != CUDA_SUCCESS) unmap(extent);
-  return result;
+  return CUDA_SUCCESS;
 }
 
 }  // namespace

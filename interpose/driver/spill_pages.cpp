@@ -10,7 +10,7 @@ bool SpillPages::place(size_t bytes, size_t device_bytes, Extent& extent, std::s
 
   std::shared_lock alive(context_lifetimes);
   extent.lifetime = context_.lifetime();
-  const CUresult result = tier->map(tiers_.device(), extent);
+  const CUresult result = tier->place(tiers_.device(), extent);
   alive.unlock();
   if (result != CUDA_SUCCESS) {
     budget_.cancel(extent.host_bytes);
@@ -33,8 +33,6 @@ void SpillPages::remove(const Extent& extent) noexcept {
     tier.unmap(extent);
     return;
   }
-  // Whoever is ending the context holds the lock, so the first look comes before it.
-  if (!context_.still_owns(extent)) return;
   const std::shared_lock alive(context_lifetimes);
   if (!context_.still_owns(extent)) return;
   in_context(context_.context(), [&] { return tier.unmap(extent); });

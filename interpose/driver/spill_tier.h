@@ -18,27 +18,15 @@ struct SpillTier {
   const char* (*obstacle)(CUdevice device, bool chosen);
 
   /// Sets `extent.base`, for the current context. The host can address the range there too.
-  CUresult (*map)(CUdevice device, Extent& extent);
+  CUresult (*map)(Extent& extent);
   CUresult (*unmap)(const Extent& extent);
+
+  /// Maps the extent and, if the tier splits, advises its parts. A failure leaves nothing mapped.
+  CUresult place(CUdevice device, Extent& extent) const;
 };
 
 extern const SpillTier sam_tier;
 extern const SpillTier managed_tier;
 extern const SpillTier pinned_tier;
-
-/// Advises the extent's first part to prefer the device, and the rest to prefer the host.
-inline CUresult advise_split(CUdevice device, const Extent& extent) {
-  const auto advise = [](Address base, size_t bytes, CUmem_advise advice, CUdevice where) {
-    return bytes == 0 ? CUDA_SUCCESS : driver().cuMemAdvise(base, bytes, advice, where);
-  };
-  constexpr CUmem_advise prefer = CU_MEM_ADVISE_SET_PREFERRED_LOCATION;
-  const Address rest = extent.base + extent.device_bytes();
-  if (const CUresult result = advise(extent.base, extent.device_bytes(), prefer, device)) {
-    return result;
-  }
-  if (const CUresult result = advise(rest, extent.host_bytes, prefer, CU_DEVICE_CPU)) return result;
-  // Without this the device faults on the host's part, rather than reading it in place.
-  return advise(rest, extent.host_bytes, CU_MEM_ADVISE_SET_ACCESSED_BY, device);
-}
 
 }  // namespace spillway

@@ -41,7 +41,7 @@ class Probe {
     // On a full device these two may fail. The default stream and the tier's own memory stand in.
     if (real_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) stream_ = nullptr;
     if (real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS) on_device_ = 0;
-    mapped_ = succeeded("allocating it", tier.map(device, extent_));
+    mapped_ = succeeded("allocating it", tier.place(device, extent_));
   }
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
