@@ -65,10 +65,7 @@ SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
 
 SPILLWAY_EXPORT size_t spillway_trim() {
   size_t bytes = 0;
-  any_device([&](Device& device) {
-    bytes += device.allocator().trim();
-    return false;
-  });
+  for_each_device([&](Device& device) { bytes += device.allocator().trim(); });
   return bytes;
 }
 

@@ -54,9 +54,7 @@ void Library::report_at_exit() noexcept {
 
 void Library::describe(Snapshot& snapshot) const {
   snapshot.settings = settings_.in_force;
-  for (Device* device = registry_.first_device(); device != nullptr; device = device->next()) {
-    snapshot.devices.push_back(device->snapshot());
-  }
+  for_each_device([&](Device& device) { snapshot.devices.push_back(device.snapshot()); });
   std::ranges::sort(snapshot.devices, {},
                     [](const auto& device) { return device.identity.ordinal; });
 }

@@ -44,9 +44,15 @@ class Library {
 template <class Ask>
 bool any_device(Ask ask) {
   Library* library = Library::running();
-  Device* device = library != nullptr ? library->registry().first_device() : nullptr;
-  while (device != nullptr && !ask(*device)) device = device->next();
-  return device != nullptr;
+  return library != nullptr && library->registry().find_device(ask) != nullptr;
+}
+
+template <class Visit>
+void for_each_device(Visit visit) {
+  any_device([&](Device& device) {
+    visit(device);
+    return false;
+  });
 }
 
 }  // namespace spillway

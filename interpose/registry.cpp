@@ -19,13 +19,12 @@ Context* Registry::context_for(CUcontext handle) {
 }
 
 Device* Registry::device_for(CUdevice ordinal) {
-  for (Device* device = first_device(); device != nullptr; device = device->next()) {
-    if (device->ordinal() == ordinal) return device;
-  }
+  Device* known = find_device([&](const Device& device) { return device.ordinal() == ordinal; });
+  if (known != nullptr) return known;
   size_t total_bytes = 0;
   if (driver().cuDeviceTotalMem_v2(&total_bytes, ordinal) != CUDA_SUCCESS) return nullptr;
-  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device());
-  return first_device();
+  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
+  return first_device_;
 }
 
 void Registry::forget(CUcontext handle) {

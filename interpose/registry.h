@@ -19,8 +19,13 @@ class Registry {
   /// Null if the driver doesn't know the handle as a context. Needs `context_lifetimes`.
   Context* context_for(CUcontext handle);
 
-  /// Null before the first.
-  Device* first_device() const noexcept { return first_device_.load(std::memory_order_acquire); }
+  /// Asks each device in use until `ask` returns true. Gives that device, or null. Takes no lock.
+  template <class Ask>
+  Device* find_device(Ask ask) const {
+    Device* device = first_device_.load(std::memory_order_acquire);
+    while (device != nullptr && !ask(*device)) device = device->next();
+    return device;
+  }
 
   /// Runs `call`, which returns the context that it has ended or null, and forgets that context.
   template <class Call>

@@ -49,10 +49,8 @@ void ThisThread::at_thread_exit(void* self) noexcept {
   thread.routes_ = {};
   try {
     const std::string name = thread_name(kernel_thread_id());
-    any_device([&](Device& device) {
-      device.allocator().close_stream(thread.stream_id_, name);
-      return false;
-    });
+    for_each_device(
+        [&](Device& device) { device.allocator().close_stream(thread.stream_id_, name); });
   } catch (const std::bad_alloc&) {
     // The stream stays listed as if its thread still ran.
   }
