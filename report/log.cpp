@@ -20,10 +20,8 @@ std::atomic<LogLevel> threshold{LogLevel::warn};
 
 void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
 
-bool logs(LogLevel level) noexcept { return level <= threshold.load(std::memory_order_relaxed); }
-
 void log(LogLevel level, const char* format, ...) noexcept {
-  if (!logs(level)) return;
+  if (level > threshold.load(std::memory_order_relaxed)) return;
   constexpr std::string_view prefix = "spillway: ";
   std::array<char, 1024> line{};
   char* const text = std::ranges::copy(prefix, line.data()).out;

@@ -9,7 +9,6 @@ namespace spillway {
 enum class LogLevel : std::uint8_t { off, warn, info, debug };
 
 void set_log_level(LogLevel level) noexcept;
-bool logs(LogLevel level) noexcept;
 
 /// Writes one line in one piece, and allocates nothing.
 [[gnu::format(printf, 2, 3)]] void log(LogLevel level, const char* format, ...) noexcept;

@@ -64,7 +64,10 @@ std::string run_of(const Process& process) {
   constexpr size_t parent_field = 4;
   constexpr size_t start_field = 22;
   auto eldest = static_cast<std::uint64_t>(process.pid);
-  while (is_preloaded(stat_field(eldest, parent_field))) eldest = stat_field(eldest, parent_field);
+  for (auto parent = stat_field(eldest, parent_field); is_preloaded(parent);
+       parent = stat_field(parent, parent_field)) {
+    eldest = parent;
+  }
   return process.host + ':' + std::to_string(eldest) + ':' +
          std::to_string(stat_field(eldest, start_field));
 }
