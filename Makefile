@@ -1,10 +1,11 @@
 # make        the library, the command and the header, in build/
 # make demo   a program that outgrows its device, without and with Spillway
 # make test   every test that needs no GPU; TESTS="-k spill" passes options to pytest
+# make gpu-check  the tests that need a GPU; `make gpu-programs` builds them where there is none
 # make lint   formatting and static checks; `make format` and `make docs` mend what they can
 
 BUILD := build
-DEPS := $(BUILD)/deps
+DEPS := build/deps
 PYTHON := $(DEPS)/venv/bin/python
 JOBS ?= $(shell nproc)
 CXXFLAGS ?= -O2 -g
@@ -36,16 +37,12 @@ $(BUILD)/obj/%.o: %.cpp Makefile | $(DEPS)/cuda-include/cuda.h
 # A preloaded library's thread-locals are laid out at start-up, so reaching them needs no call.
 $(LIBRARY_OBJECTS): OBJECT_FLAGS := -ftls-model=initial-exec -ffunction-sections -fdata-sections
 
-$(BUILD)/obj/exports.map: interpose/exports.map.in interpose/driver/calls.h
-	@mkdir -p $(@D)
-	@$(CXX) -E -P -x c++ -I. $< -o $@
-
 # -Bsymbolic makes the address of a hook our own, whatever else defines that name.
-$(LIBRARY): $(LIBRARY_OBJECTS) $(BUILD)/obj/exports.map
+$(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
 	@$(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -static-libstdc++ -static-libgcc \
-	    -Wl,-soname,$(@F),--version-script=$(BUILD)/obj/exports.map,-Bsymbolic \
+	    -Wl,-soname,$(@F),--version-script=interpose/exports.map,--exclude-libs,ALL,-Bsymbolic \
 	    -Wl,--gc-sections,--as-needed,-z,defs,-z,nodelete $(LIBRARY_OBJECTS) -ldl -o $@
 
 $(BUILD)/lib/python/%: scripts/%
@@ -58,6 +55,7 @@ $(BUILD)/include/spillway.h: interpose/spillway.h
 	@install -D -m 644 $< $@
 
 include tests/programs.mk
+include tests/variants.mk
 
 demo:
 	@scripts/setup $(DEPS) demo
@@ -66,8 +64,8 @@ demo:
 
 test:
 	@scripts/setup $(DEPS) test
-	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS)
-	@$(PYTHON) -m pytest $(TESTS)
+	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS) variants
+	@$(PYTHON) -m pytest -n $(JOBS) $(TESTS)
 
 NATIVE_FILES := $(shell find interpose pools report tests -name '*.h' -o -name '*.cpp' -o \
     -name '*.c' -o -name '*.cu')
@@ -82,7 +80,9 @@ lint:
 	clang-tidy --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
 	@echo "clang-tidy on every C++ file"
 	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \
-	    xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS)
+	    xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS) \
+	    -isystem $(GPU_CUDA)/include -isystem $(GPU_CUDA)/include/cccl \
+	    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP
 
 format:
 	@scripts/setup $(DEPS) lint

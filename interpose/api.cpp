@@ -3,7 +3,6 @@
 
 #include <nlohmann/json.hpp>
 
-#include "interpose/hooks/hook.h"
 #include "interpose/this_thread.h"
 
 namespace spillway {
@@ -58,6 +57,8 @@ std::string describe_settings() {
 }  // namespace spillway
 
 using namespace spillway;
+
+#define SPILLWAY_EXPORT extern "C" __attribute__((visibility("default")))
 
 SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
   return print_to(buffer, size, [scope] { return report(scope); });

@@ -1,8 +1,11 @@
 // One context's memory: its heap in the device's allocator, and the sources behind that.
 #pragma once
 
+#include "interpose/callers.h"
 #include "interpose/device.h"
+#include "interpose/driver/captures.h"
 #include "interpose/driver/device_pages.h"
+#include "interpose/driver/filler.h"
 #include "interpose/driver/spill_pages.h"
 
 namespace spillway {
@@ -11,18 +14,18 @@ namespace spillway {
 /// and serves the next context that gets the same handle on the same device.
 class Context {
  public:
-  Context(CUcontext handle, Device& device, HostBudget& budget)
-      : device_(device),
-        pages_(handle),
-        spills_(pages_, device.tiers(), budget),
-        heap_(device.allocator().add_heap(pages_, spills_)) {}
+  Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers, Fill fill);
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
-    const Address cached = device_.allocator().allocate_cached(heap_, stream, bytes);
-    if (cached == 0) [[unlikely]] {
-      return allocate_fresh(stream, bytes, pointer);
+    const bool ordinary = !Captures::any() && !callers_.any_has_a_cache();
+    Address address = ordinary ? device_.allocator().allocate_cached(heap_, stream, bytes) : 0;
+    if (address == 0) [[unlikely]] {
+      if (const CUresult result = allocate_fresh(stream, bytes, address)) return result;
     }
-    pointer = cached;
+    if (fill_ != Fill::off) [[unlikely]] {
+      if (const CUresult result = fill(address, bytes)) return result;
+    }
+    pointer = address;
     return CUDA_SUCCESS;
   }
 
@@ -30,24 +33,21 @@ class Context {
     return to_result(device_.allocator().quote_free_bytes(heap_, bytes));
   }
 
-  void end() {
-    pages_.end();
-    device_.allocator().drop(heap_);
-  }
+  void end();
 
   Device& device() const noexcept { return device_; }
   DevicePages& pages() noexcept { return pages_; }
 
  private:
-  [[gnu::noinline]] CUresult allocate_fresh(StreamUsage& stream, size_t bytes,
-                                            CUdeviceptr& pointer) {
-    const Outcome outcome = device_.allocator().allocate_fresh(heap_, stream, bytes);
-    device_.announce(outcome, bytes);
-    if (outcome.status == Status::ok) pointer = outcome.address;
-    return to_result(outcome.status);
-  }
+  CUresult allocate_fresh(StreamUsage& stream, size_t bytes, Address& address);
+
+  /// Frees the block if it fails.
+  CUresult fill(Address address, size_t bytes);
 
   Device& device_;
+  Callers& callers_;
+  Fill fill_;
+  Filler filler_;
   DevicePages pages_;
   SpillPages spills_;
   Heap& heap_;

@@ -42,6 +42,11 @@ const char* name_of(const SpillTier* tier) { return tier != nullptr ? tier->name
 
 }  // namespace
 
+std::uint64_t new_stream_id() noexcept {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
+
 Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
                Device* next)
     : options_(options_for(total_bytes, settings)),
@@ -63,7 +68,11 @@ void Device::announce(const Outcome& outcome, size_t bytes) noexcept {
   log(LogLevel::debug, "device %d: %zu bytes not cached: status %d, address 0x%lx, %zu on the host",
       ordinal(), bytes, static_cast<int>(outcome.status), outcome.address, outcome.host_bytes);
   try {
-    if (outcome.status == Status::out_of_memory) {
+    if (outcome.refused_first) {
+      log(LogLevel::info,
+          "device %d is full, so %s is refused until the caller has emptied its cache", ordinal(),
+          readable_size(bytes).c_str());
+    } else if (outcome.status == Status::out_of_memory) {
       if (refusals_++ < most_explained_refusals) announce_refusal(bytes, outcome.why_not_spilled);
     } else if (outcome.host_bytes > 0 && !has_spilled_.exchange(true)) {
       announce_first_spill(bytes);
@@ -96,6 +105,9 @@ std::string Device::state() {
   const DeviceUsage usage = allocator_.usage();
   std::string text =
       readable_size(usage.bytes_reserved.now) + " of " + readable_size(usage.bytes_total) + " held";
+  if (usage.bytes_native > 0) {
+    text += ", " + readable_size(usage.bytes_native) + " in async, array or virtual memory";
+  }
   if (usage.bytes_outside > 0) text += ", " + readable_size(usage.bytes_outside) + " used outside";
   if (options_.limit != unlimited)
     text += ", SPILLWAY_DEVICE_LIMIT " + readable_size(options_.limit);

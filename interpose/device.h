@@ -10,6 +10,9 @@
 
 namespace spillway {
 
+/// For reports. Threads and CUDA streams share one series.
+std::uint64_t new_stream_id() noexcept;
+
 class Device {
  public:
   Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,

@@ -26,17 +26,30 @@ namespace {
 Library::Library()
     : settings_(Settings::read(environ)),
       reporter_(settings_.report, [this](Snapshot& snapshot) { describe(snapshot); }),
-      registry_(settings_, reporter_) {
+      callers_(settings_.refuse_first),
+      registry_(settings_, reporter_, callers_) {
   set_log_level(settings_.log);
   for (const Settings::Problem& problem : settings_.problems) {
     log(LogLevel::warn, "%s. %s", problem.what.c_str(), problem.consequence.c_str());
+  }
+  if (settings_.pool_yields_to_sanitizer) {
+    log(LogLevel::warn,
+        "pooling is off under compute-sanitizer, as slices would hide overruns from it; "
+        "SPILLWAY_POOL=adaptive keeps it on");
   }
 }
 
 Library* Library::start() {
   [[maybe_unused]] static const bool started = [] {
     running_ = new Library;
-    pthread_atfork(nullptr, nullptr, stand_down_in_child);
+    pthread_atfork(
+        [] {
+          if (Library* library = running()) library->callers_.walking().lock();
+        },
+        [] {
+          if (Library* library = running()) library->callers_.walking().unlock();
+        },
+        stand_down_in_child);
     return true;
   }();
   return running();
@@ -49,7 +62,24 @@ void Library::begin_reporting() {
 }
 
 void Library::report_at_exit() noexcept {
-  if (reporting_) reporter_.write(Reason::exit);
+  if (!reporting_) return;
+  if (!any_device([](Device& device) { return device.allocator().is_locked_by_this_thread(); })) {
+    reporter_.write(Reason::exit);
+  } else if (settings_.report) {
+    log(LogLevel::warn,
+        "no report, as a signal handler called exit while the figures were changing");
+  }
+}
+
+void Library::forget(CUcontext ended) {
+  if (ended == nullptr) return;
+  for (CUcontext green : registry_.greens_of(ended)) forget(green);
+  captures_.forget(ended);
+  fences_.forget(ended);
+  natives_.forget(ended);
+  imports_.forget(ended);
+  registry_.forget(ended);
+  exports_.prune_all();
 }
 
 void Library::describe(Snapshot& snapshot) const {

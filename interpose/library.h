@@ -3,6 +3,10 @@
 
 #include <atomic>
 
+#include "interpose/driver/stream_fences.h"
+#include "interpose/ipc/exports.h"
+#include "interpose/ipc/imports.h"
+#include "interpose/native_allocations.h"
 #include "interpose/registry.h"
 #include "interpose/settings.h"
 #include "report/reporter.h"
@@ -23,9 +27,18 @@ class Library {
   void begin_reporting();
   void report_at_exit() noexcept;
 
+  /// Drops all that went with a context, if there is one. Needs `context_lifetimes` alone.
+  void forget(CUcontext ended);
+
   const Settings& settings() const noexcept { return settings_; }
   Reporter& reporter() noexcept { return reporter_; }
   Registry& registry() noexcept { return registry_; }
+  Callers& callers() noexcept { return callers_; }
+  Captures& captures() noexcept { return captures_; }
+  StreamFences& fences() noexcept { return fences_; }
+  NativeAllocations& natives() noexcept { return natives_; }
+  Exports& exports() noexcept { return exports_; }
+  Imports& imports() noexcept { return imports_; }
 
  private:
   Library();
@@ -36,7 +49,13 @@ class Library {
 
   Settings settings_;
   Reporter reporter_;
+  Callers callers_;
   Registry registry_;
+  Captures captures_;
+  StreamFences fences_;
+  NativeAllocations natives_;
+  Exports exports_;
+  Imports imports_;
   std::atomic<bool> reporting_{false};
 };
 

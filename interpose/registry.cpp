@@ -2,29 +2,64 @@
 
 namespace spillway {
 
-Registry::Registry(const Settings& settings, Reporter& reporter)
+Registry::Registry(const Settings& settings, Reporter& reporter, Callers& callers)
     : settings_(settings),
       reporter_(reporter),
+      callers_(callers),
       budget_(settings.spill_limit, ranks_on_this_host(), [] { return HostMemory::read(); }) {}
 
 Context* Registry::context_for(CUcontext handle) {
-  CUdevice ordinal = 0;
-  if (in_context(handle, [&] { return driver().cuCtxGetDevice(&ordinal); }) != CUDA_SUCCESS) {
-    return nullptr;
-  }
-  const std::lock_guard locked(mutex_);
-  Device* device = device_for(ordinal);
+  const std::optional<CUdevice> ordinal = device_of(handle);
+  Device* device = ordinal ? device_for(*ordinal) : nullptr;
   if (device == nullptr) return nullptr;
-  return &contexts_.try_emplace({handle, ordinal}, handle, *device, budget_).first->second;
+  CUcontext owner = owner_of(handle);
+  const std::lock_guard locked(mutex_);
+  return &contexts_
+              .try_emplace({owner, *ordinal}, owner, *device, budget_, callers_, settings_.fill)
+              .first->second;
 }
 
 Device* Registry::device_for(CUdevice ordinal) {
+  const std::lock_guard locked(mutex_);
   Device* known = find_device([&](const Device& device) { return device.ordinal() == ordinal; });
   if (known != nullptr) return known;
   size_t total_bytes = 0;
-  if (driver().cuDeviceTotalMem_v2(&total_bytes, ordinal) != CUDA_SUCCESS) return nullptr;
+  if (insist(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal) != CUDA_SUCCESS) return nullptr;
   first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
   return first_device_;
+}
+
+void Registry::add_green(CUgreenCtx context, const Green& green) {
+  const std::lock_guard locked(mutex_);
+  greens_[context] = green;
+}
+
+std::optional<Registry::Green> Registry::find_green(CUgreenCtx context) {
+  const std::lock_guard locked(mutex_);
+  const auto found = greens_.find(context);
+  return found != greens_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void Registry::remove_green(CUgreenCtx context) {
+  const std::lock_guard locked(mutex_);
+  greens_.erase(context);
+}
+
+std::vector<CUcontext> Registry::greens_of(CUcontext primary) {
+  const std::lock_guard locked(mutex_);
+  std::vector<CUcontext> handles;
+  for (const auto& [context, green] : greens_) {
+    if (green.primary == primary) handles.push_back(green.handle);
+  }
+  return handles;
+}
+
+CUcontext Registry::owner_of(CUcontext handle) {
+  const std::lock_guard locked(mutex_);
+  for (const auto& [context, green] : greens_) {
+    if (green.handle == handle) return green.primary;
+  }
+  return handle;
 }
 
 void Registry::forget(CUcontext handle) {

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <vector>
 
 #include "interpose/context.h"
 
@@ -11,13 +12,17 @@ namespace spillway {
 
 class Registry {
  public:
-  Registry(const Settings& settings, Reporter& reporter);
+  Registry(const Settings& settings, Reporter& reporter, Callers& callers);
 
   /// Changes before any context can end. What a thread remembers under an older value is void.
   static inline std::atomic<std::uint64_t> epoch{1};
 
-  /// Null if the driver doesn't know the handle as a context. Needs `context_lifetimes`.
+  /// The context that owns what is allocated under `handle`. Null if the driver doesn't know the
+  /// handle as a context. Needs `context_lifetimes`.
   Context* context_for(CUcontext handle);
+
+  /// Null if the driver has no such device.
+  Device* device_for(CUdevice ordinal);
 
   /// Asks each device in use until `ask` returns true. Gives that device, or null. Takes no lock.
   template <class Ask>
@@ -27,25 +32,33 @@ class Registry {
     return device;
   }
 
-  /// Runs `call`, which returns the context that it has ended or null, and forgets that context.
-  template <class Call>
-  void while_ending(Call call) {
-    const std::lock_guard alone(context_lifetimes);
-    ++epoch;
-    if (CUcontext ended = call()) forget(ended);
-  }
+  /// A green context has no memory of its own. It uses that of its device's primary context.
+  struct Green {
+    CUcontext handle = nullptr;
+    CUcontext primary = nullptr;
+    CUdevice device = 0;
+  };
+  void add_green(CUgreenCtx context, const Green& green);
+  std::optional<Green> find_green(CUgreenCtx context);
+  void remove_green(CUgreenCtx context);
+  std::vector<CUcontext> greens_of(CUcontext primary);
 
- private:
-  Device* device_for(CUdevice ordinal);
+  /// The handle itself, unless it is that of a green context.
+  CUcontext owner_of(CUcontext handle);
+
+  /// For a context that has ended. Needs `context_lifetimes` alone.
   void forget(CUcontext handle);
 
+ private:
   const Settings& settings_;
   Reporter& reporter_;
+  Callers& callers_;
   HostBudget budget_;
 
   std::mutex mutex_;
   std::atomic<Device*> first_device_{nullptr};
   std::map<std::pair<CUcontext, CUdevice>, Context> contexts_;
+  std::map<CUgreenCtx, Green> greens_;
 };
 
 }  // namespace spillway

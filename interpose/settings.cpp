@@ -64,6 +64,18 @@ constexpr Setting table[] = {
        if (size) settings.spill_limit = *size;
        return size.has_value();
      }},
+    {"SPILLWAY_REFUSE_FIRST", "auto", "auto, on or off",
+     "Whether a request is refused before it spills, so that its caller empties a cache of its own "
+     "and asks again. auto does so for PyTorch and CuPy, and on for every caller.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.refuse_first, value, {"auto", "on", "off"});
+     }},
+    {"SPILLWAY_FILL", "off", "off, zero or poison",
+     "Fills each new block, for programs that read memory they never wrote. poison sets every bit, "
+     "which reads as NaN or -1.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.fill, value, {"off", "zero", "poison"});
+     }},
     {"SPILLWAY_REPORT", default_report_pattern,
      "off, or a path that may hold %h, %p, %r, %j and %%",
      "Where reports go. %h is the host, %p the pid, %r the MPI, Slurm or torchrun rank and %j the "
@@ -97,6 +109,14 @@ std::map<std::string_view, std::string_view> our_variables(const char* const* en
   return variables;
 }
 
+/// It tells the library that it injects how to reach it.
+bool is_under_compute_sanitizer(const char* const* environment) {
+  for (; environment != nullptr && *environment != nullptr; ++environment) {
+    if (std::string_view(*environment).starts_with("NV_SANITIZER_INJECTION_")) return true;
+  }
+  return false;
+}
+
 std::string known_variables() {
   std::string names;
   for (const Setting& setting : table) names.append(names.empty() ? "" : ", ") += setting.variable;
@@ -110,6 +130,8 @@ std::span<const Setting> settings_table() { return table; }
 Settings Settings::read(const char* const* environment) {
   Settings settings;
   auto variables = our_variables(environment);
+  settings.pool_yields_to_sanitizer =
+      is_under_compute_sanitizer(environment) && variables.emplace("SPILLWAY_POOL", "off").second;
   for (const Setting& setting : table) {
     const auto given = variables.extract(setting.variable);
     std::string value(given ? given.mapped() : setting.fallback);

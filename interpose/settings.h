@@ -15,13 +15,18 @@
 namespace spillway {
 
 enum class SpillChoice : std::uint8_t { automatic, sam, managed, pinned, off };
+enum class RefuseFirst : std::uint8_t { automatic, on, off };
+enum class Fill : std::uint8_t { off, zero, poison };
 
 struct Settings {
   Pooling pool{};
+  bool pool_yields_to_sanitizer = false;  ///< It is off, although the user hasn't said so.
   std::optional<Size> device_limit;
   SpillChoice spill{};
   std::optional<Size> headroom;  ///< Automatic if empty.
   Size spill_limit;
+  RefuseFirst refuse_first{};
+  Fill fill{};
   std::optional<std::string> report;
   std::optional<int> signal;
   LogLevel log{};

@@ -7,8 +7,6 @@
 namespace spillway {
 namespace {
 
-std::atomic<std::uint64_t> last_stream_id{0};
-
 int kernel_thread_id() { return static_cast<int>(syscall(SYS_gettid)); }
 
 }  // namespace
@@ -22,18 +20,23 @@ const Route* ThisThread::learn_route(CUcontext handle) {
   Context* context = library->registry().context_for(handle);
   alive.unlock();
   if (context == nullptr) return nullptr;
+  StreamUsage& stream = stream_on(context->device());
+  return &(routes_[routes_learnt_++ % routes_.size()] = {handle, context, &stream});
+}
 
+StreamUsage& ThisThread::stream_on(Device& device) {
+  for (const Route& known : routes_) {
+    if (known.context != nullptr && &known.context->device() == &device) return *known.stream;
+  }
   static const std::optional<pthread_key_t> exit_key = [] {
     pthread_key_t key{};
     return pthread_key_create(&key, at_thread_exit) == 0 ? std::optional(key) : std::nullopt;
   }();
   if (exit_key) pthread_setspecific(*exit_key, this);
 
-  if (stream_id_ == 0) stream_id_ = ++last_stream_id;
+  if (stream_id_ == 0) stream_id_ = new_stream_id();
   const int thread_id = kernel_thread_id();
-  StreamUsage& stream =
-      context->device().allocator().open_stream(stream_id_, thread_id, thread_name(thread_id));
-  return &(routes_[routes_learnt_++ % routes_.size()] = {handle, context, &stream});
+  return device.allocator().open_stream(stream_id_, thread_id, thread_name(thread_id));
 }
 
 void ThisThread::forget_routes() {
@@ -54,6 +57,16 @@ void ThisThread::at_thread_exit(void* self) noexcept {
   } catch (const std::bad_alloc&) {
     // The stream stays listed as if its thread still ran.
   }
+}
+
+std::optional<Found> locate(Address address) {
+  this_thread.catch_up();
+  std::optional<Found> found;
+  any_device([&](Device& device) {
+    if (const auto location = device.allocator().locate(address)) found = {*location, &device};
+    return found.has_value();
+  });
+  return found;
 }
 
 }  // namespace spillway

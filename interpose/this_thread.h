@@ -34,6 +34,9 @@ class ThisThread {
     }
   }
 
+  /// What this thread's requests on a device count for.
+  StreamUsage& stream_on(Device& device);
+
   /// The id of this thread's streams in reports. 0 if it has none.
   std::uint64_t stream_id() const noexcept { return stream_id_; }
 
@@ -50,5 +53,12 @@ class ThisThread {
 
 /// It has no destructor, so that it still works for the destructors of other thread-locals.
 inline constinit thread_local ThisThread this_thread;
+
+struct Found : Location {
+  Device* device = nullptr;
+};
+
+/// Looks for an address in every device's pages.
+std::optional<Found> locate(Address address);
 
 }  // namespace spillway

@@ -37,9 +37,13 @@ void Accounts::fold_ended_streams() {
   std::erase_if(streams_, foldable);
 }
 
-void Accounts::leaked(const Block& block) noexcept {
-  bytes_leaked_ += block.requested;
-  freed(block);
+void Accounts::allocated(const NativeBlock& block) noexcept {
+  add(*block.stream, PoolKind::unpooled, block.bytes, 0);
+  ++driver_allocs_;
+}
+
+void Accounts::freed(const NativeBlock& block) noexcept {
+  subtract(*block.stream, PoolKind::unpooled, block.bytes, 0);
 }
 
 void Accounts::refused(StreamUsage& stream) noexcept {

@@ -18,38 +18,54 @@ class Accounts {
   void close_stream(std::uint64_t id, const std::string& name);
 
   void allocated(const Block& block) noexcept {
-    BlockUsage& usage = block.stream->pools.of(block.page->kind);
-    ++usage.number_allocs;
-    usage.bytes_in_use += block.requested;
-    usage.bytes_padding += block.size - block.requested;
-    ++block.stream->requests;
-    block.stream->bytes_in_use.add(block.requested);
-    bytes_in_use_.add(block.requested);
-    size_t& largest = pools_.of(block.page->kind).largest_alloc;
-    largest = std::max(largest, block.requested);
+    add(*block.stream, block.page->kind, block.requested, block.size - block.requested);
+    pooled_bytes_.add(block.requested);
   }
 
   void freed(const Block& block) noexcept {
-    BlockUsage& usage = block.stream->pools.of(block.page->kind);
-    --usage.number_allocs;
-    usage.bytes_in_use -= block.requested;
-    usage.bytes_padding -= block.size - block.requested;
-    block.stream->bytes_in_use.subtract(block.requested);
-    bytes_in_use_.subtract(block.requested);
+    subtract(*block.stream, block.page->kind, block.requested, block.size - block.requested);
+    pooled_bytes_.subtract(block.requested);
   }
 
-  void leaked(const Block& block) noexcept;
+  void allocated(const NativeBlock& block) noexcept;
+  void freed(const NativeBlock& block) noexcept;
+
+  /// They were still live when their context ended.
+  void leaked(size_t bytes) noexcept { bytes_leaked_ += bytes; }
   void refused(StreamUsage& stream) noexcept;
   void page_added(const Page& page) noexcept;
   void page_removed(const Page& page) noexcept;
 
-  const Gauge& bytes_in_use() const noexcept { return bytes_in_use_; }
+  /// The live bytes without the native ones, which no rule of the pools' should follow.
+  const Gauge& pooled_bytes() const noexcept { return pooled_bytes_; }
   void describe(DeviceUsage& usage) const;
 
  private:
+  void add(StreamUsage& stream, PoolKind kind, size_t bytes, size_t padding) noexcept {
+    BlockUsage& usage = stream.pools.of(kind);
+    ++usage.number_allocs;
+    usage.bytes_in_use += bytes;
+    usage.bytes_padding += padding;
+    ++stream.requests;
+    stream.bytes_in_use.add(bytes);
+    bytes_in_use_.add(bytes);
+    size_t& largest = pools_.of(kind).largest_alloc;
+    largest = std::max(largest, bytes);
+  }
+
+  void subtract(StreamUsage& stream, PoolKind kind, size_t bytes, size_t padding) noexcept {
+    BlockUsage& usage = stream.pools.of(kind);
+    --usage.number_allocs;
+    usage.bytes_in_use -= bytes;
+    usage.bytes_padding -= padding;
+    stream.bytes_in_use.subtract(bytes);
+    bytes_in_use_.subtract(bytes);
+  }
+
   void fold_ended_streams();
 
   Gauge bytes_in_use_;
+  Gauge pooled_bytes_;
   PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.
   size_t bytes_leaked_ = 0;
   std::uint64_t refusals_ = 0;

@@ -20,11 +20,8 @@ void Allocator::drop(Heap& heap) {
       for (const Block* block = page->first; block != nullptr; block = block->above) {
         if (block->state == Block::State::free) continue;
         table_.erase(*block);
-        if (block->state == Block::State::held) {
-          accounts_.leaked(*block);
-        } else {
-          accounts_.freed(*block);
-        }
+        if (block->state == Block::State::held) accounts_.leaked(block->requested);
+        if (block->state != Block::State::bound) accounts_.freed(*block);
       }
       evict(*page, leaving);
     }
@@ -52,60 +49,28 @@ Address Allocator::hand_out(Block* block, StreamUsage& stream, size_t bytes) noe
   if (block == nullptr) return 0;
   block->id = ++last_id_;
   block->requested = bytes;
+  block->synchronous = false;
   block->stream = &stream;
   table_.insert(*block);
   accounts_.allocated(*block);
   return block->address;
 }
 
-std::optional<Status> Allocator::free(Address address) {
-  std::unique_lock locked(lock_);
-  Block* block = table_.find(address);
-  if (block == nullptr || block->state != Block::State::held) [[unlikely]] {
-    // The source must not see this address: were it a page's base, the whole page would go.
-    if (page_around(address) != nullptr) return Status::invalid_value;
-    return std::nullopt;
-  }
-  block->state = Block::State::bound;
-  const std::uint64_t id = block->id;
-  Heap& heap = *block->page->heap;
-  locked.unlock();
-
-  const Status waited = heap.page_source().wait();
-
-  locked.lock();
-  block = table_.find(address);
-  if (block == nullptr || block->id != id) [[unlikely]] {
-    return waited;  // Its context ended meanwhile.
-  }
-  if (waited != Status::ok) [[unlikely]] {
-    block->state = Block::State::held;
-    return waited;
-  }
-  table_.erase(*block);
-  accounts_.freed(*block);
-  heap.release(*block);
-  if (frees_until_quote_ends_ > 0 && accounts_.bytes_in_use().now < ledger_.capacity() / 2) {
-    --frees_until_quote_ends_;
-  }
-
-  // Returning a page waits for the device, which costs nothing straight after our own wait.
-  std::list<Page> leaving;
-  evict_surplus(heap, leaving);
-  locked.unlock();
-  if (!leaving.empty()) give_back(leaving);
-  return Status::ok;
+size_t Allocator::trim(size_t wanted) {
+  wait_for_bindings();
+  return return_idle_pages(wanted);
 }
 
-size_t Allocator::trim(size_t wanted) {
+size_t Allocator::return_idle_pages(size_t wanted) {
   std::list<Page> leaving;
   size_t bytes = 0;
   {
     const std::lock_guard locked(lock_);
     for (Heap& heap : heaps_) {
-      while (bytes < wanted && heap.next_to_go() != nullptr) {
-        bytes += heap.next_to_go()->extent.device_bytes();
-        evict(*heap.next_to_go(), leaving);
+      while (Page* page = heap.next_to_go()) {
+        if (page->cached && bytes >= wanted) break;
+        bytes += page->extent.device_bytes();
+        evict(*page, leaving);
       }
     }
   }
@@ -115,7 +80,7 @@ size_t Allocator::trim(size_t wanted) {
 
 void Allocator::evict_surplus(Heap& heap, std::list<Page>& leaving) noexcept {
   size_t surplus =
-      left_after(ledger_.reserved().now, sizing::reserve_budget(accounts_.bytes_in_use().peak));
+      left_after(ledger_.reserved().now, sizing::reserve_budget(accounts_.pooled_bytes().peak));
   while (Page* page = heap.next_to_go()) {
     if (page->cached && surplus == 0) break;
     surplus = left_after(surplus, page->extent.device_bytes());
@@ -136,29 +101,29 @@ void Allocator::evict(Page& page, std::list<Page>& leaving) noexcept {
 void Allocator::give_back(const std::list<Page>& leaving) noexcept {
   for (const Page& page : leaving) {
     page.heap->return_to_source(page.kind, page.extent);
-    const std::lock_guard locked(lock_);
-    ledger_.remove(page);
-    accounts_.page_removed(page);
-    ++pages_left_;
-    --pages_leaving_;
+    strike_off(page);
   }
 }
 
-Page* Allocator::page_around(Address address) const noexcept {
-  for (const Heap& heap : heaps_) {
-    if (Page* page = heap.page_around(address)) return page;
-  }
-  return nullptr;
-}
-
-Placement Allocator::prepare_export(Address address) {
+void Allocator::strike_off(const Page& page) noexcept {
   const std::lock_guard locked(lock_);
-  Page* page = page_around(address);
-  if (page == nullptr) return Placement::elsewhere;
-  if (page->kind == PoolKind::spill) return Placement::spilled;
-  if (page->heap->is_shared(*page)) return Placement::shared_page;
-  page->cached = false;
-  return Placement::own_page;
+  ledger_.remove(page);
+  accounts_.page_removed(page);
+  ++pages_left_;
+  --pages_leaving_;
+}
+
+void Allocator::count(const NativeBlock& block) {
+  const std::lock_guard locked(lock_);
+  accounts_.allocated(block);
+  ledger_.add(block);
+}
+
+void Allocator::discount(const NativeBlock& block, bool leaked) {
+  const std::lock_guard locked(lock_);
+  if (leaked) accounts_.leaked(block.bytes);
+  accounts_.freed(block);
+  ledger_.remove(block);
 }
 
 size_t Allocator::idle_bytes() const noexcept {
@@ -173,7 +138,8 @@ DeviceUsage Allocator::usage() {
   accounts_.describe(usage);
   usage.bytes_total = ledger_.total();
   usage.bytes_free = ledger_.free();
-  usage.bytes_outside = ledger_.outside();
+  usage.bytes_native = ledger_.native();
+  usage.bytes_outside = ledger_.outside() - usage.bytes_native;
   usage.bytes_reserved = ledger_.reserved();
   usage.bytes_spilled = ledger_.spilled();
   usage.bytes_idle = idle_bytes();
@@ -193,6 +159,9 @@ bool Allocator::invariant() {
     reserved += pool.bytes_reserved;
   }
   const std::lock_guard locked(lock_);
+  for (const Binding& binding : bindings_) {
+    if (still_there(binding.address, binding.id) != nullptr) ++blocks;
+  }
   return std::ranges::all_of(heaps_, &Heap::invariant) && blocks == table_.size() &&
          reserved == ledger_.reserved().now && reserved <= ledger_.limit();
 }

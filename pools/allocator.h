@@ -1,11 +1,12 @@
 // One device's allocator: the heaps of its contexts, under one lock and one ledger.
 //
-// allocator.cpp serves and frees blocks. ladder.cpp gets new pages, and decides what happens when
-// the device is short.
+// allocator.cpp serves blocks and returns pages. ladder.cpp gets new pages, and decides what
+// happens when the device is short. freeing.cpp frees, and locating.cpp answers for an address.
 #pragma once
 
 #include <atomic>
 #include <list>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -14,6 +15,7 @@
 #include "pools/address_table.h"
 #include "pools/heap.h"
 #include "pools/ledger.h"
+#include "pools/request.h"
 #include "pools/spin_lock.h"
 
 namespace spillway {
@@ -25,16 +27,19 @@ struct AllocatorOptions {
   std::optional<size_t> headroom{};  ///< Automatic if empty.
 };
 
-/// How a request that needed more than cached memory ended.
-struct Outcome {
-  Status status = Status::out_of_memory;
-  Address address = 0;
-  size_t host_bytes = 0;        ///< Newly placed on the host.
-  std::string why_not_spilled;  ///< For a refusal.
-};
-
 /// Where an address lies among an allocator's pages.
-enum class Placement : std::uint8_t { elsewhere, own_page, shared_page, spilled };
+struct Location {
+  Extent page;
+  PageSource* source = nullptr;
+  bool spilled = false;
+  bool shared = false;  ///< Whether the page may hold other blocks.
+
+  // The block that the program holds there. All zero if it holds none.
+  Address base = 0;
+  size_t size = 0;  ///< As requested.
+  std::uint64_t id = 0;
+  bool synchronous = false;
+};
 
 class Allocator {
  public:
@@ -54,27 +59,53 @@ class Allocator {
   Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes);
 
   /// Serves a request that `allocate_cached` could not, by whatever it takes.
-  Outcome allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes);
+  Outcome allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes, const Terms& terms = {});
 
   /// Waits for the block's context, then frees it. Empty if the address is in none of our pages.
+  /// If the source can't wait, the block stays bound until a later wait has finished.
   std::optional<Status> free(Address address);
+
+  /// Frees a block without waiting. It stays bound until the fence has passed.
+  Status free_behind(Address address, std::unique_ptr<Fence> fence);
 
   /// Says what can be allocated without spilling, and holds the pools to it for a while.
   Status quote_free_bytes(Heap& heap, size_t& bytes);
 
   /// Returns idle pages until `wanted` bytes have gone, and says how many did. Waits for the
-  /// device.
+  /// device, and for bound blocks.
   size_t trim(size_t wanted = unlimited);
 
-  /// Only a page of a block's own can be exported. It then goes back when the block is freed, since
-  /// an importer must never see a later allocation through the old handle.
-  Placement prepare_export(Address address);
+  /// Empty if the address is in none of our pages.
+  std::optional<Location> locate(Address address);
+
+  /// Whether the block may be exported under its page's handle. An importer must never meet a later
+  /// allocation under that handle, so a shared page's goes out once, and any other page goes back
+  /// when its block is freed.
+  bool claim_page_handle(const Location& location);
+
+  /// The source keeps this flag for a whole page, so a block's own page is then not used again.
+  void set_synchronous(const Location& location, bool synchronous);
+
+  void count(const NativeBlock& block);
+  void discount(const NativeBlock& block, bool leaked);
+
+  /// True only in a signal handler that has interrupted one of these calls.
+  bool is_locked_by_this_thread() const noexcept { return lock_.held_by_this_thread(); }
 
   DeviceUsage usage();
   bool invariant();
 
  private:
   class Ladder;
+
+  /// A bound block. Without a fence, it takes a wait for its heap that began after it was bound.
+  struct Binding {
+    Address address = 0;
+    std::uint64_t id = 0;
+    Heap* heap = nullptr;
+    std::uint64_t number = 0;
+    std::unique_ptr<Fence> fence;
+  };
 
   // These need the lock.
   void prepare() {
@@ -85,21 +116,40 @@ class Allocator {
     return {ledger_.capacity(), ledger_.reserved().peak, frees_until_quote_ends_ > 0};
   }
   Address hand_out(Block* block, StreamUsage& stream, size_t bytes) noexcept;
+  void let_go(const Block& block) noexcept;
+  void bind(Block& block, Binding& binding) noexcept;
+  void release(Block& block) noexcept;
+  void evict_with(Block& block, std::list<Page>& leaving) noexcept;
   void evict_surplus(Heap& heap, std::list<Page>& leaving) noexcept;
   void evict(Page& page, std::list<Page>& leaving) noexcept;
   Page* page_around(Address address) const noexcept;
+  const Block* held_block_around(const Page& page, Address address) const noexcept;
+  Block* still_there(Address address, std::uint64_t id) const noexcept;
   size_t idle_bytes() const noexcept;
   size_t headroom(const Heap& heap, bool about_to_spill = false) const noexcept;
 
   // These take the lock themselves.
   void give_back(const std::list<Page>& leaving) noexcept;
+  void strike_off(const Page& page) noexcept;
+  size_t return_idle_pages(size_t wanted);
   Status observe(Heap& heap);
+
+  /// Releases the bound blocks that are known to be safe, and never waits.
+  void collect(const Heap* waited_for = nullptr, std::uint64_t bindings_before = 0);
+
+  /// These say whether any binding ended.
+  bool wait_for_bindings();
+  template <class IsOver>
+  bool unbind(IsOver is_over);
 
   SpinLock lock_;
   AddressTable table_;
   BlockStore store_;
   std::uint64_t last_id_ = 0;
   unsigned frees_until_quote_ends_ = 0;
+  std::optional<size_t> spilled_after_refusal_;
+  std::list<Binding> bindings_;
+  std::uint64_t bindings_made_ = 0;
   Ledger ledger_;
   Accounts accounts_;
   std::list<Heap> heaps_;
@@ -107,6 +157,7 @@ class Allocator {
 
   /// Held from a look at the ledger until the page is in it, so that no room is given out twice.
   std::mutex growth_;
+  std::mutex settling_;  ///< Held while the bindings are out of their list, to be looked at.
   std::atomic<unsigned> pages_leaving_{0};  ///< Evicted, but still in the ledger.
   std::atomic<std::uint64_t> pages_left_{0};
 };

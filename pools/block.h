@@ -41,7 +41,8 @@ struct StreamUsage;
 struct Page {
   Extent extent;
   PoolKind kind = PoolKind::small;
-  bool cached = true;  ///< Whether it is worth keeping once it is idle.
+  bool cached = true;          ///< Whether it is worth keeping once it is idle.
+  bool handle_is_out = false;  ///< Another process may know the page as one of its blocks.
   Heap* heap = nullptr;
   Pool* pool = nullptr;
   Block* first = nullptr;  ///< The block at its base.
@@ -52,8 +53,9 @@ struct Page {
 struct Block {
   enum class State : std::uint8_t {
     free,
-    held,  ///< The program has it.
-    bound  ///< The program has freed it, but queued work may still use it.
+    held,     ///< The program has it.
+    freeing,  ///< The program's free is waiting for the device, and may yet fail.
+    bound     ///< The program has freed it, but queued work may still use it.
   };
 
   Address address = 0;
@@ -66,7 +68,8 @@ struct Block {
   State state = State::free;
 
   // These describe the allocation, and mean nothing while the block is free.
-  std::uint64_t id = 0;  ///< Never reused on its device, unlike the address.
+  bool synchronous = false;  ///< The program has asked that plain copies to it wait.
+  std::uint64_t id = 0;      ///< Never reused on its device, unlike the address.
   size_t requested = 0;
   StreamUsage* stream = nullptr;
 };

@@ -64,7 +64,7 @@ PagePlan Heap::plan(size_t request, const sizing::Pressure& device) const noexce
     case PoolKind::exclusive:
       return {kind, exact, exact};
     default:
-      return {kind, request, request};
+      return PagePlan::unpooled(request);
   }
 }
 

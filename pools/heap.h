@@ -20,6 +20,8 @@ struct PagePlan {
   PoolKind kind = PoolKind::small;
   size_t size = 0;
   size_t least_size = 0;  ///< What it shrinks to on a device that is short.
+
+  static PagePlan unpooled(size_t request) { return {PoolKind::unpooled, request, request}; }
 };
 
 class Heap {
@@ -86,6 +88,10 @@ class Heap {
     return page.pool != &exclusive_ && page.pool != &uncached_;
   }
 
+  bool has_device_page_to_itself(const Block& block) const noexcept {
+    return block.page->kind != PoolKind::spill && !is_shared(*block.page);
+  }
+
   /// Whether the blocks tile their pages, free neighbours are merged and the idle figures agree.
   bool invariant() const;
 
@@ -127,7 +133,7 @@ class Heap {
   SlicePool outgrown_;  ///< Adaptive pages of an earlier size.
   SlicePool small_spills_;
   ExclusivePool exclusive_;
-  ExclusivePool uncached_;  ///< Large spills, and everything when pooling is off.
+  ExclusivePool uncached_;  ///< Large spills, and unpooled requests.
 };
 
 }  // namespace spillway

@@ -9,12 +9,18 @@ namespace spillway {
 /// One request's way down the steps. Each step says whether it has settled the outcome.
 class Allocator::Ladder {
  public:
-  Ladder(Allocator& allocator, Heap& heap, StreamUsage& stream, size_t bytes)
-      : owner_(allocator), heap_(heap), stream_(stream), bytes_(bytes), growing_(owner_.growth_) {}
+  Ladder(Allocator& allocator, Heap& heap, StreamUsage& stream, size_t bytes, const Terms& terms)
+      : owner_(allocator),
+        heap_(heap),
+        stream_(stream),
+        bytes_(bytes),
+        terms_(terms),
+        growing_(owner_.growth_) {}
 
   Outcome descend() {
-    if (!(look_again() || grow() || grow_after_trimming() || scavenge() || spill(Headroom::kept) ||
-          give_up_headroom())) {
+    const bool settled = look_again() || grow() || lacks_leave() || wait_for_frees() ||
+                         (terms_.resident ? stay_on_the_device() : go_anywhere());
+    if (!settled || outcome_.refused_first) {
       const std::lock_guard locked(owner_.lock_);
       owner_.accounts_.refused(stream_);
     }
@@ -24,6 +30,17 @@ class Allocator::Ladder {
  private:
   enum class Headroom { kept, given_up };
 
+  bool go_anywhere() {
+    return grow_after_trimming() || scavenge() || refuse_first() || spill(Headroom::kept) ||
+           give_up_headroom();
+  }
+
+  bool stay_on_the_device() {
+    plan_ = PagePlan::unpooled(bytes_);
+    outcome_.why_not_spilled = "a communication library's buffers have to stay on the device";
+    return grow_after_trimming() || add_shrunken_page(Headroom::given_up) || scavenge();
+  }
+
   bool scavenge() {
     return serve([&] { return heap_.scavenge(bytes_); });
   }
@@ -31,16 +48,25 @@ class Allocator::Ladder {
   /// Another thread may have added a page or freed a block while this one waited for its turn.
   bool look_again() {
     pages_left_seen_ = owner_.pages_left_;
-    return serve([&] { return heap_.take(bytes_, owner_.pressure()); }) ||
+    return (!terms_.unpooled && serve([&] { return heap_.take(bytes_, owner_.pressure()); })) ||
            failed(owner_.observe(heap_));
   }
 
   bool grow() {
     {
       const std::lock_guard locked(owner_.lock_);
-      plan_ = heap_.plan(bytes_, owner_.pressure());
+      plan_ = terms_.unpooled ? PagePlan::unpooled(bytes_) : heap_.plan(bytes_, owner_.pressure());
     }
     return add_page(plan_.size, Headroom::kept);
+  }
+
+  bool lacks_leave() {
+    return terms_.needs_leave &&
+           failed(while_others_grow([&] { return heap_.page_source().rehearse(); }));
+  }
+
+  bool wait_for_frees() {
+    return while_others_grow([&] { return owner_.wait_for_bindings(); }) && look_again();
   }
 
   /// First only as much goes back as the request lacks, since the rest is still a useful cache.
@@ -54,6 +80,17 @@ class Allocator::Ladder {
     if (trim(lacking) && look_again()) return true;
     if (add_shrunken_page(Headroom::kept)) return true;
     return trim(unlimited) && (look_again() || add_shrunken_page(Headroom::kept));
+  }
+
+  bool refuse_first() {
+    if (!heap_.spill_source().may_spill()) return false;
+    const std::lock_guard locked(owner_.lock_);
+    outcome_.refused_first =
+        terms_.refusal == Refusal::again ||
+        (terms_.refusal == Refusal::if_due &&
+         sizing::refusal_is_due(owner_.ledger_.spilled().now, owner_.spilled_after_refusal_,
+                                owner_.pressure()));
+    return outcome_.refused_first;
   }
 
   bool spill(Headroom headroom) {
@@ -80,21 +117,23 @@ class Allocator::Ladder {
            (heap_.spill_source().may_spill() && spill(Headroom::given_up));
   }
 
-  /// Says whether there was anything to return. That waits for the device, so other threads may
-  /// grow meanwhile.
+  /// Says whether any page has gone since the last look at the device.
   bool trim(size_t wanted) {
-    {
-      const std::lock_guard locked(owner_.lock_);
-      const bool own = wanted > 0 && owner_.idle_bytes() > 0;
-      if (!own && owner_.pages_leaving_ == 0 && owner_.pages_left_ == pages_left_seen_)
-        return false;
-    }
+    return while_others_grow([&] {
+      owner_.return_idle_pages(wanted);
+      // Pages that other threads are returning are as good as free, and no reason to spill.
+      while (owner_.pages_leaving_ > 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
+      return owner_.pages_left_ != pages_left_seen_;
+    });
+  }
+
+  /// For a step that waits for the device.
+  template <class Step>
+  std::invoke_result_t<Step> while_others_grow(Step step) {
     growing_.unlock();
-    owner_.trim(wanted);
-    // Pages that other threads are returning are as good as free, and no reason to spill.
-    while (owner_.pages_leaving_ > 0) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    const auto result = step();
     growing_.lock();
-    return true;
+    return result;
   }
 
   /// The driver takes a whole granule for a small request too, so a small page shrinks last.
@@ -122,6 +161,10 @@ class Allocator::Ladder {
         Block& block = heap_.adopt(extent, plan, bytes_);
         owner_.ledger_.add(*block.page);
         owner_.accounts_.page_added(*block.page);
+        if (plan.kind == PoolKind::spill && terms_.refusal == Refusal::done) {
+          owner_.spilled_after_refusal_ =
+              std::max(owner_.spilled_after_refusal_.value_or(0), owner_.ledger_.spilled().now);
+        }
         return &block;
       });
       if (!served) heap_.return_to_source(plan.kind, extent);
@@ -152,17 +195,21 @@ class Allocator::Ladder {
   Heap& heap_;
   StreamUsage& stream_;
   size_t bytes_;
+  Terms terms_;
   std::unique_lock<std::mutex> growing_;
   std::uint64_t pages_left_seen_ = 0;
   PagePlan plan_;
   Outcome outcome_;
 };
 
-Outcome Allocator::allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes) {
-  return Ladder(*this, heap, stream, bytes).descend();
+Outcome Allocator::allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes,
+                                  const Terms& terms) {
+  collect();
+  return Ladder(*this, heap, stream, bytes, terms).descend();
 }
 
 Status Allocator::quote_free_bytes(Heap& heap, size_t& bytes) {
+  collect();
   const std::lock_guard growing(growth_);
   if (const Status status = observe(heap); status != Status::ok) return status;
   const std::lock_guard locked(lock_);

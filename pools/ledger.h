@@ -38,6 +38,20 @@ class Ledger {
     if (page.extent.size < sizing::granule) packed_ -= page.extent.size;
   }
 
+  /// Native blocks are among the bytes outside the pools. Until the next `observe`, they are taken
+  /// to cost the device just their size.
+  void add(const NativeBlock& block) noexcept {
+    if (!block.on_device) return;
+    native_ += block.bytes;
+    outside_ += std::min(block.bytes, free());
+  }
+
+  void remove(const NativeBlock& block) noexcept {
+    if (!block.on_device) return;
+    native_ -= block.bytes;
+    outside_ = left_after(outside_, block.bytes);
+  }
+
   /// What more the process may hold within its limit, with `headroom` left free, if it first gave
   /// back `returned` bytes.
   size_t room(size_t headroom, size_t returned = 0) const noexcept {
@@ -54,6 +68,7 @@ class Ledger {
   size_t total() const noexcept { return total_; }
   size_t limit() const noexcept { return limit_; }
   size_t outside() const noexcept { return outside_; }
+  size_t native() const noexcept { return std::min(native_, outside_); }
   size_t capacity() const noexcept { return std::min(limit_, total_ - outside_); }
   size_t free() const noexcept { return left_after(total_ - outside_, reserved_.now); }
   const Gauge& reserved() const noexcept { return reserved_; }
@@ -68,7 +83,8 @@ class Ledger {
 
   size_t total_;
   size_t limit_;
-  size_t outside_ = 0;   ///< Used by other processes, and by calls that no pool serves.
+  size_t outside_ = 0;  ///< Used by other processes, and by calls that no pool serves.
+  size_t native_ = 0;
   Gauge reserved_;       ///< Includes the promised bytes.
   size_t promised_ = 0;  ///< The parts of spilled pages that prefer the device.
   size_t packed_ = 0;    ///< In pages smaller than a granule.

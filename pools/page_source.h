@@ -10,7 +10,12 @@
 namespace spillway {
 
 /// Any other value is a source's own error, and reaches the caller unchanged.
-enum class Status : int { ok = 0, invalid_value = 1, out_of_memory = 2 };
+enum class Status : int {
+  ok = 0,
+  out_of_memory = 2,
+  cannot_wait = -1,   ///< See `PageSource::wait`.
+  no_such_block = -2  ///< The address is in one of the pools' pages, and starts no live block.
+};
 
 /// A range of memory that a source has handed out.
 struct Extent {
@@ -33,13 +38,31 @@ class PageSource {
   /// Waits for the device, so it is only for when the program waits anyway or the device is short.
   virtual void release(const Extent& extent) noexcept = 0;
 
-  /// Waits for all queued work that could touch this context's memory.
+  /// Waits for all queued work that could touch this context's memory. Gives `cannot_wait`, and
+  /// does nothing, at a time when such a wait would do harm.
   virtual Status wait() = 0;
+
+  /// For such a time: allocates and frees a trifle, so that the source itself judges whether the
+  /// program may. It waits as far as a free does then, which vouches for no other memory.
+  virtual Status rehearse() = 0;
 
   virtual Status free_bytes(size_t& bytes) = 0;
 
   /// False if the context has ended since the extent was made. Called under the pool lock.
   virtual bool still_owns(const Extent& extent) const noexcept = 0;
+};
+
+/// A place in a queue of work.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  /// Both say whether the work before it has ended. Only `wait` waits for that.
+  virtual bool passed() noexcept = 0;
+  virtual bool wait() noexcept = 0;
+
+  /// Has the source take back a device page once that work has ended. False if it won't.
+  virtual bool release_behind(const Extent& extent) noexcept = 0;
 };
 
 /// Memory for one context that lies on the host, wholly or in part.

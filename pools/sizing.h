@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "pools/block.h"
 #include "pools/sizes.h"
@@ -61,6 +62,12 @@ constexpr size_t reserve_budget(size_t peak_live) { return peak_live + peak_live
 
 constexpr size_t automatic_headroom(size_t device_bytes, bool spilling) {
   return spilling ? std::min(1 * GiB, device_bytes / 20) : std::min(512 * MiB, device_bytes / 100);
+}
+
+/// Whether a caller with a cache of its own should be refused before it spills. `mark` is what was
+/// spilled once it had last emptied that cache in vain, which it must not do at every request.
+constexpr bool refusal_is_due(size_t spilled, std::optional<size_t> mark, const Pressure& device) {
+  return !mark || (spilled > *mark && spilled - *mark >= device.capacity / 20);
 }
 
 /// How much of a spilled request's page, from its start, should prefer the device.

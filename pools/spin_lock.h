@@ -4,28 +4,47 @@
 
 #include <atomic>
 #include <chrono>
+#include <exception>
 #include <thread>
 
 namespace spillway {
 
+/// A signal handler has interrupted the lock's holder and wants the lock too. One that calls `exit`
+/// does, through the program's destructors.
+struct Reentered : std::exception {};
+
 class SpinLock {
  public:
-  void lock() noexcept {
-    if (held_.exchange(true, std::memory_order_acquire)) [[unlikely]] {
+  /// Throws `Reentered` where it would wait for its own thread.
+  void lock() {
+    if (!try_lock()) [[unlikely]] {
       contend();
     }
   }
 
-  void unlock() noexcept { held_.store(false, std::memory_order_release); }
+  void unlock() noexcept { holder_.store(nullptr, std::memory_order_release); }
+
+  bool held_by_this_thread() const noexcept {
+    return holder_.load(std::memory_order_relaxed) == &this_thread_;
+  }
 
  private:
+  bool try_lock() noexcept {
+    const char* nobody = nullptr;
+    return holder_.compare_exchange_strong(nobody, &this_thread_, std::memory_order_acquire,
+                                           std::memory_order_relaxed);
+  }
+
   static void pause() noexcept {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
 #endif
   }
 
-  [[gnu::noinline]] void contend() noexcept {
+  [[gnu::noinline]] void contend() {
+    if (held_by_this_thread()) throw Reentered();
     constexpr unsigned longest_spin = 1024;
     unsigned spins = 8;
     do {
@@ -35,11 +54,11 @@ class SpinLock {
       } else {
         std::this_thread::sleep_for(std::chrono::microseconds(20));
       }
-    } while (held_.load(std::memory_order_relaxed) ||
-             held_.exchange(true, std::memory_order_acquire));
+    } while (holder_.load(std::memory_order_relaxed) != nullptr || !try_lock());
   }
 
-  std::atomic<bool> held_{false};
+  static inline thread_local char this_thread_ = 0;  ///< Its address names the thread.
+  std::atomic<const char*> holder_{nullptr};
 };
 
 }  // namespace spillway

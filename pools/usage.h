@@ -29,15 +29,24 @@ struct BlockUsage {
   size_t bytes_padding = 0;
 };
 
-/// What one thread has allocated on one device.
+/// What one thread, or one CUDA stream, has allocated on one device.
 struct StreamUsage {
-  std::uint64_t id = 0;  ///< 0 for the entry that ended threads are folded into.
-  int thread_id = 0;     ///< The kernel's.
+  bool is_cuda_stream() const noexcept { return id != 0 && thread_id == 0; }
+
+  std::uint64_t id = 0;  ///< 0 for the entry that ended ones are folded into.
+  int thread_id = 0;     ///< The kernel's. 0 for a CUDA stream.
   std::string name;
   bool ended = false;
   std::uint64_t requests = 0;
   Gauge bytes_in_use;
   PerPool<BlockUsage> pools{};
+};
+
+/// An allocation that the program has from the driver itself, and that is only counted.
+struct NativeBlock {
+  StreamUsage* stream = nullptr;
+  size_t bytes = 0;
+  bool on_device = true;  ///< Managed memory is not known to be.
 };
 
 struct PoolUsage {
@@ -52,6 +61,7 @@ struct DeviceUsage {
   size_t bytes_total = 0;
   size_t bytes_free = 0;
   size_t bytes_outside = 0;
+  size_t bytes_native = 0;
   size_t bytes_headroom = 0;
   size_t bytes_idle = 0;
   size_t bytes_leaked = 0;  ///< By contexts that have ended.

@@ -16,11 +16,15 @@ sem_t requests;
 int report_signal = 0;
 struct sigaction replaced;
 
+bool replaced_a_handler() {
+  return replaced.sa_handler != SIG_DFL && replaced.sa_handler != SIG_IGN;
+}
+
 void on_signal(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
   sem_post(&requests);
   errno = saved_errno;
-  if (replaced.sa_handler == SIG_DFL || replaced.sa_handler == SIG_IGN) return;
+  if (!replaced_a_handler()) return;
   if ((replaced.sa_flags & SA_SIGINFO) != 0) {
     replaced.sa_sigaction(signal, info, context);
   } else {
@@ -65,7 +69,9 @@ void report_on_signal(int signal, Reporter& reporter) {
   struct sigaction action {};
   action.sa_sigaction = on_signal;
   action.sa_mask = replaced.sa_mask;
-  action.sa_flags = SA_SIGINFO | SA_RESTART | (replaced.sa_flags & SA_ONSTACK);
+  // A program with a handler of its own may count on the signal to interrupt its system calls.
+  const int kept = replaced.sa_flags & (SA_RESTART | SA_ONSTACK | SA_NODEFER);
+  action.sa_flags = SA_SIGINFO | (replaced_a_handler() ? kept : SA_RESTART);
   report_signal = signal;
   sigaction(signal, &action, nullptr);
 }

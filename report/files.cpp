@@ -5,8 +5,46 @@
 
 #include <array>
 #include <cerrno>
+#include <csignal>
 
 namespace spillway {
+namespace {
+
+/// A write to a closed pipe, or past the limit on file sizes, raises a signal that ends the program
+/// or runs its handler. While one of these lives, such a write only fails.
+class WriteSignalsHeld {
+ public:
+  WriteSignalsHeld() noexcept {
+    sigset_t held;
+    sigemptyset(&held);
+    for (const int signal : signals) sigaddset(&held, signal);
+    pthread_sigmask(SIG_BLOCK, &held, &mask_before_);
+    sigpending(&pending_before_);
+  }
+  WriteSignalsHeld(const WriteSignalsHeld&) = delete;
+  WriteSignalsHeld& operator=(const WriteSignalsHeld&) = delete;
+  ~WriteSignalsHeld() { pthread_sigmask(SIG_SETMASK, &mask_before_, nullptr); }
+
+  /// Takes away the signal that came with `errno`, unless the program had one waiting already.
+  void discard_ours() const noexcept {
+    const int error = errno;
+    const int signal = error == EPIPE ? SIGPIPE : SIGXFSZ;
+    if ((error != EPIPE && error != EFBIG) || sigismember(&pending_before_, signal) == 1) return;
+    sigset_t ours;
+    sigemptyset(&ours);
+    sigaddset(&ours, signal);
+    const timespec no_wait{};
+    sigtimedwait(&ours, nullptr, &no_wait);
+    errno = error;
+  }
+
+ private:
+  static constexpr std::array<int, 2> signals{SIGPIPE, SIGXFSZ};
+  sigset_t mask_before_{};
+  sigset_t pending_before_{};
+};
+
+}  // namespace
 
 std::string read_file(const std::string& path, size_t most) {
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
@@ -22,9 +60,11 @@ std::string read_file(const std::string& path, size_t most) {
 }
 
 bool write_all(int descriptor, std::string_view text) noexcept {
+  const WriteSignalsHeld held;
   while (!text.empty()) {
     const ssize_t count = write(descriptor, text.data(), text.size());
     if (count < 0 && errno == EINTR) continue;
+    if (count < 0) held.discard_ours();
     if (count <= 0) return false;
     text.remove_prefix(static_cast<size_t>(count));
   }

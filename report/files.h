@@ -29,7 +29,7 @@ class FileDescriptor {
 /// About the first `most` bytes of a file, or nothing if it can't be read.
 std::string read_file(const std::string& path, size_t most = unlimited);
 
-/// False, with `errno` set, if not all of `text` could be written.
+/// False, with `errno` set, if not all of `text` could be written. Raises no signal.
 bool write_all(int descriptor, std::string_view text) noexcept;
 
 /// Creates the folders that `path` lies in. A failure shows when the file is opened.

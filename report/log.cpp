@@ -16,20 +16,12 @@ namespace {
 
 std::atomic<LogLevel> threshold{LogLevel::warn};
 
-}  // namespace
-
-void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
-
-void log(LogLevel level, const char* format, ...) noexcept {
+void write_line(LogLevel level, const char* format, va_list arguments) noexcept {
   if (level > threshold.load(std::memory_order_relaxed)) return;
   constexpr std::string_view prefix = "spillway: ";
   std::array<char, 1024> line{};
   char* const text = std::ranges::copy(prefix, line.data()).out;
-
-  va_list arguments;
-  va_start(arguments, format);
   std::vsnprintf(text, line.size() - prefix.size(), format, arguments);
-  va_end(arguments);
 
   // A quoted value or path must not break the line, or drive the terminal.
   char* end = text;
@@ -38,6 +30,25 @@ void log(LogLevel level, const char* format, ...) noexcept {
   }
   *end++ = '\n';
   write_all(STDERR_FILENO, {line.data(), end});
+}
+
+}  // namespace
+
+void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
+
+void log(LogLevel level, const char* format, ...) noexcept {
+  va_list arguments;
+  va_start(arguments, format);
+  write_line(level, format, arguments);
+  va_end(arguments);
+}
+
+void Once::warn(const char* format, ...) noexcept {
+  if (said_.exchange(true)) return;
+  va_list arguments;
+  va_start(arguments, format);
+  write_line(LogLevel::warn, format, arguments);
+  va_end(arguments);
 }
 
 std::string readable_size(std::size_t bytes) {

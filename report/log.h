@@ -1,6 +1,7 @@
 // Lines on stderr, each starting "spillway:".
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string>
 
@@ -12,6 +13,15 @@ void set_log_level(LogLevel level) noexcept;
 
 /// Writes one line in one piece, and allocates nothing.
 [[gnu::format(printf, 2, 3)]] void log(LogLevel level, const char* format, ...) noexcept;
+
+/// A warning about something that may happen many times.
+class Once {
+ public:
+  [[gnu::format(printf, 2, 3)]] void warn(const char* format, ...) noexcept;
+
+ private:
+  std::atomic<bool> said_{false};
+};
 
 /// Such as "512 B" or "1.5 GiB".
 std::string readable_size(std::size_t bytes);

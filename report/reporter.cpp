@@ -28,7 +28,8 @@ Snapshot Reporter::snapshot(Reason reason) {
   for (DeviceSnapshot& device : snapshot.devices) {
     for (StreamUsage& stream : device.usage.streams) {
       // Threads are often named after they have started work.
-      if (std::string name = stream.ended ? "" : thread_name(stream.thread_id); !name.empty()) {
+      if (stream.ended || stream.is_cuda_stream()) continue;
+      if (std::string name = thread_name(stream.thread_id); !name.empty()) {
         stream.name = std::move(name);
       }
     }

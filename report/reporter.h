@@ -36,7 +36,7 @@ class Reporter {
   std::mutex events_mutex_;
   std::vector<Event> events_;
 
-  std::mutex writing_;
+  std::recursive_mutex writing_;  ///< A signal handler that interrupts a report may call `exit`.
   unsigned numbered_reports_ = 0;
   bool finished_ = false;
   bool warned_ = false;

@@ -51,6 +51,7 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
           {"bytes_total", usage.bytes_total},
           {"bytes_free", usage.bytes_free},
           {"bytes_outside", usage.bytes_outside},
+          {"bytes_native", usage.bytes_native},
           {"bytes_headroom", usage.bytes_headroom},
           {"requests", usage.requests},
           {"refusals", usage.refusals},
@@ -68,7 +69,7 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
 }
 
 Json json_of(const StreamUsage& stream, int device) {
-  return {{"kind", "thread"},
+  return {{"kind", stream.is_cuda_stream() ? "cuda" : "thread"},
           {"id", stream.id},
           {"name", stream.name},
           {"device", device},

@@ -5,9 +5,14 @@ SIM := $(TEST_BUILD)/sim/libcuda.so.1
 SIM_CUDA11 := $(TEST_BUILD)/sim-cuda11/libcuda.so.1
 CLIENTS := $(BUILD)/obj/tests/clients
 
+built = $(addprefix $(TEST_BUILD)/,$(1))
+
 DEMO_PROGRAMS := $(SIM) $(TEST_BUILD)/outgrow
-TEST_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(addprefix $(TEST_BUILD)/, unit replay routes \
-    warm_path uses_header real_runtime libroutes.so liblate_free.so libnext_link1.so libnext_link2.so)
+HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so look_ups \
+    plugins/liblook_ups.so libnext_link1.so libnext_link2.so libdlsym_from_next.so \
+    libdlsym_from_default.so)
+TEST_PROGRAMS := $(HOOK_PROGRAMS) $(call built,unit differential lifecycle replay warm_path \
+    uses_header real_runtime liblate_free.so libcaller.so)
 
 LINK = mkdir -p $(@D) && echo "  LINK $@" && \
     $(CXX) $(CXXFLAGS) $(LDFLAGS) -pthread $(filter %.o %.so.1,$^) -o $@
@@ -24,14 +29,26 @@ $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp report
     interpose/setting*.cpp interpose/host_*.cpp))
 	@$(LINK) -lboost_unit_test_framework
 
-$(addprefix $(TEST_BUILD)/,outgrow replay routes warm_path): $(TEST_BUILD)/%: $(CLIENTS)/%.o
+$(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp)) $(SIM)
+	@$(LINK)
+
+$(call built,outgrow replay routes warm_path lifecycle): $(TEST_BUILD)/%: $(CLIENTS)/%.o
 	@$(LINK) -rdynamic -ldl
-$(TEST_BUILD)/libroutes.so $(TEST_BUILD)/liblate_free.so: $(TEST_BUILD)/lib%.so: $(CLIENTS)/%.o
+$(call built,libroutes.so liblate_free.so libcaller.so): $(TEST_BUILD)/lib%.so: $(CLIENTS)/%.o
 	@$(LINK) -shared -ldl
 $(TEST_BUILD)/routes $(TEST_BUILD)/libroutes.so: $(SIM)
 
-$(TEST_BUILD)/libnext_link1.so $(TEST_BUILD)/libnext_link2.so: $(CLIENTS)/next_link.o
+$(call built,libnext_link1.so libnext_link2.so): $(CLIENTS)/next_link.o
 	@$(LINK) -shared -ldl
+
+$(TEST_BUILD)/look_ups: $(CLIENTS)/look_ups.o
+	@$(LINK) -ldl -Wl,-rpath,'$$ORIGIN/plugins'
+$(TEST_BUILD)/plugins/liblook_ups.so: $(CLIENTS)/look_ups.o $(TEST_BUILD)/libnext_link2.so
+	@$(LINK) -shared -ldl -L$(TEST_BUILD) -Wl,--no-as-needed,-rpath,'$$ORIGIN/..' -lnext_link2
+
+$(TEST_BUILD)/libdlsym_from_default.so: SEARCH := -DSEARCH_FROM=RTLD_DEFAULT
+$(call built,libdlsym_from_next.so libdlsym_from_default.so): tests/clients/other_dlsym.cpp
+	@$(LINK) $(COMMON_FLAGS) $(SEARCH) -fPIC -shared $< -ldl
 
 $(TEST_BUILD)/uses_header: tests/clients/uses_header.c $(BUILD)/include/spillway.h
 	@mkdir -p $(@D)

@@ -2,16 +2,22 @@
 
 #include <algorithm>
 
+#include "interpose/driver/captures.h"
 #include "pools/sizing.h"
 #include "report/log.h"
 
 namespace spillway {
 namespace {
 
-CUresult synchronize(CUcontext context) {
+Status synchronize(CUcontext context) {
+  const Captures::Absence no_capture;
+  if (!no_capture) return Status::cannot_wait;
   const Driver& real = driver();
-  if (real.cuCtxSynchronize_v2.address != nullptr) return real.cuCtxSynchronize_v2(context);
-  return in_context(context, real.cuCtxSynchronize);
+  const CUresult result = real.cuCtxSynchronize_v2.address != nullptr
+                              ? real.cuCtxSynchronize_v2(context)
+                              : in_context(context, real.cuCtxSynchronize);
+  // A capture can begin by a call that is newer than our table.
+  return result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ? Status::cannot_wait : to_status(result);
 }
 
 }  // namespace
@@ -27,14 +33,16 @@ Status DevicePages::acquire(size_t bytes, Extent& extent) {
 void DevicePages::release(const Extent& extent) noexcept {
   const std::shared_lock alive(context_lifetimes);
   if (!still_owns(extent)) return;
-  const CUresult result = in_context(context_, [&] { return driver().cuMemFree_v2(extent.base); });
+  const RelaxedCaptureMode relaxed;
+  const CUresult result =
+      in_context(context_, [&] { return insist(driver().cuMemFree_v2, extent.base); });
   if (result != CUDA_SUCCESS) {
     log(LogLevel::info, "the driver kept a page of %zu bytes: error %d", extent.size, result);
   }
 }
 
 Status DevicePages::wait() {
-  if (const CUresult result = synchronize(context_)) return to_status(result);
+  if (const Status status = synchronize(context_); status != Status::ok) return status;
   return peer_slots_.load(std::memory_order_acquire) == 0 ? Status::ok : wait_for_peers();
 }
 
@@ -45,9 +53,20 @@ Status DevicePages::wait_for_peers() {
     CUcontext peer = peers_[slot];
     locked.unlock();
     if (peer == nullptr) continue;
-    if (const CUresult result = synchronize(peer)) return to_status(result);
+    if (const Status status = synchronize(peer); status != Status::ok) return status;
   }
   return Status::ok;
+}
+
+Status DevicePages::rehearse() {
+  const std::shared_lock alive(context_lifetimes);
+  return to_status(in_context(context_, [] {
+    CUdeviceptr trifle = 0;
+    const CUresult result = driver().cuMemAlloc_v2(&trifle, 1);
+    if (result != CUDA_SUCCESS) return result == CUDA_ERROR_OUT_OF_MEMORY ? CUDA_SUCCESS : result;
+    const RelaxedCaptureMode relaxed;
+    return insist(driver().cuMemFree_v2, trifle);
+  }));
 }
 
 Status DevicePages::free_bytes(size_t& bytes) {

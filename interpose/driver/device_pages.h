@@ -19,6 +19,7 @@ class DevicePages final : public PageSource {
   Status acquire(size_t bytes, Extent& extent) override;
   void release(const Extent& extent) noexcept override;
   Status wait() override;
+  Status rehearse() override;
   Status free_bytes(size_t& bytes) override;
   bool still_owns(const Extent& extent) const noexcept override {
     return extent.lifetime == lifetime();

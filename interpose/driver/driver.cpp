@@ -20,7 +20,7 @@ std::unique_ptr<Driver> resolve() noexcept {
   if (library == nullptr) return nullptr;
   std::unique_ptr<Driver> table(new (std::nothrow) Driver);
   if (table == nullptr) return nullptr;
-#define SPILLWAY_RESOLVE(name) table->name.address = next_dlsym()(library, #name);
+#define SPILLWAY_RESOLVE(name) table->name.address = next_dlsym(library)(library, #name);
   SPILLWAY_HOOKED_CALLS(SPILLWAY_RESOLVE)
   SPILLWAY_OTHER_CALLS(SPILLWAY_RESOLVE)
 #undef SPILLWAY_RESOLVE
@@ -50,7 +50,20 @@ std::string error_name(CUresult result) {
 
 int device_attribute(CUdevice device, CUdevice_attribute attribute) noexcept {
   int value = 0;
-  return driver().cuDeviceGetAttribute(&value, attribute, device) == CUDA_SUCCESS ? value : 0;
+  return insist(driver().cuDeviceGetAttribute, &value, attribute, device) == CUDA_SUCCESS ? value
+                                                                                          : 0;
+}
+
+CUcontext current_context() noexcept {
+  CUcontext context = nullptr;
+  return insist(driver().cuCtxGetCurrent, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+std::optional<CUdevice> device_of(CUcontext context) noexcept {
+  CUdevice device = 0;
+  const auto ask = [&] { return insist(driver().cuCtxGetDevice, &device); };
+  if (context == nullptr || in_context(context, ask) != CUDA_SUCCESS) return std::nullopt;
+  return device;
 }
 
 }  // namespace spillway

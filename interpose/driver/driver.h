@@ -2,7 +2,9 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "interpose/driver/calls.h"
 #include "interpose/driver/cuda_abi.h"
@@ -23,12 +25,19 @@ struct DriverCall<CUresult(Parameters...)> {
     return reinterpret_cast<CUresult (*)(Parameters...)>(address)(arguments...);
   }
 
+  /// The stream that this call takes a handle to mean.
+  CUstream stream(CUstream handle) const noexcept {
+    if (handle != nullptr) return handle;
+    return std::string_view(name).ends_with("_ptsz") ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+  }
+
+  const char* name = nullptr;
   void* address = nullptr;
 };
 
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define SPILLWAY_DECLARE(name) DriverCall<decltype(::name)> name;
+#define SPILLWAY_DECLARE(name) DriverCall<decltype(::name)> name{#name};
   SPILLWAY_HOOKED_CALLS(SPILLWAY_DECLARE)
   SPILLWAY_OTHER_CALLS(SPILLWAY_DECLARE)
 #undef SPILLWAY_DECLARE
@@ -50,21 +59,34 @@ std::string error_name(CUresult result);
 int device_attribute(CUdevice device, CUdevice_attribute attribute) noexcept;
 
 static_assert(static_cast<int>(Status::ok) == CUDA_SUCCESS &&
-              static_cast<int>(Status::invalid_value) == CUDA_ERROR_INVALID_VALUE &&
               static_cast<int>(Status::out_of_memory) == CUDA_ERROR_OUT_OF_MEMORY);
 
 inline Status to_status(CUresult result) noexcept { return static_cast<Status>(result); }
 inline CUresult to_result(Status status) noexcept { return static_cast<CUresult>(status); }
 
+/// For a call whose failure the program can't be told of, and that would leave a page behind or
+/// our records wrong. One that fails twice is failing for good, as after a kernel's fault.
+template <class Call, class... Arguments>
+CUresult insist(const Call& call, Arguments... arguments) {
+  const CUresult result = call(arguments...);
+  return result == CUDA_SUCCESS ? result : call(arguments...);
+}
+
+/// Null if there is none.
+CUcontext current_context() noexcept;
+
 /// Makes `call` with `context` current, whichever is current now.
 template <class Call>
 CUresult in_context(CUcontext context, Call call) {
-  CUcontext current = nullptr;
-  if (driver().cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return call();
-  if (const CUresult pushed = driver().cuCtxPushCurrent_v2(context)) return pushed;
+  if (current_context() == context) return call();
+  if (const CUresult pushed = insist(driver().cuCtxPushCurrent_v2, context)) return pushed;
   const CUresult result = call();
-  driver().cuCtxPopCurrent_v2(&current);
+  insist(driver().cuCtxPopCurrent_v2, &context);
   return result;
 }
+
+/// Both are empty without a live context.
+std::optional<CUdevice> device_of(CUcontext context) noexcept;
+inline std::optional<CUdevice> current_device() noexcept { return device_of(current_context()); }
 
 }  // namespace spillway

@@ -10,7 +10,7 @@ const char* obstacle(CUdevice device, bool /*chosen*/) {
              : "the device has no concurrent managed access";
 }
 
-CUresult unmap(const Extent& extent) { return driver().cuMemFree_v2(extent.base); }
+CUresult unmap(const Extent& extent) { return insist(driver().cuMemFree_v2, extent.base); }
 
 CUresult map(Extent& extent) {
   CUdeviceptr base = 0;

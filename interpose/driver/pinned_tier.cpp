@@ -20,7 +20,7 @@ CUresult map(Extent& extent) {
 }
 
 CUresult unmap(const Extent& extent) {
-  return driver().cuMemFreeHost(reinterpret_cast<void*>(extent.base));
+  return insist(driver().cuMemFreeHost, reinterpret_cast<void*>(extent.base));
 }
 
 }  // namespace

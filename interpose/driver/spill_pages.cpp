@@ -1,8 +1,11 @@
 #include "interpose/driver/spill_pages.h"
 
+#include "interpose/driver/captures.h"
+
 namespace spillway {
 
 bool SpillPages::place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) {
+  const RelaxedCaptureMode relaxed;
   const SpillTier* tier = tiers_.settle(why_not);
   if (tier == nullptr) return false;
   extent = {.size = bytes, .host_bytes = tier->splits ? bytes - device_bytes : bytes};
@@ -35,6 +38,7 @@ void SpillPages::remove(const Extent& extent) noexcept {
   }
   const std::shared_lock alive(context_lifetimes);
   if (!context_.still_owns(extent)) return;
+  const RelaxedCaptureMode relaxed;
   in_context(context_.context(), [&] { return tier.unmap(extent); });
 }
 

@@ -43,7 +43,9 @@ const SpillTier* TierChoice::settle(std::string& why_not) {
   if (untried_.empty() && expected_ != nullptr) return expected_;
   why_not = obstacles_;
   for (auto tier = untried_.begin(); tier != untried_.end();) {
-    const ProbeResult probe = probe_tier(**tier, device_);
+    ProbeResult probe = probe_tier(**tier, device_);
+    // A tier is ruled out for good, so one mishap isn't enough.
+    if (!probe.failure.empty() && !may_pass(probe.result)) probe = probe_tier(**tier, device_);
     if (probe.failure.empty()) {
       expected_ = *tier;
       untried_.clear();

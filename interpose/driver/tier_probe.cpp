@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "interpose/driver/captures.h"
 #include "pools/sizing.h"
 
 namespace spillway {
@@ -34,24 +35,37 @@ CUDA_MEMCPY2D rectangle(CUdeviceptr to, CUmemorytype to_type, CUdeviceptr from,
   return copy;
 }
 
+/// They use the default stream, which would invalidate a capture.
+Driver without_plain_calls(Driver calls) {
+  const auto remove = [](auto&... call) { ((call.address = nullptr), ...); };
+  remove(calls.cuMemcpy, calls.cuMemcpyHtoD_v2, calls.cuMemcpyDtoH_v2, calls.cuMemcpyDtoD_v2,
+         calls.cuMemcpy2D_v2, calls.cuMemsetD8_v2, calls.cuMemsetD16_v2, calls.cuMemsetD32_v2,
+         calls.cuMemsetD2D8_v2, calls.cuMemsetD2D16_v2, calls.cuMemsetD2D32_v2);
+  return calls;
+}
+
 class Probe {
  public:
   Probe(const SpillTier& tier, CUdevice device) : tier_(tier) {
-    real_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
     // On a full device these two may fail. The default stream and the tier's own memory stand in.
     if (real_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) stream_ = nullptr;
     if (real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS) on_device_ = 0;
+    if (stream_ == nullptr && !no_capture_) {
+      succeeded("creating a stream during a capture", CUDA_ERROR_OUT_OF_MEMORY);
+      return;
+    }
     mapped_ = succeeded("allocating it", tier.place(device, extent_));
   }
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
 
   ~Probe() {
-    finish();
-    if (mapped_) tier_.unmap(extent_);
-    if (on_device_ != 0) real_.cuMemFree_v2(on_device_);
+    if (mapped_) {
+      finish();
+      tier_.unmap(extent_);
+    }
+    if (on_device_ != 0) insist(real_.cuMemFree_v2, on_device_);
     if (stream_ != nullptr) real_.cuStreamDestroy_v2(stream_);
-    real_.cuThreadExchangeStreamCaptureMode(&capture_mode_);
   }
 
   ProbeResult run() {
@@ -155,8 +169,9 @@ class Probe {
 
   /// Sets and copies within the device may return before they have run, even the plain ones.
   CUresult finish() const {
-    const CUresult result = real_.cuStreamSynchronize(stream_);
-    return result != CUDA_SUCCESS ? result : real_.cuStreamSynchronize(nullptr);
+    const CUresult result = insist(real_.cuStreamSynchronize, stream_);
+    if (result != CUDA_SUCCESS || !no_capture_) return result;
+    return insist(real_.cuStreamSynchronize, nullptr);
   }
 
   bool succeeded(const char* name, CUresult result) {
@@ -164,9 +179,9 @@ class Probe {
     return result == CUDA_SUCCESS;
   }
 
-  const Driver& real_ = driver();
+  const Captures::Absence no_capture_;
+  const Driver real_ = no_capture_ ? driver() : without_plain_calls(driver());
   const SpillTier& tier_;
-  CUstreamCaptureMode capture_mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   CUstream stream_ = nullptr;
   CUdeviceptr on_device_ = 0;
   std::array<unsigned char, length> on_host_{};
@@ -178,6 +193,10 @@ class Probe {
 
 }  // namespace
 
-ProbeResult probe_tier(const SpillTier& tier, CUdevice device) { return Probe(tier, device).run(); }
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device) {
+  // A long wait comes first and alone, since a capture doesn't hold off for the whole of one.
+  if (const Captures::Absence no_capture; no_capture) driver().cuStreamSynchronize(nullptr);
+  return Probe(tier, device).run();
+}
 
 }  // namespace spillway

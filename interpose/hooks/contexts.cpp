@@ -1,133 +1,185 @@
-// The ends of contexts, which take their pages with them, and peer access between them.
+// The starts of contexts, and their ends, which take their pages with them.
 #include <set>
 
 #include "interpose/hooks/hook.h"
+#include "interpose/hooks/shortage.h"
 #include "interpose/library.h"
 
 using namespace spillway;
 
 namespace {
 
-/// Makes a call that may end a context. `ending` names that context if the call succeeded.
-template <class Call, class Ending>
-CUresult call_that_may_end(Call call, Ending ending) {
-  return guarded([&] {
-    Library* library = Library::running();
-    if (library == nullptr) return call();
-    CUresult result = CUDA_SUCCESS;
-    library->registry().while_ending([&]() -> CUcontext {
-      result = call();
-      return result == CUDA_SUCCESS ? ending() : nullptr;
-    });
+/// References to contexts that we have seen taken and not given back. There may be others.
+template <class Key>
+class References {
+ public:
+  void add(Key key) {
+    const std::lock_guard locked(lock_);
+    held_.insert(key);
+  }
+
+  /// Takes one away if that leaves at least `left`.
+  bool remove(Key key, size_t left) {
+    const std::lock_guard locked(lock_);
+    return held_.count(key) > left && !held_.extract(key).empty();
+  }
+
+  void clear(Key key) {
+    const std::lock_guard locked(lock_);
+    held_.erase(key);
+  }
+
+  static References& all() {
+    static auto* references = new References;
+    return *references;
+  }
+
+ private:
+  SpinLock lock_;
+  std::multiset<Key> held_;
+};
+
+using Attachments = References<CUcontext>;
+using Retentions = References<CUdevice>;
+
+/// `call` may end contexts, and tells the library of those that it does.
+CUresult while_ending(auto call) {
+  const std::lock_guard alone(context_lifetimes);
+  ++Registry::epoch;
+  return call();
+}
+
+CUresult create(const auto& real, auto... arguments) {
+  const CUdevice device = std::get<sizeof...(arguments) - 1>(std::tuple(arguments...));
+  return make_room_for([&] { return device; }, real, arguments...);
+}
+
+CUresult destroy(const auto& real, CUcontext context) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(context);
+  return while_ending([&] {
+    const CUresult result = real(context);
+    if (result != CUDA_SUCCESS) return result;
+    Attachments::all().clear(context);
+    library->forget(context);
     return result;
   });
 }
 
-CUresult destroy(const DriverCall<CUresult(CUcontext)>& call, CUcontext context) {
-  return call_that_may_end([&] { return call(context); }, [&] { return context; });
+CUresult attach(const auto& real, CUcontext* context, unsigned flags) {
+  const CUresult result = real(context, flags);
+  if (result == CUDA_SUCCESS && Library::running() != nullptr) Attachments::all().add(*context);
+  return result;
+}
+
+/// A detach that matches no attach destroys the context.
+CUresult detach(const auto& real, CUcontext context) {
+  if (Library::running() == nullptr || !Attachments::all().remove(context, 0)) {
+    return destroy(real, context);
+  }
+  const CUresult result = real(context);
+  if (result != CUDA_SUCCESS) Attachments::all().add(context);
+  return result;
 }
 
 bool primary_is_active(CUdevice device) {
   unsigned flags = 0;
   int active = 0;
-  return driver().cuDevicePrimaryCtxGetState(device, &flags, &active) == CUDA_SUCCESS &&
+  return insist(driver().cuDevicePrimaryCtxGetState, device, &flags, &active) == CUDA_SUCCESS &&
          active != 0;
 }
 
 /// Null if it isn't active, since retaining it would then start it.
 CUcontext primary_of(CUdevice device) {
   CUcontext primary = nullptr;
-  if (Library::running() == nullptr || !primary_is_active(device) ||
-      driver().cuDevicePrimaryCtxRetain(&primary, device) != CUDA_SUCCESS) {
+  if (!primary_is_active(device) ||
+      insist(driver().cuDevicePrimaryCtxRetain, &primary, device) != CUDA_SUCCESS) {
     return nullptr;
   }
-  driver().cuDevicePrimaryCtxRelease_v2(device);
+  insist(driver().cuDevicePrimaryCtxRelease_v2, device);
   return primary;
 }
 
-enum class Ends { always, if_last };
-
-CUresult end_primary(const DriverCall<CUresult(CUdevice)>& call, CUdevice device, Ends ends) {
-  CUcontext primary = nullptr;
-  return call_that_may_end(
-      [&] {
-        primary = primary_of(device);
-        return call(device);
-      },
-      [&] { return ends == Ends::if_last && primary_is_active(device) ? nullptr : primary; });
+/// A release in progress couldn't tell that it was the last if a retain came between.
+CUresult retain_primary(const auto& real, CUcontext* context, CUdevice device) {
+  if (Library::running() == nullptr) return real(context, device);
+  const std::shared_lock alive(context_lifetimes);
+  const CUresult result = make_room_for([&] { return device; }, real, context, device);
+  if (result == CUDA_SUCCESS) Retentions::all().add(device);
+  return result;
 }
 
-/// One entry for each `cuCtxAttach` that no `cuCtxDetach` has matched. Needs `context_lifetimes`.
-std::multiset<CUcontext>& attachments() {
-  static auto* contexts = new std::multiset<CUcontext>;
-  return *contexts;
-}
-
-/// The current context's work can reach the owner's memory, or no longer can.
-CUresult note_peer(CUresult result, CUcontext owner, bool enabled) {
-  return guarded([&] {
-    Library* library = Library::running();
-    CUcontext current = nullptr;
-    if (result != CUDA_SUCCESS || library == nullptr) return result;
-    if (const CUresult failure = driver().cuCtxGetCurrent(&current)) return failure;
+CUresult release_primary(const auto& real, CUdevice device) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(device);
+  {
+    // One that can't be the last needn't wait for other threads' frees.
     const std::shared_lock alive(context_lifetimes);
-    if (Context* context = library->registry().context_for(owner)) {
-      context->pages().remove_peer(current);
-      if (enabled) context->pages().add_peer(current);
-    }
+    if (Retentions::all().remove(device, 1)) return real(device);
+  }
+  return while_ending([&] {
+    Retentions::all().remove(device, 0);
+    CUcontext primary = primary_of(device);
+    const CUresult result = real(device);
+    if (result == CUDA_SUCCESS && !primary_is_active(device)) library->forget(primary);
+    return result;
+  });
+}
+
+CUresult reset_primary(const auto& real, CUdevice device) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(device);
+  return while_ending([&] {
+    Retentions::all().clear(device);
+    CUcontext primary = primary_of(device);
+    const CUresult result = real(device);
+    if (result == CUDA_SUCCESS) library->forget(primary);
+    return result;
+  });
+}
+
+CUresult create_green(const auto& real, CUgreenCtx* context, CUdevResourceDesc resources,
+                      CUdevice device, unsigned flags) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(context, resources, device, flags);
+  const std::shared_lock alive(context_lifetimes);
+  const CUresult result =
+      make_room_for([&] { return device; }, real, context, resources, device, flags);
+  if (result != CUDA_SUCCESS) return result;
+  Registry::Green green{.primary = primary_of(device), .device = device};
+  insist(driver().cuCtxFromGreenCtx, &green.handle, *context);
+  library->registry().add_green(*context, green);
+  return result;
+}
+
+/// A green context holds a reference to its primary one, and that may be the last.
+CUresult destroy_green(const auto& real, CUgreenCtx context) {
+  Library* library = Library::running();
+  const auto green = library != nullptr ? library->registry().find_green(context) : std::nullopt;
+  if (!green) return real(context);
+  return while_ending([&] {
+    const CUresult result = real(context);
+    if (result != CUDA_SUCCESS) return result;
+    library->registry().remove_green(context);
+    library->forget(green->handle);
+    if (!primary_is_active(green->device)) library->forget(green->primary);
     return result;
   });
 }
 
 }  // namespace
 
-SPILLWAY_EXPORT CUresult cuCtxDestroy(CUcontext ctx) { return destroy(driver().cuCtxDestroy, ctx); }
-
-SPILLWAY_EXPORT CUresult cuCtxDestroy_v2(CUcontext ctx) {
-  return destroy(driver().cuCtxDestroy_v2, ctx);
-}
-
-SPILLWAY_EXPORT CUresult cuCtxAttach(CUcontext* pctx, unsigned int flags) {
-  return call_that_may_end([&] { return driver().cuCtxAttach(pctx, flags); },
-                           [&]() -> CUcontext {
-                             attachments().insert(*pctx);
-                             return nullptr;
-                           });
-}
-
-/// A detach that matches no attach destroys the context.
-SPILLWAY_EXPORT CUresult cuCtxDetach(CUcontext ctx) {
-  return call_that_may_end([&] { return driver().cuCtxDetach(ctx); },
-                           [&] { return attachments().extract(ctx).empty() ? ctx : nullptr; });
-}
-
-/// Waits for a release in progress, which couldn't otherwise tell that it was the last.
-SPILLWAY_EXPORT CUresult cuDevicePrimaryCtxRetain(CUcontext* pctx, CUdevice dev) {
-  std::shared_lock alive(context_lifetimes, std::defer_lock);
-  if (Library::running() != nullptr) alive.lock();
-  return driver().cuDevicePrimaryCtxRetain(pctx, dev);
-}
-
-SPILLWAY_EXPORT CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
-  return end_primary(driver().cuDevicePrimaryCtxRelease, dev, Ends::if_last);
-}
-
-SPILLWAY_EXPORT CUresult cuDevicePrimaryCtxRelease_v2(CUdevice dev) {
-  return end_primary(driver().cuDevicePrimaryCtxRelease_v2, dev, Ends::if_last);
-}
-
-SPILLWAY_EXPORT CUresult cuDevicePrimaryCtxReset(CUdevice dev) {
-  return end_primary(driver().cuDevicePrimaryCtxReset, dev, Ends::always);
-}
-
-SPILLWAY_EXPORT CUresult cuDevicePrimaryCtxReset_v2(CUdevice dev) {
-  return end_primary(driver().cuDevicePrimaryCtxReset_v2, dev, Ends::always);
-}
-
-SPILLWAY_EXPORT CUresult cuCtxEnablePeerAccess(CUcontext peerContext, unsigned int Flags) {
-  return note_peer(driver().cuCtxEnablePeerAccess(peerContext, Flags), peerContext, true);
-}
-
-SPILLWAY_EXPORT CUresult cuCtxDisablePeerAccess(CUcontext peerContext) {
-  return note_peer(driver().cuCtxDisablePeerAccess(peerContext), peerContext, false);
-}
+SPILLWAY_HOOK(cuCtxCreate_v2, create);
+SPILLWAY_HOOK(cuCtxCreate_v3, create);
+SPILLWAY_HOOK(cuCtxCreate_v4, create);
+SPILLWAY_HOOK(cuCtxDestroy, destroy);
+SPILLWAY_HOOK(cuCtxDestroy_v2, destroy);
+SPILLWAY_HOOK(cuCtxAttach, attach);
+SPILLWAY_HOOK(cuCtxDetach, detach);
+SPILLWAY_HOOK(cuDevicePrimaryCtxRetain, retain_primary);
+SPILLWAY_HOOK(cuDevicePrimaryCtxRelease, release_primary);
+SPILLWAY_HOOK(cuDevicePrimaryCtxRelease_v2, release_primary);
+SPILLWAY_HOOK(cuDevicePrimaryCtxReset, reset_primary);
+SPILLWAY_HOOK(cuDevicePrimaryCtxReset_v2, reset_primary);
+SPILLWAY_HOOK(cuGreenCtxCreate, create_green);
+SPILLWAY_HOOK(cuGreenCtxDestroy, destroy_green);

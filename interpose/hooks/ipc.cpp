@@ -1,36 +1,65 @@
-// Exporting memory to another process. The driver exports whole pages, so the importer of a slice
-// would read the wrong bytes. Such an export fails instead.
-#include <atomic>
-
+// Sharing memory with other processes. The driver exports whole pages, so a slice's handle is a
+// token that only Spillway can open.
 #include "interpose/hooks/hook.h"
-#include "interpose/library.h"
+#include "interpose/hooks/shortage.h"
+#include "interpose/this_thread.h"
 
 using namespace spillway;
 
 namespace {
 
-CUresult refuse_export(std::atomic<bool>& explained, const char* why) {
-  if (!explained.exchange(true)) log(LogLevel::warn, "cuIpcGetMemHandle can't export %s", why);
-  return CUDA_ERROR_NOT_SUPPORTED;
+CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr address) {
+  const std::optional<Found> block = locate(address);
+  if (!block || handle == nullptr) return real(handle, address);
+  if (block->size == 0) return real(handle, nobodys_address);
+  if (block->spilled) {
+    static Once once;
+    once.warn("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  return Library::running()->exports().handle_for(block->device->allocator(), *block, *handle);
+}
+
+CUresult open_handle(const auto& real, CUdeviceptr* pointer, CUipcMemHandle handle,
+                     unsigned flags) {
+  Library* library = Library::running();
+  if (library == nullptr || pointer == nullptr) return real(pointer, handle, flags);
+  const std::optional<SliceRecord> record =
+      is_token(handle) ? read_record(handle) : SliceRecord{handle, 0, 0};
+  if (!record) {
+    static Once once;
+    once.warn(
+        "cuIpcOpenMemHandle can't find the record of a slice: it has been freed, or its exporter "
+        "has ended, is another user's or is in another IPC namespace; SPILLWAY_POOL=exclusive in "
+        "the exporter needs no records");
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  CUdeviceptr page = 0;
+  if (const CUresult result = make_room_here_for(real, &page, record->page, flags)) return result;
+  library->imports().add({.base = page + record->offset,
+                          .page = page,
+                          .size = record->size,
+                          .handle = handle,
+                          .context = library->registry().owner_of(current_context())});
+  *pointer = page + record->offset;
+  return CUDA_SUCCESS;
+}
+
+CUresult close_handle(const auto& real, CUdeviceptr pointer) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(pointer);
+  const std::optional<Import> import =
+      library->imports().take(pointer, library->registry().owner_of(current_context()));
+  // The address might be that of a page which is open for other slices.
+  if (!import) return real(nobodys_address);
+  const CUresult result = real(import->page);
+  if (result != CUDA_SUCCESS) library->imports().put_back(*import);
+  return result;
 }
 
 }  // namespace
 
-SPILLWAY_EXPORT CUresult cuIpcGetMemHandle(CUipcMemHandle* pHandle, CUdeviceptr dptr) {
-  static std::atomic<bool> explained_slice;
-  static std::atomic<bool> explained_spill;
-  Placement placement = Placement::elsewhere;
-  any_device([&](Device& device) {
-    placement = device.allocator().prepare_export(dptr);
-    return placement != Placement::elsewhere;
-  });
-  switch (placement) {
-    case Placement::shared_page:
-      return refuse_export(explained_slice,
-                           "a slice of a pooled page; SPILLWAY_POOL=exclusive avoids slices");
-    case Placement::spilled:
-      return refuse_export(explained_spill, "spilled memory; SPILLWAY_SPILL=off never spills");
-    default:
-      return driver().cuIpcGetMemHandle(pHandle, dptr);
-  }
-}
+SPILLWAY_HOOK(cuIpcGetMemHandle, get_handle);
+SPILLWAY_HOOK(cuIpcOpenMemHandle, open_handle);
+SPILLWAY_HOOK(cuIpcOpenMemHandle_v2, open_handle);
+SPILLWAY_HOOK(cuIpcCloseMemHandle, close_handle);

@@ -6,18 +6,11 @@ using namespace spillway;
 
 namespace {
 
-/// `leave_to_driver` makes the program's own call.
-template <class Call>
-CUresult free_block(CUdeviceptr pointer, Call leave_to_driver) {
-  return guarded([&] {
-    this_thread.catch_up();
-    std::optional<Status> status;
-    any_device([&](Device& device) {
-      status = device.allocator().free(pointer);
-      return status.has_value();
-    });
-    return status ? to_result(*status) : leave_to_driver();
-  });
+CUresult allocate(const auto& real, CUdeviceptr* pointer, size_t bytes) {
+  const bool servable = pointer != nullptr && bytes > 0 && bytes <= sizing::largest_request;
+  const Route* route = servable ? this_thread.route() : nullptr;
+  if (route == nullptr) return real(pointer, bytes);
+  return route->context->allocate(*route->stream, bytes, *pointer);
 }
 
 /// The pitch that the driver would choose, or 0 for a request that it should judge itself.
@@ -30,44 +23,62 @@ size_t pitch_for(const Device& device, size_t width, size_t height, unsigned ele
   return pitch <= sizing::largest_request / height ? pitch : 0;
 }
 
+CUresult allocate_pitched(const auto& real, CUdeviceptr* pointer, size_t* pitch, size_t width,
+                          size_t height, unsigned element_size) {
+  const Route* route = pointer != nullptr && pitch != nullptr ? this_thread.route() : nullptr;
+  const size_t chosen =
+      route != nullptr ? pitch_for(route->context->device(), width, height, element_size) : 0;
+  if (chosen == 0) return real(pointer, pitch, width, height, element_size);
+  const CUresult result = route->context->allocate(*route->stream, chosen * height, *pointer);
+  if (result == CUDA_SUCCESS) *pitch = chosen;
+  return result;
+}
+
+/// `status` is what the pools made of a free, if they knew the pointer.
+CUresult finish_free(Library& library, std::optional<Status> status, const auto& real,
+                     CUdeviceptr pointer, auto... stream) {
+  if (!status) {
+    return library.natives().release({NativeAllocations::Hold::pointer, pointer}, 1,
+                                     [&] { return real(pointer, stream...); });
+  }
+  if (*status == Status::no_such_block) return real(nobodys_address, stream...);
+  if (*status == Status::ok) library.exports().prune(pointer);
+  return to_result(*status);
+}
+
+CUresult free_now(const auto& real, CUdeviceptr pointer) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(pointer);
+  this_thread.catch_up();
+  std::optional<Status> status;
+  library->registry().find_device([&](Device& device) {
+    status = device.allocator().free(pointer);
+    return status.has_value();
+  });
+  return finish_free(*library, status, real, pointer);
+}
+
+/// It may be given a block from `cuMemAlloc`, and the driver would free the page around that.
+CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) {
+  Library* library = Library::running();
+  if (library == nullptr) return real(pointer, stream);
+  const std::optional<Found> found = locate(pointer);
+  if (!found) return finish_free(*library, std::nullopt, real, pointer, stream);
+
+  // A capture may free only what it has allocated.
+  Status status = Status::no_such_block;
+  if (found->base == pointer && !is_capturing(real.stream(stream))) {
+    std::unique_ptr<Fence> fence;
+    if (const CUresult result = library->fences().set(real.stream(stream), fence)) return result;
+    status = found->device->allocator().free_behind(pointer, std::move(fence));
+  }
+  return finish_free(*library, status, real, pointer, stream);
+}
+
 }  // namespace
 
-SPILLWAY_EXPORT CUresult cuMemAlloc_v2(CUdeviceptr* dptr, size_t bytesize) {
-  return guarded([&] {
-    const bool servable = dptr != nullptr && bytesize > 0 && bytesize <= sizing::largest_request;
-    const Route* route = servable ? this_thread.route() : nullptr;
-    if (route == nullptr) return driver().cuMemAlloc_v2(dptr, bytesize);
-    return route->context->allocate(*route->stream, bytesize, *dptr);
-  });
-}
-
-SPILLWAY_EXPORT CUresult cuMemAllocPitch_v2(CUdeviceptr* dptr, size_t* pPitch, size_t WidthInBytes,
-                                            size_t Height, unsigned int ElementSizeBytes) {
-  return guarded([&] {
-    const Route* route = dptr != nullptr && pPitch != nullptr ? this_thread.route() : nullptr;
-    const size_t pitch = route == nullptr ? 0
-                                          : pitch_for(route->context->device(), WidthInBytes,
-                                                      Height, ElementSizeBytes);
-    if (pitch == 0) {
-      return driver().cuMemAllocPitch_v2(dptr, pPitch, WidthInBytes, Height, ElementSizeBytes);
-    }
-    const CUresult result = route->context->allocate(*route->stream, pitch * Height, *dptr);
-    if (result == CUDA_SUCCESS) *pPitch = pitch;
-    return result;
-  });
-}
-
-SPILLWAY_EXPORT CUresult cuMemFree_v2(CUdeviceptr dptr) {
-  return free_block(dptr, [&] { return driver().cuMemFree_v2(dptr); });
-}
-
-// These may be given a block from `cuMemAlloc`, and the driver would free the page around it.
-// A pooled block is freed as by `cuMemFree`.
-
-SPILLWAY_EXPORT CUresult cuMemFreeAsync(CUdeviceptr dptr, CUstream hStream) {
-  return free_block(dptr, [&] { return driver().cuMemFreeAsync(dptr, hStream); });
-}
-
-SPILLWAY_EXPORT CUresult cuMemFreeAsync_ptsz(CUdeviceptr dptr, CUstream hStream) {
-  return free_block(dptr, [&] { return driver().cuMemFreeAsync_ptsz(dptr, hStream); });
-}
+SPILLWAY_HOOK(cuMemAlloc_v2, allocate);
+SPILLWAY_HOOK(cuMemAllocPitch_v2, allocate_pitched);
+SPILLWAY_HOOK(cuMemFree_v2, free_now);
+SPILLWAY_HOOK(cuMemFreeAsync, free_in_stream);
+SPILLWAY_HOOK(cuMemFreeAsync_ptsz, free_in_stream);

@@ -4,24 +4,27 @@
 
 using namespace spillway;
 
-SPILLWAY_EXPORT CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
-  return guarded([&] {
-    const Route* route = this_thread.route();
-    if (route == nullptr) return driver().cuMemGetInfo_v2(free, total);
-    const CUresult result = free != nullptr ? route->context->quote_free_bytes(*free)
-                                            : driver().cuMemGetInfo_v2(nullptr, total);
-    if (result == CUDA_SUCCESS && total != nullptr) {
-      *total = route->context->device().visible_bytes();
-    }
-    return result;
-  });
+namespace {
+
+CUresult memory_info(const auto& real, size_t* free, size_t* total) {
+  const Route* route = this_thread.route();
+  if (route == nullptr) return real(free, total);
+  const CUresult result =
+      free != nullptr ? route->context->quote_free_bytes(*free) : real(nullptr, total);
+  if (result == CUDA_SUCCESS && total != nullptr) *total = route->context->device().visible_bytes();
+  return result;
 }
 
-SPILLWAY_EXPORT CUresult cuDeviceTotalMem_v2(size_t* bytes, CUdevice dev) {
-  const CUresult result = driver().cuDeviceTotalMem_v2(bytes, dev);
+CUresult total_memory(const auto& real, size_t* bytes, CUdevice device) {
+  const CUresult result = real(bytes, device);
   const Library* library = Library::running();
   if (result == CUDA_SUCCESS && library != nullptr && library->settings().device_limit) {
     *bytes = std::min(*bytes, library->settings().device_limit->of(*bytes));
   }
   return result;
 }
+
+}  // namespace
+
+SPILLWAY_HOOK(cuMemGetInfo_v2, memory_info);
+SPILLWAY_HOOK(cuDeviceTotalMem_v2, total_memory);

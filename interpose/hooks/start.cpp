@@ -12,7 +12,8 @@ namespace {
 /// The CUDA version from which `cuMemAlloc` means `cuMemAlloc_v2`.
 constexpr int first_64_bit_version = 3020;
 
-CUresult with_hook(CUresult result, const char* name, int version, void** function) {
+CUresult look_up(const auto& real, const char* name, void** function, int version, auto... rest) {
+  const CUresult result = real(name, function, version, rest...);
   if (result != CUDA_SUCCESS || function == nullptr || *function == nullptr) return result;
   *function = hook_instead_of(*function);
   if (version >= first_64_bit_version && std::string_view(name) == "cuMemAlloc" &&
@@ -25,27 +26,15 @@ CUresult with_hook(CUresult result, const char* name, int version, void** functi
   return result;
 }
 
+CUresult initialise(const auto& real, unsigned flags) {
+  Library* library = Library::start();
+  const CUresult result = real(flags);
+  if (library != nullptr && result == CUDA_SUCCESS) library->begin_reporting();
+  return result;
+}
+
 }  // namespace
 
-SPILLWAY_EXPORT CUresult cuGetProcAddress(const char* symbol, void** pfn, int cudaVersion,
-                                          cuuint64_t flags) {
-  const CUresult result = driver().cuGetProcAddress(symbol, pfn, cudaVersion, flags);
-  return guarded([&] { return with_hook(result, symbol, cudaVersion, pfn); });
-}
-
-SPILLWAY_EXPORT CUresult cuGetProcAddress_v2(const char* symbol, void** pfn, int cudaVersion,
-                                             cuuint64_t flags,
-                                             CUdriverProcAddressQueryResult* symbolStatus) {
-  const CUresult result =
-      driver().cuGetProcAddress_v2(symbol, pfn, cudaVersion, flags, symbolStatus);
-  return guarded([&] { return with_hook(result, symbol, cudaVersion, pfn); });
-}
-
-SPILLWAY_EXPORT CUresult cuInit(unsigned int Flags) {
-  return guarded([&] {
-    Library* library = Library::start();
-    const CUresult result = driver().cuInit(Flags);
-    if (library != nullptr && result == CUDA_SUCCESS) library->begin_reporting();
-    return result;
-  });
-}
+SPILLWAY_HOOK(cuGetProcAddress, look_up);
+SPILLWAY_HOOK(cuGetProcAddress_v2, look_up);
+SPILLWAY_HOOK(cuInit, initialise);

@@ -14,16 +14,16 @@ struct Hook {
   void* (*real)();
 };
 
-#define SPILLWAY_HOOK(name) \
+#define SPILLWAY_ROW(name) \
   {#name, [] { return reinterpret_cast<void*>(&::name); }, [] { return driver().name.address; }},
-constexpr Hook hooks[] = {SPILLWAY_HOOKED_CALLS(SPILLWAY_HOOK)};
-#undef SPILLWAY_HOOK
+constexpr Hook hooks[] = {SPILLWAY_HOOKED_CALLS(SPILLWAY_ROW)};
+#undef SPILLWAY_ROW
 
 }  // namespace
 
-bool is_hooked_name(const char* name) noexcept {
-  if (name == nullptr || name[0] != 'c' || name[1] != 'u') return false;
-  return std::ranges::count(hooks, name, &Hook::name) > 0;
+void* hook_named(const char* name) noexcept {
+  const Hook* found = std::ranges::find(hooks, name, &Hook::name);
+  return found != std::end(hooks) ? found->ours() : nullptr;
 }
 
 void* hook_instead_of(void* address) noexcept {

@@ -3,7 +3,8 @@
 
 namespace spillway {
 
-bool is_hooked_name(const char* name) noexcept;
+/// Null if there is none.
+void* hook_named(const char* name) noexcept;
 
 /// Our hook if `address` is that of a hooked call in the real driver, and otherwise `address`.
 /// Going by address settles which version of a call the driver has chosen.

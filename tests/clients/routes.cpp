@@ -16,9 +16,10 @@ extern "C" __attribute__((visibility("default"))) int allocate_by(const char* na
   } else if (route == "dlsym") {
     allocate = cuda.exported<decltype(cuMemAlloc_v2)>("cuMemAlloc_v2");
     release = cuda.exported<decltype(cuMemFree_v2)>("cuMemFree_v2");
-  } else if (route == "default") {
-    allocate = reinterpret_cast<decltype(allocate)>(dlsym(RTLD_DEFAULT, "cuMemAlloc_v2"));
-    release = reinterpret_cast<decltype(release)>(dlsym(RTLD_DEFAULT, "cuMemFree_v2"));
+  } else if (route == "default" || route == "next") {
+    void* start = route == "next" ? RTLD_NEXT : RTLD_DEFAULT;
+    allocate = reinterpret_cast<decltype(allocate)>(dlsym(start, "cuMemAlloc_v2"));
+    release = reinterpret_cast<decltype(release)>(dlsym(start, "cuMemFree_v2"));
   } else if (route != "cuGetProcAddress") {
     return -1;
   }
@@ -31,4 +32,12 @@ extern "C" __attribute__((visibility("default"))) int allocate_by(const char* na
       cuda.exported<std::uint64_t(const char*, int)>("simcuda_figure")("cuMemAlloc_v2", 0));
 }
 
-int main(int argc, char** argv) { std::printf("%d\n", argc == 2 ? allocate_by(argv[1]) : -1); }
+/// With a second argument, that plugin does the allocating.
+int main(int argc, char** argv) {
+  auto* allocate = allocate_by;
+  if (argc == 3) {
+    void* plugin = dlopen(argv[2], RTLD_NOW | RTLD_LOCAL);
+    allocate = reinterpret_cast<decltype(allocate)>(dlsym(plugin, "allocate_by"));
+  }
+  std::printf("%d\n", argc >= 2 ? allocate(argv[1]) : -1);
+}

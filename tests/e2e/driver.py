@@ -1,14 +1,55 @@
 """The driver API through ctypes, for test programs. Like FFmpeg, it finds calls with `dlsym`."""
 
+import contextlib
 import ctypes
 import json
-from ctypes import byref, c_int, c_uint64
+import os
+import sys
+import threading
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64
 
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
+INVALID_DEVICE = 101
 INVALID_CONTEXT = 201
+INVALID_HANDLE = 400
+NOT_FOUND = 500
 NOT_READY = 600
 NOT_SUPPORTED = 801
+CAPTURE_UNSUPPORTED = 900
+CAPTURE_INVALIDATED = 901
+
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+PER_THREAD_STREAM = 2
+
+ATTRIBUTES = {
+    "context": 1,
+    "type": 2,
+    "device_pointer": 3,
+    "sync_memops": 6,
+    "buffer_id": 7,
+    "managed": 8,
+    "device": 9,
+    "exportable": 10,
+    "start": 11,
+    "size": 12,
+    "mapped": 13,
+}
+
+# The exit status of a program that this driver or machine can't run.
+SKIPPED = 77
+
+
+def skip(reason):
+    print(reason, file=sys.stderr, flush=True)
+    os._exit(SKIPPED)
+
+
+class ArrayShape(ctypes.Structure):
+    _fields_ = (
+        *((name, c_size_t) for name in ("width", "height", "depth")),
+        *((name, c_uint) for name in ("format", "channels", "flags")),
+    )
 
 
 class IpcHandle(ctypes.Structure):
@@ -20,12 +61,13 @@ class Cuda:
 
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
-        self.library.simcuda_figure.restype = c_uint64
         self.call("cuInit", 0)
         self.primary = self.use_device(0)
 
     def result(self, name, *arguments):
         wide = (c_uint64(each) if isinstance(each, int) else each for each in arguments)
+        if not hasattr(self.library, name):
+            skip(f"this driver lacks {name}")
         return getattr(self.library, name)(*wide)
 
     def call(self, name, *arguments):
@@ -38,7 +80,18 @@ class Cuda:
         self.call(name, byref(answer), *arguments)
         return answer.value
 
+    def need_devices(self, count):
+        if self.make("cuDeviceGetCount") < count:
+            skip(f"it needs {count} devices")
+
+    def need_peers(self):
+        self.need_devices(2)
+        if not self.make("cuDeviceCanAccessPeer", 1, 0):
+            skip("the devices can't be peers")
+
     def use_device(self, ordinal):
+        if ordinal > 0:
+            self.need_devices(ordinal + 1)
         context = self.make("cuDevicePrimaryCtxRetain", ordinal)
         self.call("cuCtxSetCurrent", context)
         return context
@@ -73,6 +126,64 @@ class Cuda:
         self.call("cuStreamWaitValue32_v2", stream, flag, 1, 0)
         return c_int.from_address(flag)
 
+    def address_range(self, pointer):
+        size = c_uint64()
+        return self.make("cuMemGetAddressRange_v2", byref(size), pointer), size.value
+
+    def attribute(self, pointer, name):
+        return self.make("cuPointerGetAttribute", ATTRIBUTES[name], pointer)
+
+    def attributes(self, pointer, *names):
+        answers = [c_uint64() for _ in names]
+        which = (c_int * len(names))(*(ATTRIBUTES[name] for name in names))
+        places = (c_uint64 * len(names))(*map(ctypes.addressof, answers))
+        self.call("cuPointerGetAttributes", len(names), which, places, pointer)
+        return [answer.value for answer in answers]
+
+    def set_sync_memops(self, pointer, value):
+        self.call("cuPointerSetAttribute", byref(c_uint(value)), ATTRIBUTES["sync_memops"], pointer)
+
+    @contextlib.contextmanager
+    def capturing(self, stream, mode, result=0):
+        """Requires that the capture ends with `result`. The value receives its graph."""
+        graph = c_uint64()
+        self.call("cuStreamBeginCapture_v2", stream, mode)
+        yield graph
+        assert self.result("cuStreamEndCapture", stream, byref(graph)) == result
+
+    def launch(self, graph):
+        self.call("cuGraphLaunch", self.make("cuGraphInstantiateWithFlags", graph, 0), None)
+
+    def new_green_context(self):
+        """Returns its own handle, and its handle as a context."""
+        resource = ctypes.create_string_buffer(1024)
+        self.call("cuDeviceGetDevResource", 0, resource, 1)
+        description = self.make("cuDevResourceGenerateDesc", resource, 1)
+        green = self.make("cuGreenCtxCreate", description, 0, 1)
+        return green, self.make("cuCtxFromGreenCtx", green)
+
+    def physical_memory(self, size, device=0):
+        """The arguments of `cuMemCreate`, after the handle."""
+        return size, (c_int * 8)(1, 0, 1, device), 0
+
+    def map_physical(self, handle, size):
+        address = self.make("cuMemAddressReserve", size, 0, 0, 0)
+        self.call("cuMemMap", address, size, 0, handle, 0)
+        return address
+
+    def in_thread(self, work):
+        """Runs `work` to its end in a new thread on the first device, and returns its answer."""
+        answers = []
+
+        def start():
+            self.call("cuCtxSetCurrent", self.primary)
+            answers.append(work())
+
+        thread = threading.Thread(target=start)
+        thread.start()
+        thread.join()
+        return answers[0]
+
     def export(self, pointer):
         handle = IpcHandle()
         self.call("cuIpcGetMemHandle", byref(handle), pointer)
@@ -81,11 +192,23 @@ class Cuda:
     def open_handle(self, handle):
         return self.make("cuIpcOpenMemHandle_v2", IpcHandle.from_buffer_copy(handle), 1)
 
+    def try_open_handle(self, handle):
+        copy = IpcHandle.from_buffer_copy(handle)
+        return self.result("cuIpcOpenMemHandle_v2", byref(c_uint64()), copy, 1)
+
+    def simulator(self, name):
+        if not hasattr(self.library, name):
+            skip("it needs the simulator")
+        return getattr(self.library, name)
+
     def figure(self, name, device=0):
-        return self.library.simcuda_figure(name.encode(), device)
+        figure = self.simulator("simcuda_figure")
+        figure.restype = c_uint64
+        return figure(name.encode(), device)
 
     def fail(self, call, result, skipped=0, times=1):
-        self.library.simcuda_fail(call.encode(), skipped, times, result)
+        """With no `call`, calls of every name count."""
+        self.simulator("simcuda_fail")(call and call.encode(), skipped, times, result)
 
 
 def spillway_report(scope=0):

@@ -1,19 +1,49 @@
-"""Runs programs on the simulator, with or without Spillway."""
+"""Runs programs with or without Spillway: on the simulator, or for `make gpu-check` on a GPU."""
 
 import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import pytest
+
+from driver import SKIPPED
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
+DEPS = BUILD / "deps"
+VARIANTS = BUILD / "variants"
 PROGRAMS = BUILD / "tests"
 LIBRARY = BUILD / "lib" / "libspillway.so"
 COMMAND = BUILD / "bin" / "spillway"
 
 MiB = 1 << 20
 GiB = 1 << 30
+
+# `make gpu-check` sets this to the time by which it must have finished.
+DEADLINE = os.environ.get("TEST_INSTALLED_DRIVER_UNTIL")
+ON_INSTALLED_DRIVER = DEADLINE is not None
+
+# Each way in which a request can be served. Programs that keep CUDA's rules pass under all.
+SETUPS = {
+    "alone": {"preload": False},
+    "adaptive": {},
+    "cuda11": {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"},
+    "exclusive": {"pool": "exclusive"},
+    "off": {"pool": "off"},
+    "sam": {"spill": "sam", "device_limit": 0},
+    "managed": {"spill": "managed", "device_limit": 0},
+    "pinned": {"spill": "pinned", "device_limit": 0},
+}
+TIERS = ["sam", "managed", "pinned"]
+ON_THE_DEVICE = [name for name in SETUPS if name not in TIERS]
+
+
+def lacking(reason):
+    """CI installs everything, so there a test never skips for want of a program."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def environment(preload=True, **variables):
@@ -22,8 +52,13 @@ def environment(preload=True, **variables):
         "PATH": os.environ["PATH"],
         "LD_LIBRARY_PATH": str(PROGRAMS / "sim"),
         "LD_PRELOAD": str(LIBRARY) if preload else "",
-        "PYTHONPATH": str(Path(__file__).parent),
+        "PYTHONPATH": os.pathsep.join(sys.path),
     }
+    if ON_INSTALLED_DRIVER:
+        if {"mib", "features", "LD_LIBRARY_PATH"} & set(variables):
+            pytest.skip("it needs the simulator")
+        inherited = {name: value for name, value in os.environ.items() if "SPILLWAY_" not in name}
+        result = inherited | result | {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
     for name, value in variables.items():
         prefix = "SIMCUDA_" if name in ("mib", "devices", "features") else "SPILLWAY_"
         result[name if name.isupper() else prefix + name.upper()] = str(value)
@@ -32,6 +67,8 @@ def environment(preload=True, **variables):
 
 def run(command, folder, status=0, stdin=b"", timeout=120, **variables):
     """Requires `status` unless it is None."""
+    if ON_INSTALLED_DRIVER and (timeout := min(timeout, float(DEADLINE) - time.time())) <= 0:
+        pytest.fail("there was no time left to run it", pytrace=False)
     done = subprocess.run(
         command,
         cwd=folder,
@@ -42,6 +79,8 @@ def run(command, folder, status=0, stdin=b"", timeout=120, **variables):
     )
     done.stdout = done.stdout.decode(errors="replace")
     done.stderr = done.stderr.decode(errors="replace")
+    if ON_INSTALLED_DRIVER and (done.returncode == SKIPPED or "can't spill (" in done.stderr):
+        pytest.skip(done.stderr)
     assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
     return done
 

@@ -1,67 +1,134 @@
 """Every route to the driver leads through Spillway, and nothing else changes."""
 
+import functools
 import re
+import shutil
 import sys
 
 import pytest
 
-from harness import LIBRARY, PROGRAMS, exit_report, run
+from harness import LIBRARY, PROGRAMS, VARIANTS, exit_report, lacking, run
 
-ROUTES = ["symbol", "dlsym", "default", "cuGetProcAddress"]
+ROUTES = ["symbol", "dlsym", "default", "next", "cuGetProcAddress"]
+QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
+LARGE_PAGES = ["-p", "65536"]
 
 
 def python(code):
     return [sys.executable, "-c", f"import ctypes, os\n{code}"]
 
 
+@functools.cache
+def qemu_has_large_pages():
+    command = [*QEMU, *LARGE_PAGES, "-E", "LD_SHOW_AUXV=1", VARIANTS / "aarch64/tests/outgrow"]
+    return bool(re.search(r"AT_PAGESZ: +65536", run(command, "/", None, preload=False).stdout))
+
+
+class Build:
+    """The library and the test programs for one processor."""
+
+    def __init__(self, name):
+        root = LIBRARY.parents[1] if name == "native" else VARIANTS / name
+        self.library = root / "lib" / LIBRARY.name
+        self.programs = root / "tests" if name == "aarch64" else PROGRAMS
+        self.emulated = name == "aarch64"
+        if not self.library.exists():
+            lacking(f"no compiler for {name} is installed")
+
+    def run(self, program, folder, preload=None, simulator="sim", **options):
+        """`preload` is a list, which by default holds the library alone."""
+        command = [self.programs / program[0], *program[1:]]
+        preload = [self.library] if preload is None else preload
+        loader = {
+            "LD_PRELOAD": " ".join(map(str, preload)),
+            "LD_LIBRARY_PATH": self.programs / simulator,
+        }
+        if not self.emulated:
+            return run(command, folder, **loader, **options)
+        variables = [word for name, value in loader.items() for word in ("-E", f"{name}={value}")]
+        # With large pages qemu can't load a second preloaded library, whichever they are.
+        pages = LARGE_PAGES if len(preload) <= 1 and qemu_has_large_pages() else []
+        return run([*QEMU, *pages, *variables, *command], folder, preload=False, **options)
+
+
+@pytest.fixture(params=["native", "aarch64", "glibc-2.28"])
+def build(request):
+    return Build(request.param)
+
+
 @pytest.mark.parametrize("simulator", ["sim", "sim-cuda11"])
 @pytest.mark.parametrize("route", ROUTES)
-def test_each_route_is_pooled_and_counted_once(route, simulator, tmp_path):
-    command, path = [PROGRAMS / "routes", route], PROGRAMS / simulator
-    assert run(command, tmp_path, preload=False, LD_LIBRARY_PATH=path).stdout == "100\n"
-    done = run(command, tmp_path, LD_LIBRARY_PATH=path)
+def test_each_route_is_pooled_and_counted_once(route, simulator, build, tmp_path):
+    assert build.run(["routes", route], tmp_path, [], simulator).stdout == "100\n"
+    done = build.run(["routes", route], tmp_path, simulator=simulator)
     assert (done.stdout, done.stderr) == ("1\n", "")
     assert exit_report(tmp_path)["devices"][0]["requests"] == 100
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_local_plugin_is_hooked_too(route, tmp_path):
-    code = f"print(ctypes.CDLL('{PROGRAMS}/libroutes.so').allocate_by(b'{route}'))"
-    assert run(python(code), tmp_path).stdout == "1\n"
+def test_a_local_plugin_is_hooked_too(route, build, tmp_path):
+    assert build.run(["routes", route, build.programs / "libroutes.so"], tmp_path).stdout == "1\n"
 
 
-def test_rtld_next_still_starts_from_its_caller(tmp_path):
-    chain = f"{LIBRARY} {PROGRAMS}/libnext_link1.so {PROGRAMS}/libnext_link2.so"
-    code = "print(ctypes.CDLL(None).links_from_here(10))"
-    assert run(python(code), tmp_path, LD_PRELOAD=chain).stdout == "2\n"
+def test_other_look_ups_answer_as_they_do_alone(build, tmp_path):
+    chain = [build.programs / f"libnext_link{link}.so" for link in (1, 2)]
+    alone = build.run(["look_ups"], tmp_path, chain, "sim-cuda11").stdout
+    for line in [
+        "no driver cuInit: missing, error",
+        "driver cuMemAlloc_v2: found, no error",
+        "process cuGetProcAddress_v2: missing, error",
+        "process cudnnCreate: missing, error",
+        "plugin cudnnCreate: found, no error",
+        "plugin's next links_from_here: found, no error",
+        "2 links",
+    ]:
+        assert line in alone.splitlines()
+    assert build.run(["look_ups"], tmp_path, [build.library, *chain], "sim-cuda11").stdout == alone
 
 
-def test_a_probe_finds_only_what_the_driver_has(tmp_path):
-    code = """
-process = ctypes.CDLL(None)
-print(hasattr(process, 'cuInit'), hasattr(process, 'cuMemAlloc_v2'))
-driver = ctypes.CDLL('libcuda.so.1', ctypes.RTLD_GLOBAL)
-for place in process, driver:
-    print(hasattr(place, 'cuMemAlloc_v2'), hasattr(place, 'cuGetProcAddress_v2'))
-"""
-    done = run(python(code), tmp_path, LD_LIBRARY_PATH=PROGRAMS / "sim-cuda11")
-    assert done.stdout == "False False\nTrue False\nTrue False\n"
+@pytest.mark.parametrize("route", ["dlsym", "cuGetProcAddress"])
+@pytest.mark.parametrize("order", [1, -1], ids=["before ours", "after ours"])
+@pytest.mark.parametrize("search", ["next", "default"])
+def test_another_dlsym_interposer_works_beside_ours(search, order, route, build, tmp_path):
+    preload = [build.programs / f"libdlsym_from_{search}.so", build.library][::order]
+    assert build.run(["routes", route], tmp_path, preload).stdout == "seen\n1\n"
 
 
-def test_dlerror_tells_of_the_programs_own_look_up(tmp_path):
-    code = """
-process = ctypes.CDLL(None)
-dlsym, dlerror = process.dlsym, process.dlerror
-dlerror.restype = ctypes.c_char_p
-driver = ctypes.c_void_p(ctypes.CDLL('libcuda.so.1')._handle)
-for name in b'cuMemAlloc_v2', b'cuGetProcAddress_v2', b'cuNothing':
-    dlsym(driver, name)
-    print(dlerror())
-"""
-    path = PROGRAMS / "sim-cuda11"
-    alone = run(python(code), tmp_path, preload=False, LD_LIBRARY_PATH=path).stdout
-    assert alone.startswith("None\n") and alone.count("undefined symbol") == 2
-    assert run(python(code), tmp_path, LD_LIBRARY_PATH=path).stdout == alone
+@pytest.mark.parametrize("tier", ["sam", "managed", "pinned"])
+def test_a_program_spills_and_reads_back(tier, build, tmp_path):
+    build.run(["outgrow"], tmp_path, mib=64, spill=tier)
+    (device,) = exit_report(tmp_path)["devices"]
+    assert device["spill_tier"] == tier and device["bytes_spilled_peak"] > 0
+
+
+def test_the_hosts_pages_may_be_large(tmp_path):
+    build = Build("aarch64")
+    if not qemu_has_large_pages():
+        lacking("this qemu has only the host's page size")
+    done = build.run(["routes", "symbol"], tmp_path, QEMU_SET_ENV="LD_SHOW_AUXV=1")
+    assert re.search(r"AT_PAGESZ: +65536", done.stdout) and done.stdout.endswith("\n1\n")
+
+
+def test_the_oldest_build_needs_nothing_newer_than_its_glibc(tmp_path):
+    symbols = run(["nm", "-Du", Build("glibc-2.28").library], tmp_path, preload=False).stdout
+    assert 2 < max(map(int, re.findall(r"@GLIBC_2\.(\d+)", symbols))) <= 28
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", "echo one | cat; echo two >&2"],
+        python("import ssl, sqlite3; print(hasattr(ctypes.CDLL(None), 'cuInit'))"),
+        ["gdb", "-q", "-batch", "-ex", "print 6 * 7"],
+    ],
+    ids=["sh", "python", "gdb"],
+)
+def test_a_program_without_cuda_is_left_as_it_is(command, tmp_path):
+    if shutil.which(command[0]) is None:
+        lacking(f"{command[0]} is not installed")
+    alone, done = run(command, tmp_path, preload=False), run(command, tmp_path)
+    assert alone.stdout and (done.stdout, done.stderr) == (alone.stdout, alone.stderr)
+    assert not list(tmp_path.iterdir())
 
 
 def test_it_is_idle_until_cuda_is_used(tmp_path):
@@ -86,7 +153,9 @@ def test_the_library_needs_only_libc_and_exports_only_its_own_names(tmp_path):
     assert "libc" in needed and needed <= {"libc", "libdl", "libpthread", "ld"}
     assert "GLIBC_PRIVATE" not in dynamic
     symbols = run(["nm", "-Dj", "--defined-only", LIBRARY], tmp_path, preload=False).stdout.split()
-    assert [name for name in symbols if not re.match("cu[A-Z]|spillway_", name)] == ["dlsym"]
+    assert {
+        name for name in symbols if not re.match("cu[A-Z]|spillway_|dlsym@|GLIBC_", name)
+    } == set()
 
 
 def test_a_program_that_uses_the_header_runs_without_the_preload(tmp_path):

@@ -4,33 +4,18 @@ import ctypes
 import random
 import threading
 from ctypes import byref, c_uint64
-from pathlib import Path
 
 import pytest
 
 from driver import (
     INVALID_CONTEXT,
     INVALID_VALUE,
-    NOT_SUPPORTED,
     OUT_OF_MEMORY,
-    IpcHandle,
     device_report,
 )
-from harness import PROGRAMS, MiB, exit_report, play, run
-from test_simulator import importer
+from harness import PROGRAMS, SETUPS, MiB, exit_report, play, run
 
 SIZES = [1000, 3 * MiB, 20 * MiB]
-
-SETUPS = {
-    "alone": {"preload": False},
-    "adaptive": {},
-    "cuda11": {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"},
-    "exclusive": {"pool": "exclusive"},
-    "off": {"pool": "off"},
-    "sam": {"spill": "sam", "device_limit": 0},
-    "managed": {"spill": "managed", "device_limit": 0},
-    "pinned": {"spill": "pinned", "device_limit": 0},
-}
 
 
 def assert_freed_block_stays_clear(cuda, size, queue_work, free):
@@ -73,6 +58,7 @@ def a_free_waits_for_the_owning_context_whichever_is_current(cuda):
 
 
 def a_free_waits_for_peers_until_they_end(cuda):
+    cuda.need_peers()
     peer = cuda.make("cuCtxCreate_v2", 0, 1)
     cuda.call("cuCtxEnablePeerAccess", cuda.primary, 0)
     cuda.call("cuCtxSetCurrent", cuda.primary)
@@ -83,21 +69,13 @@ def a_free_waits_for_peers_until_they_end(cuda):
 
 
 def a_free_does_not_wait_for_a_former_peer(cuda):
+    cuda.need_peers()
     cuda.use_device(1)
     cuda.call("cuCtxEnablePeerAccess", cuda.primary, 0)
     cuda.call("cuCtxDisablePeerAccess", cuda.primary)
     cuda.block_stream(cuda.new_stream())
     cuda.use_device(0)
     cuda.free(cuda.allocate(1000))
-
-
-def an_async_free_takes_only_its_own_block(cuda):
-    first, second = cuda.allocate(1000), cuda.allocate(1000)
-    cuda.write(second, b"kept")
-    cuda.call("cuMemFreeAsync", first, None)
-    cuda.call("cuCtxSynchronize")
-    assert cuda.read(second, 4) == b"kept"
-    cuda.call("cuMemFreeAsync_ptsz", second, None)
 
 
 def wrong_calls_get_the_drivers_answers(cuda):
@@ -183,7 +161,7 @@ def threads_keep_their_own_bytes(cuda):
 
     def work(seed):
         generator, live = random.Random(seed), {}
-        cuda.use_device(seed % 2)
+        cuda.use_device(seed % min(2, cuda.make("cuDeviceGetCount")))
         for _ in range(300):
             content = bytes([generator.randrange(256)]) * generator.choice([9, 5000, MiB + 9])
             pointer = cuda.allocate(len(content))
@@ -203,6 +181,7 @@ def threads_keep_their_own_bytes(cuda):
     assert len(finished) == 4
 
 
+@pytest.mark.any_driver
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize(
     "program",
@@ -210,7 +189,6 @@ def threads_keep_their_own_bytes(cuda):
         a_free_waits_for_the_owning_context_whichever_is_current,
         a_free_waits_for_peers_until_they_end,
         a_free_does_not_wait_for_a_former_peer,
-        an_async_free_takes_only_its_own_block,
         wrong_calls_get_the_drivers_answers,
         pitched_allocations_get_the_drivers_pitch,
         a_context_takes_its_memory_with_it,
@@ -230,6 +208,7 @@ def allocate_while_the_device_waits_for_the_host(cuda):
     cuda.free_bytes()
 
 
+@pytest.mark.any_driver
 def test_growing_never_waits_for_the_device(tmp_path):
     play(allocate_while_the_device_waits_for_the_host, tmp_path, timeout=30)
 
@@ -267,33 +246,3 @@ def trim(cuda):
 
 def test_trim_returns_the_idle_pages(tmp_path):
     play(trim, tmp_path)
-
-
-def export_is_refused(cuda):
-    for pointer in cuda.allocate(100), cuda.allocate(100):
-        assert cuda.result("cuIpcGetMemHandle", byref(IpcHandle()), pointer) == NOT_SUPPORTED
-
-
-@pytest.mark.parametrize(
-    ("setup", "remedy"),
-    [("adaptive", "SPILLWAY_POOL=exclusive"), ("managed", "SPILLWAY_SPILL=off")],
-)
-def test_memory_that_cannot_be_exported_is_refused_with_a_remedy(setup, remedy, tmp_path):
-    lines = play(export_is_refused, tmp_path, **SETUPS[setup]).stderr.splitlines()
-    (line,) = (line for line in lines if "cuIpcGetMemHandle" in line)
-    assert remedy in line
-
-
-def export_twice(cuda):
-    handles = []
-    for content in b"one", b"two":
-        pointer = cuda.allocate(100)
-        cuda.write(pointer, content)
-        handles.append(cuda.export(pointer))
-        play(importer, Path.cwd(), handles[-1], content, preload=False)
-        cuda.free(pointer)
-    assert handles[0] != handles[1]
-
-
-def test_exclusive_blocks_are_exported_each_with_a_new_handle(tmp_path):
-    play(export_twice, tmp_path, pool="exclusive")

@@ -6,14 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, LIBRARY, PROGRAMS, run
+from harness import DEPS, LIBRARY, PROGRAMS, lacking, run
 
-DEPS = BUILD / "deps"
 CALLS = {"cuMemAlloc_v2", "cuMemAllocPitch_v2", "cuMemFree_v2"}
-
-
-def lacking(reason):
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @pytest.fixture

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from driver import OUT_OF_MEMORY
-from harness import GiB, MiB, exit_report, play, reports
+from harness import TIERS, GiB, MiB, exit_report, play, reports
 
 POOLS = ["adaptive", "exclusive", "off"]
-TIERS = ["sam", "managed", "pinned"]
 
 
 def content_of(index, size):

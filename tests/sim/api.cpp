@@ -1,6 +1,7 @@
 #include "tests/sim/api.h"
 
 #include <map>
+#include <thread>
 
 #include "tests/sim/machine.h"
 
@@ -37,11 +38,18 @@ void begin_call(std::string_view name) {
   call_in_progress = name;
   CallRecord& record = machine().calls[name];
   ++record.count;
+  ++machine().any_call.count;
+  if (const auto delay = record.delay; delay.count() > 0) {
+    big_lock().unlock();
+    std::this_thread::sleep_for(delay);
+    big_lock().lock();
+  }
+  require(machine().out_of_service == CUDA_SUCCESS, machine().out_of_service);
   require(machine().initialised || name == "cuInit" || name.starts_with("cuGet") ||
               name == "cuDriverGetVersion",
           CUDA_ERROR_NOT_INITIALIZED);
-  if (record.count >= record.first_to_fail && record.count <= record.last_to_fail) {
-    throw Failure{record.fault};
+  for (const CallRecord& each : {record, machine().any_call}) {
+    require(each.count < each.first_to_fail || each.count > each.last_to_fail, each.fault);
   }
 }
 

@@ -11,12 +11,12 @@ namespace {
 /// Everything that the context owns goes with it.
 void end(Context& context) {
   finish(all_work(context));
-  streams().remove_if([&](const Stream& stream) { return stream.context == &context; });
-  std::vector<CUdeviceptr> owned;
-  for (const auto& [base, allocation] : allocations()) {
-    if (allocation.context == &context) owned.push_back(base);
+  streams().remove_if([&](const Stream& stream) { return stream.context->is_part_of(context); });
+  std::erase_if(events(), [&](auto& entry) { return entry.second.context->is_part_of(context); });
+  for (auto next = allocations().begin(); next != allocations().end();) {
+    const Allocation& allocation = (next++)->second;
+    if (allocation.context == &context) deallocate(allocation.base, allocation.id);
   }
-  std::ranges::for_each(owned, deallocate);
   machine().device(context.device).used -= std::exchange(context.module_bytes, 0);
   for (Context& other : machine().contexts) other.reachable.erase(&context);
   context.reachable.clear();
@@ -25,7 +25,7 @@ void end(Context& context) {
 
 void destroy(CUcontext handle) {
   Context& context = machine().context(handle);
-  require(!context.primary, CUDA_ERROR_INVALID_CONTEXT);
+  require(!context.primary && context.parent == nullptr, CUDA_ERROR_INVALID_CONTEXT);
   end(context);
   if (!context_stack().empty() && context_stack().back() == handle) context_stack().pop_back();
 }
@@ -45,16 +45,69 @@ void synchronize(const Context& context) {
   finish(all_work(context));
 }
 
-}  // namespace
-
-SIM_CALL(cuCtxCreate_v2, 3020, (CUcontext * handle, unsigned /*flags*/, CUdevice device), {
+Context& create(CUdevice device) {
   machine().device(device);
   auto& contexts = machine().contexts;
   const auto ended =
       std::ranges::find_if(contexts, [](auto& old) { return !old.primary && !old.active; });
   Context& context = ended != contexts.end() ? *ended : contexts.emplace_back();
-  context = {.device = device, .active = true, .references = 1};
-  context_stack().push_back(*handle = context.handle());
+  return context = {.device = device, .active = true, .references = 1};
+}
+
+Context& retain_primary(CUdevice device) {
+  ++primary(device).references;
+  primary(device).active = true;
+  return primary(device);
+}
+
+/// A green context's two handles differ.
+Context& green(CUgreenCtx handle) {
+  Context& context =
+      machine().context(reinterpret_cast<CUcontext>(reinterpret_cast<char*>(handle) - 1));
+  require(context.parent != nullptr, CUDA_ERROR_INVALID_CONTEXT);
+  return context;
+}
+
+void load_code() {
+  charge(current_context().device, granule);
+  current_context().owner().module_bytes += granule;
+}
+
+}  // namespace
+
+namespace sim {
+int take_a_granule(const char* call) { return run_call(call, load_code); }
+}  // namespace sim
+
+SIM_CALL(cuCtxCreate_v2, 3020, (CUcontext * handle, unsigned /*flags*/, CUdevice device),
+         { context_stack().push_back(*handle = create(device).handle()); });
+
+SIM_CALL(cuDeviceGetDevResource, 12040,
+         (CUdevice device, CUdevResource* resource, CUdevResourceType type), {
+           machine().device(device);
+           resource->type = type;
+         });
+SIM_CALL(cuDevResourceGenerateDesc, 12040,
+         (CUdevResourceDesc * description, CUdevResource* resources, unsigned /*count*/),
+         { *description = reinterpret_cast<CUdevResourceDesc>(resources); });
+
+SIM_CALL(cuGreenCtxCreate, 12040,
+         (CUgreenCtx * handle, CUdevResourceDesc /*resources*/, CUdevice device,
+          unsigned /*flags*/),
+         {
+           Context& context = create(device);
+           context.parent = &retain_primary(device);
+           *handle = reinterpret_cast<CUgreenCtx>(reinterpret_cast<char*>(&context) + 1);
+         });
+
+SIM_CALL(cuCtxFromGreenCtx, 12040, (CUcontext * handle, CUgreenCtx context),
+         { *handle = green(context).handle(); });
+
+SIM_CALL(cuGreenCtxDestroy, 12040, (CUgreenCtx handle), {
+  Context& context = green(handle);
+  const CUdevice device = context.device;
+  end(context);
+  release_primary(device);
 });
 
 SIM_CALL(cuCtxDestroy, 2000, (CUcontext handle), { destroy(handle); });
@@ -70,12 +123,8 @@ SIM_CALL(cuCtxDetach, 2000, (CUcontext handle), {
   if (--current_context().references == 0) destroy(handle);
 });
 
-SIM_CALL(cuDevicePrimaryCtxRetain, 7000, (CUcontext * handle, CUdevice device), {
-  ++primary(device).references;
-  primary(device).active = true;
-  *handle = primary(device).handle();
-});
-
+SIM_CALL(cuDevicePrimaryCtxRetain, 7000, (CUcontext * handle, CUdevice device),
+         { *handle = retain_primary(device).handle(); });
 SIM_CALL(cuDevicePrimaryCtxRelease, 7000, (CUdevice device), { release_primary(device); });
 SIM_CALL(cuDevicePrimaryCtxRelease_v2, 11000, (CUdevice device), { release_primary(device); });
 SIM_CALL(cuDevicePrimaryCtxReset, 7000, (CUdevice device), { end(primary(device)); });
@@ -111,13 +160,13 @@ SIM_CALL(cuCtxSynchronize_v2, 13000, (CUcontext handle),
 
 SIM_CALL(cuCtxEnablePeerAccess, 4000, (CUcontext peer, unsigned flags), {
   require(flags == 0 && machine().context(peer).device != current_context().device);
-  require(current_context().reachable.insert(&machine().context(peer)).second,
+  require(current_context().owner().reachable.insert(&machine().context(peer).owner()).second,
           CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
 });
 
 SIM_CALL(cuCtxDisablePeerAccess, 4000, (CUcontext peer), {
   finish(all_work(current_context()));
-  require(current_context().reachable.erase(&machine().context(peer)) > 0,
+  require(current_context().owner().reachable.erase(&machine().context(peer).owner()) > 0,
           CUDA_ERROR_PEER_ACCESS_NOT_ENABLED);
 });
 
@@ -125,9 +174,8 @@ SIM_CALL(cuCtxDisablePeerAccess, 4000, (CUcontext peer), {
 
 SIM_CALL(cuModuleLoadData, 2000, (CUmodule * module, const void* image), {
   require(module != nullptr && image != nullptr);
-  charge(current_context().device, granule);
-  current_context().module_bytes += granule;
-  *module = reinterpret_cast<CUmodule>(&current_context());
+  load_code();
+  *module = reinterpret_cast<CUmodule>(&current_context().owner());
 });
 
 SIM_CALL(cuModuleUnload, 2000, (CUmodule module), {

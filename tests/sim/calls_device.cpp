@@ -1,6 +1,9 @@
 // Look-up, initialisation and devices.
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 
 #include "tests/sim/machine.h"
 
@@ -37,6 +40,7 @@ int attribute(CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT:
       return 512;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return 1;
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
       return machine().has("sam");
@@ -51,6 +55,21 @@ int attribute(CUdevice_attribute which) {
     default:
       throw Failure{CUDA_ERROR_INVALID_VALUE};
   }
+}
+
+/// A forked child can't use the driver. With the feature, nothing can once it is torn down at exit.
+void follow_the_process() {
+  pthread_atfork([] { big_lock().lock(); }, [] { big_lock().unlock(); },
+                 [] {
+                   machine().out_of_service = CUDA_ERROR_NOT_INITIALIZED;
+                   big_lock().unlock();
+                 });
+  if (!machine().has("teardown")) return;
+  std::atexit([] {
+    const std::lock_guard locked(big_lock());
+    machine().out_of_service = CUDA_ERROR_DEINITIALIZED;
+    machine().any_call = {};
+  });
 }
 
 void make_uuid(CUuuid* uuid, CUdevice device) {
@@ -85,7 +104,7 @@ SIM_CALL(cuDriverGetVersion, 2020, (int* version), { *version = 13000; });
 SIM_CALL(cuInit, 2000, (unsigned flags), {
   require(flags == 0);
   require(!machine().devices.empty(), CUDA_ERROR_NO_DEVICE);
-  machine().initialised = true;
+  if (!std::exchange(machine().initialised, true)) follow_the_process();
 });
 
 SIM_CALL(cuDeviceGetCount, 2000, (int* count),
@@ -95,6 +114,9 @@ SIM_CALL(cuDeviceGet, 2000, (CUdevice * device, int ordinal), {
   machine().device(ordinal);
   *device = ordinal;
 });
+
+SIM_CALL(cuDeviceCanAccessPeer, 4000, (int* can, CUdevice device, CUdevice peer),
+         { *can = &machine().device(device) != &machine().device(peer); });
 
 SIM_CALL(cuDeviceGetName, 2000, (char* name, int size, CUdevice device), {
   machine().device(device);

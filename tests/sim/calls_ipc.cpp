@@ -49,14 +49,15 @@ CUdeviceptr import(const CUipcMemHandle& opaque) {
     ++allocation.references;
     return base;
   }
-  Context& context = current_context();
-  const auto mapping = std::make_shared<Mapping>(handle.file_size, nullptr);
+  Context& context = current_context().owner();
+  const auto mapping = std::make_shared<Mapping>(handle.file_size);
   const std::string path =
       "/proc/" + std::to_string(handle.pid) + "/fd/" + std::to_string(handle.file);
   mapping->shared_file = open(path.c_str(), O_RDWR | O_CLOEXEC);
   map_file(*mapping, mapping->shared_file);
   const CUdeviceptr base = mapping->base + handle.offset;
-  allocations()[base] = {base, handle.size, Allocation::Kind::imported, &context, mapping, id};
+  allocations()[base] = {base, handle.size,   Allocation::Kind::imported, &context, mapping,
+                         id,   context.device};
   return base;
 }
 
@@ -90,5 +91,5 @@ SIM_CALL(cuIpcCloseMemHandle, 4010, (CUdeviceptr base), {
   Allocation* allocation = allocation_around(base);
   require(allocation != nullptr && allocation->base == base &&
           allocation->kind == Allocation::Kind::imported);
-  if (--allocation->references == 0) deallocate(base);
+  if (--allocation->references == 0) deallocate(base, allocation->id);
 });

@@ -1,4 +1,4 @@
-// Allocating, freeing, advising and asking about memory.
+// Allocating, freeing, and advising memory.
 #include "tests/sim/memory.h"
 #include "tests/sim/migration.h"
 #include "tests/sim/work.h"
@@ -8,31 +8,21 @@ using Kind = Allocation::Kind;
 
 namespace {
 
-CUdeviceptr allocate_now(const void* result, size_t size, Kind kind) {
-  require(result != nullptr);
-  require_no_strict_capture();
-  return allocate(size, kind).base;
+void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle) {
+  Stream& stream = stream_of(handle);
+  require(pointer != nullptr);
+  enqueue(stream, [] { return true; });
+  *pointer =
+      allocate(size, stream.capture ? Kind::in_graph : Kind::stream_ordered, *stream.context).base;
 }
 
-/// Interior pointers and double frees are refused.
-Allocation& freeable(CUdeviceptr base, bool pinned) {
-  Allocation* allocation = allocation_around(base);
-  require(allocation != nullptr && allocation->base == base && allocation->kind != Kind::imported);
-  require((allocation->kind == Kind::pinned) == pinned);
-  return *allocation;
-}
-
-void free_now(CUdeviceptr base, bool pinned) {
+void free_in_stream(CUdeviceptr base, CUstream handle) {
+  Stream& stream = stream_of(handle);
   if (base == 0) return;
-  require_no_strict_capture();
-  finish(work_that_reaches(*freeable(base, pinned).context));
-  deallocate(base);
-}
-
-void free_later(CUdeviceptr base, CUstream stream) {
-  freeable(base, false);
-  enqueue(stream_of(stream), [base] {
-    deallocate(base);
+  const Allocation& allocation = freeable(base, false);
+  require(!stream.capture || allocation.kind == Kind::in_graph);
+  enqueue(stream, [base, id = allocation.id] {
+    deallocate(base, id);
     return true;
   });
 }
@@ -57,28 +47,28 @@ SIM_CALL(cuMemAllocManaged, 6000, (CUdeviceptr * pointer, size_t size, unsigned 
   *pointer = allocate_now(pointer, size, Kind::managed);
 });
 
-SIM_CALL(cuMemHostAlloc, 2020, (void** pointer, size_t size, unsigned /*flags*/),
-         { *pointer = bytes_at(allocate_now(pointer, size, Kind::pinned)); });
-
 SIM_CALL(cuMemFree_v2, 3020, (CUdeviceptr base), { free_now(base, false); });
-SIM_CALL(cuMemFreeHost, 2000, (void* base),
-         { free_now(reinterpret_cast<CUdeviceptr>(base), true); });
-SIM_CALL(cuMemFreeAsync, 11020, (CUdeviceptr base, CUstream stream), { free_later(base, stream); });
+
+// Each device has one stream-ordered pool, which keeps nothing back.
+
+SIM_CALL(cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool * pool, CUdevice device),
+         { *pool = reinterpret_cast<CUmemoryPool>(&machine().device(device)); });
+SIM_CALL(cuMemAllocAsync, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
+         { allocate_in_stream(pointer, size, stream); });
+SIM_CALL(cuMemAllocAsync_ptsz, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
+         { allocate_in_stream(pointer, size, per_thread(stream)); });
+SIM_CALL(cuMemAllocFromPoolAsync, 11020,
+         (CUdeviceptr * pointer, size_t size, CUmemoryPool /*pool*/, CUstream stream),
+         { allocate_in_stream(pointer, size, stream); });
+SIM_CALL(cuMemFreeAsync, 11020, (CUdeviceptr base, CUstream stream),
+         { free_in_stream(base, stream); });
 SIM_CALL(cuMemFreeAsync_ptsz, 11020, (CUdeviceptr base, CUstream stream),
-         { free_later(base, stream != nullptr ? stream : CU_STREAM_PER_THREAD); });
+         { free_in_stream(base, per_thread(stream)); });
 
 SIM_CALL(cuMemGetInfo_v2, 3020, (size_t * free, size_t* total), {
   const CUdevice device = current_context().device;
   if (free != nullptr) *free = free_bytes(device);
   if (total != nullptr) *total = machine().device(device).capacity;
-});
-
-SIM_CALL(cuMemGetAddressRange_v2, 3020, (CUdeviceptr * base, size_t* size, CUdeviceptr address), {
-  current_context();
-  const Allocation* allocation = allocation_around(address);
-  require(allocation != nullptr, CUDA_ERROR_NOT_FOUND);
-  if (base != nullptr) *base = allocation->base;
-  if (size != nullptr) *size = allocation->size;
 });
 
 SIM_CALL(cuMemAdvise, 8000, (CUdeviceptr base, size_t bytes, CUmem_advise advice, CUdevice where), {
@@ -93,3 +83,12 @@ SIM_CALL(cuMemAdvise, 8000, (CUdeviceptr base, size_t bytes, CUmem_advise advice
     prefer_device(base, bytes, where);
   }
 });
+
+SIM_CALL(cuMemPrefetchAsync, 8000,
+         (CUdeviceptr base, size_t bytes, CUdevice /*where*/, CUstream stream), {
+           require_addressable(base, bytes);
+           enqueue(stream_of(stream), [=] {
+             touch(base, bytes);
+             return true;
+           });
+         });

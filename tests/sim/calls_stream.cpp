@@ -1,15 +1,12 @@
 // Streams, events, capture and graphs.
 #include <algorithm>
 #include <atomic>
+#include <cstdlib>
 
 #include "tests/sim/memory.h"
 #include "tests/sim/work.h"
 
 using namespace sim;
-
-struct CUevent_st {
-  Tasks recorded;
-};
 
 struct CUgraph_st {
   std::vector<Step> steps;
@@ -26,6 +23,32 @@ void query(const Tasks& tasks) {
   throw Failure{CUDA_ERROR_NOT_READY};
 }
 
+/// The real driver doesn't check an event's handle, so a stale one is a crash.
+Event& event_of(CUevent handle) {
+  const auto found = events().find(handle);
+  if (found == events().end()) std::abort();
+  return found->second;
+}
+
+void begin_capture(CUstream handle, CUstreamCaptureMode mode) {
+  Stream& stream = stream_of(handle);
+  require(stream.kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  require(!stream.capture, CUDA_ERROR_ILLEGAL_STATE);
+  stream.capture = Capture{mode};
+}
+
+void end_capture(CUstream handle, CUgraph* graph) {
+  std::optional<Capture>& running = stream_of(handle).capture;
+  *graph = nullptr;
+  require(running.has_value(), CUDA_ERROR_ILLEGAL_STATE);
+  require(running->mode == CU_STREAM_CAPTURE_MODE_RELAXED ||
+              running->thread == std::this_thread::get_id(),
+          CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
+  const Capture capture = *std::exchange(running, {});
+  require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  *graph = new CUgraph_st{capture.steps};
+}
+
 }  // namespace
 
 SIM_CALL(cuStreamCreate, 2000, (CUstream * handle, unsigned flags), {
@@ -39,10 +62,19 @@ SIM_CALL(cuStreamDestroy_v2, 4000, (CUstream handle), {
   require(reinterpret_cast<CUstream>(&stream) == handle, CUDA_ERROR_INVALID_HANDLE);
   stream.destroyed = true;
   stream.capture.reset();
+  streams().remove_if([](const Stream& each) {
+    return each.destroyed && (each.last.empty() || !each.last.back()->step);
+  });
 });
 
-SIM_CALL(cuStreamSynchronize, 2000, (CUstream handle),
-         { finish(predecessors(stream_of(handle))); });
+SIM_CALL(cuStreamGetCtx, 9020, (CUstream handle, CUcontext* context),
+         { *context = stream_of(handle).context->handle(); });
+
+SIM_CALL(cuStreamSynchronize, 2000, (CUstream handle), {
+  require_no_strict_capture();
+  finish(predecessors(stream_of(handle)));
+});
+
 SIM_CALL(cuStreamQuery, 2000, (CUstream handle), { query(predecessors(stream_of(handle))); });
 
 SIM_CALL(cuLaunchHostFunc, 10000, (CUstream handle, CUhostFn function, void* argument), {
@@ -62,38 +94,61 @@ SIM_CALL(cuStreamWaitValue32_v2, 11070,
          });
 
 SIM_CALL(cuEventCreate, 2000, (CUevent * event, unsigned /*flags*/), {
-  current_context();
-  *event = new CUevent_st;
+  static std::uintptr_t last = 0;
+  const Event made{&current_context()};
+  *event = reinterpret_cast<CUevent>(++last);
+  events()[*event] = made;
 });
 
-SIM_CALL(cuEventDestroy_v2, 4000, (CUevent event), { delete event; });
-SIM_CALL(cuEventRecord, 2000, (CUevent event, CUstream handle),
-         { event->recorded = predecessors(stream_of(handle)); });
-SIM_CALL(cuEventQuery, 2000, (CUevent event), { query(event->recorded); });
-SIM_CALL(cuEventSynchronize, 2000, (CUevent event), { finish(Tasks(event->recorded)); });
+SIM_CALL(cuEventDestroy_v2, 4000, (CUevent event), {
+  event_of(event);
+  events().erase(event);
+});
+
+SIM_CALL(cuEventRecord, 2000, (CUevent event, CUstream handle), {
+  require(event_of(event).context == stream_of(handle).context, CUDA_ERROR_INVALID_HANDLE);
+  event_of(event).recorded = predecessors(stream_of(handle));
+});
+
+SIM_CALL(cuEventQuery, 2000, (CUevent event), {
+  require_no_strict_capture();
+  query(event_of(event).recorded);
+});
+
+SIM_CALL(cuEventSynchronize, 2000, (CUevent event), {
+  require_no_strict_capture();
+  finish(Tasks(event_of(event).recorded));
+});
 
 SIM_CALL(cuStreamWaitEvent, 3020, (CUstream handle, CUevent event, unsigned /*flags*/), {
   enqueue(
-      stream_of(handle), [] { return true; }, event->recorded);
+      stream_of(handle), [] { return true; }, event_of(event).recorded);
 });
 
 SIM_CALL(cuThreadExchangeStreamCaptureMode, 10010, (CUstreamCaptureMode * mode),
          { std::swap(*mode, capture_mode()); });
 
-SIM_CALL(cuStreamBeginCapture_v2, 10010, (CUstream handle, CUstreamCaptureMode mode), {
-  Stream& stream = stream_of(handle);
-  require(stream.kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
-  require(!stream.capture, CUDA_ERROR_ILLEGAL_STATE);
-  stream.capture = Capture{mode};
+SIM_CALL(cuStreamBeginCapture_v2, 10010, (CUstream handle, CUstreamCaptureMode mode),
+         { begin_capture(handle, mode); });
+SIM_CALL(cuStreamBeginCapture_v2_ptsz, 10010, (CUstream handle, CUstreamCaptureMode mode),
+         { begin_capture(per_thread(handle), mode); });
+SIM_CALL(cuStreamBeginCaptureToGraph, 12030,
+         (CUstream handle, CUgraph /*graph*/, const CUgraphNode* /*after*/,
+          const CUgraphEdgeData* /*edges*/, size_t /*count*/, CUstreamCaptureMode mode),
+         { begin_capture(handle, mode); });
+SIM_CALL(cuStreamEndCapture, 10000, (CUstream handle, CUgraph* graph),
+         { end_capture(handle, graph); });
+SIM_CALL(cuStreamEndCapture_ptsz, 10000, (CUstream handle, CUgraph* graph),
+         { end_capture(per_thread(handle), graph); });
+
+SIM_CALL(cuStreamIsCapturing, 10000, (CUstream handle, CUstreamCaptureStatus* status), {
+  const std::optional<Capture>& capture = stream_of(handle).capture;
+  *status = !capture               ? CU_STREAM_CAPTURE_STATUS_NONE
+            : capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                                   : CU_STREAM_CAPTURE_STATUS_ACTIVE;
 });
 
-SIM_CALL(cuStreamEndCapture, 10000, (CUstream handle, CUgraph* graph), {
-  const auto capture = std::exchange(stream_of(handle).capture, {});
-  *graph = nullptr;
-  require(capture.has_value(), CUDA_ERROR_ILLEGAL_STATE);
-  require(!capture->invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  *graph = new CUgraph_st{capture->steps};
-});
+SIM_CALL(cuGraphCreate, 10000, (CUgraph * graph, unsigned /*flags*/), { *graph = new CUgraph_st; });
 
 SIM_CALL(cuGraphInstantiateWithFlags, 11040,
          (CUgraphExec * instance, CUgraph graph, unsigned long long /*flags*/),

@@ -1,20 +1,33 @@
-// Calls that FFmpeg's loader insists on finding, and that the simulator doesn't model. They ignore
-// their arguments, so this file does without cuda.h and its prototypes.
+// Calls that the simulator has without modelling them. They ignore their arguments, so this file
+// does without cuda.h and its prototypes.
 
-#define UNSUPPORTED(name)                                        \
-  extern "C" __attribute__((visibility("default"))) int name() { \
-    return 801; /* CUDA_ERROR_NOT_SUPPORTED */                   \
-  }
+namespace sim {
+int take_a_granule(const char* call);
+}
 
-UNSUPPORTED(cuCtxSetLimit)
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+
+// These stand for whatever takes device memory unseen.
+#define TAKES_MEMORY(name) \
+  EXPORTED int name() { return sim::take_a_granule(#name); }
+
+TAKES_MEMORY(cuCtxSetLimit)
+TAKES_MEMORY(cuLaunchKernel)
+TAKES_MEMORY(cuLaunchKernelEx_ptsz)
+TAKES_MEMORY(cuLibraryLoadData)
+TAKES_MEMORY(cuModuleGetFunction)
+TAKES_MEMORY(cuGraphUpload)
+
+// FFmpeg's loader insists on finding these.
+#define UNSUPPORTED(name) \
+  EXPORTED int name() { return 801; /* CUDA_ERROR_NOT_SUPPORTED */ }
+
 UNSUPPORTED(cuDevicePrimaryCtxSetFlags)
 UNSUPPORTED(cuStreamAddCallback)
-UNSUPPORTED(cuLaunchKernel)
 UNSUPPORTED(cuLinkCreate)
 UNSUPPORTED(cuLinkAddData)
 UNSUPPORTED(cuLinkComplete)
 UNSUPPORTED(cuLinkDestroy)
-UNSUPPORTED(cuModuleGetFunction)
 UNSUPPORTED(cuModuleGetGlobal)
 UNSUPPORTED(cuTexObjectCreate)
 UNSUPPORTED(cuTexObjectDestroy)
@@ -25,6 +38,3 @@ UNSUPPORTED(cuGraphicsMapResources)
 UNSUPPORTED(cuGraphicsUnmapResources)
 UNSUPPORTED(cuGraphicsSubResourceGetMappedArray)
 UNSUPPORTED(cuGraphicsResourceGetMappedPointer_v2)
-UNSUPPORTED(cuArrayCreate_v2)
-UNSUPPORTED(cuArray3DCreate_v2)
-UNSUPPORTED(cuArrayDestroy)

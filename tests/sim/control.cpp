@@ -3,8 +3,23 @@
 
 #include "tests/sim/memory.h"
 #include "tests/sim/migration.h"
+#include "tests/sim/work.h"
 
 using namespace sim;
+
+namespace {
+
+CallRecord& record_of(const char* call) {
+  static auto* names = new std::set<std::string>;
+  return call == nullptr ? machine().any_call : machine().calls[*names->emplace(call).first];
+}
+
+}  // namespace
+
+SIM_EXPORT void simcuda_delay(const char* call, int milliseconds) {
+  const std::lock_guard locked(big_lock());
+  record_of(call).delay = std::chrono::milliseconds(milliseconds);
+}
 
 SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
   const std::lock_guard locked(big_lock());
@@ -14,6 +29,8 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
   if (figure == "free") return free_bytes(device);
   if (figure == "advised") return advice_for(device).preferring;
   if (figure == "allocations") return allocations().size();
+  if (figure == "calls") return machine().any_call.count;
+  if (figure == "events") return events().size();
   if (!figure.starts_with("cu")) std::abort();
   const auto calls = machine().calls.find(figure);
   return calls != machine().calls.end() ? calls->second.count : 0;
@@ -21,8 +38,7 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
 
 SIM_EXPORT void simcuda_fail(const char* call, int skipped, int times, int result) {
   const std::lock_guard locked(big_lock());
-  static auto* names = new std::set<std::string>;
-  CallRecord& record = machine().calls[*names->emplace(call).first];
+  CallRecord& record = record_of(call);
   record.first_to_fail = record.count + skipped + 1;
   record.last_to_fail = record.count + skipped + times;
   record.fault = static_cast<CUresult>(result);

@@ -44,8 +44,9 @@ Machine& machine() {
 }
 
 std::vector<CUcontext>& context_stack() {
-  // Leaked, as the main thread's thread-locals are destroyed before the program's statics.
-  thread_local auto* stack = new std::vector<CUcontext>;
+  // Kept for good, as the main thread's thread-locals are destroyed before the program's statics.
+  static auto* all = new std::deque<std::vector<CUcontext>>;
+  thread_local auto* stack = &all->emplace_back();
   return *stack;
 }
 

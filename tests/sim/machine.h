@@ -1,6 +1,7 @@
 // The simulated machine: its devices and contexts. README.md lists the variables that shape it.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -29,6 +30,11 @@ struct Context {
   int references = 0;
   size_t module_bytes = 0;
   std::set<Context*> reachable{};  ///< The contexts whose memory this one's work may touch.
+  Context* parent = nullptr;       ///< For a green context, the primary one.
+
+  /// The context whose memory this one uses.
+  Context& owner() { return parent != nullptr ? *parent : *this; }
+  bool is_part_of(const Context& other) const { return this == &other || parent == &other; }
 
   CUcontext handle() { return reinterpret_cast<CUcontext>(this); }
 };
@@ -38,6 +44,7 @@ struct CallRecord {
   std::uint64_t first_to_fail = 1;
   std::uint64_t last_to_fail = 0;
   CUresult fault = CUDA_SUCCESS;
+  std::chrono::milliseconds delay{0};
 };
 
 struct Machine {
@@ -50,10 +57,12 @@ struct Machine {
   Context& context(CUcontext handle);
 
   bool initialised = false;
+  CUresult out_of_service = CUDA_SUCCESS;  ///< In a forked child, or after the teardown.
   std::string features;
   std::vector<Device> devices;
   std::deque<Context> contexts;  ///< The primary ones come first. Ended ones are used again.
   std::map<std::string_view, CallRecord> calls;
+  CallRecord any_call;
 };
 
 /// Never destroyed, so that it still answers late destructors.

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "tests/sim/migration.h"
+#include "tests/sim/work.h"
 
 namespace sim {
 namespace {
@@ -20,11 +21,6 @@ bool is_packed(const Allocation& allocation) {
 std::vector<std::pair<Context*, std::weak_ptr<Mapping>>>& packed_mappings() {
   static auto* all = new std::vector<std::pair<Context*, std::weak_ptr<Mapping>>>;
   return *all;
-}
-
-std::shared_ptr<Mapping> map_on_device(CUdevice device, size_t size) {
-  charge(device, size);
-  return std::make_shared<Mapping>(size, &machine().device(device));
 }
 
 bool take_gap(const std::shared_ptr<Mapping>& mapping, Allocation& allocation) {
@@ -65,19 +61,26 @@ void unpack(const Allocation& allocation) {
 
 }  // namespace
 
-Mapping::Mapping(size_t size, Device* charged) : size(size), charged(charged) {
+CUdeviceptr map_granules(size_t size) {
   void* padded = mmap(nullptr, size + granule, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (padded == MAP_FAILED) {
-    if (charged != nullptr) charged->used -= size;
-    throw Failure{CUDA_ERROR_OUT_OF_MEMORY};
-  }
+  require(padded != MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY);
   const auto start = reinterpret_cast<CUdeviceptr>(padded);
-  base = round_up(start, granule);
+  const CUdeviceptr base = round_up(start, granule);
   if (base > start) munmap(padded, base - start);
   munmap(bytes_at(base + size), granule - (base - start));
   forget_advice(base, size);
+  return base;
 }
+
+std::shared_ptr<Mapping> map_on_device(CUdevice device, size_t size) {
+  auto mapping = std::make_shared<Mapping>(size);
+  charge(device, size);
+  mapping->charged = &machine().device(device);
+  return mapping;
+}
+
+Mapping::Mapping(size_t size) : base(map_granules(size)), size(size) {}
 
 Mapping::~Mapping() {
   forget_advice(base, size);
@@ -91,26 +94,62 @@ std::map<CUdeviceptr, Allocation>& allocations() {
   return *all;
 }
 
-Allocation& allocate(size_t size, Allocation::Kind kind) {
-  static std::uint64_t last_id = 0;
-  Allocation allocation{0, size, kind, &current_context(), nullptr, ++last_id};
+std::uint64_t new_allocation_id() {
+  static std::uint64_t last = 0;
+  return ++last;
+}
+
+Allocation& allocate(size_t size, Allocation::Kind kind, Context& context) {
+  using enum Allocation::Kind;
+  const bool outlives_context = kind == stream_ordered || kind == in_graph;
+  Allocation allocation{.size = size,
+                        .kind = kind,
+                        .context = outlives_context ? nullptr : &context.owner(),
+                        .id = new_allocation_id(),
+                        .device = context.device};
   require(size > 0);
   require(size < size_t{1} << 47, CUDA_ERROR_OUT_OF_MEMORY);
   if (is_packed(allocation)) {
     pack(allocation);
   } else {
     const size_t granules = round_up(size, granule);
-    allocation.mapping = kind == Allocation::Kind::device
-                             ? map_on_device(allocation.context->device, granules)
-                             : std::make_shared<Mapping>(granules, nullptr);
+    allocation.mapping = kind == device || kind == stream_ordered
+                             ? map_on_device(context.device, granules)
+                             : std::make_shared<Mapping>(granules);
     allocation.base = allocation.mapping->base;
   }
   return allocations()[allocation.base] = allocation;
 }
 
-void deallocate(CUdeviceptr base) {
-  const auto gone = allocations().extract(base);
-  if (gone && is_packed(gone.mapped())) unpack(gone.mapped());
+Allocation& freeable(CUdeviceptr base, bool pinned) {
+  Allocation* allocation = allocation_around(base);
+  require(allocation != nullptr && allocation->base == base);
+  require(allocation->kind != Allocation::Kind::imported &&
+          allocation->kind != Allocation::Kind::mapped);
+  require((allocation->kind == Allocation::Kind::pinned) == pinned);
+  return *allocation;
+}
+
+CUdeviceptr allocate_now(const void* result, size_t size, Allocation::Kind kind) {
+  require(result != nullptr);
+  require_no_strict_capture();
+  return allocate(size, kind, current_context()).base;
+}
+
+void free_now(CUdeviceptr base, bool pinned) {
+  if (base == 0) return;
+  require_no_strict_capture();
+  const Allocation& allocation = freeable(base, pinned);
+  const std::uint64_t id = allocation.id;
+  if (allocation.context != nullptr) finish(work_that_reaches(*allocation.context));
+  deallocate(base, id);
+}
+
+void deallocate(CUdeviceptr base, std::uint64_t id) {
+  const auto found = allocations().find(base);
+  if (found == allocations().end() || found->second.id != id) return;
+  if (is_packed(found->second)) unpack(found->second);
+  allocations().erase(found);
 }
 
 Allocation* allocation_around(CUdeviceptr address) {

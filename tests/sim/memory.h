@@ -10,35 +10,50 @@ namespace sim {
 
 /// Whole granules of memory. Small device allocations share one.
 struct Mapping {
-  Mapping(size_t size, Device* charged);
+  explicit Mapping(size_t size);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
   CUdeviceptr base = 0;
   size_t size;
-  Device* charged;                     ///< Null if it isn't on a device.
+  Device* charged = nullptr;           ///< Null if it isn't on a device.
   std::map<CUdeviceptr, size_t> gaps;  ///< Where small allocations can go.
   int shared_file = -1;                ///< Set once it is exported.
 };
 
 struct Allocation {
-  enum class Kind { device, managed, pinned, imported };
+  enum class Kind { device, managed, pinned, imported, stream_ordered, in_graph, mapped };
 
   CUdeviceptr base = 0;
   size_t size = 0;
   Kind kind{};
-  Context* context = nullptr;
-  std::shared_ptr<Mapping> mapping;
+  Context* context = nullptr;  ///< Null if it outlives contexts.
+  std::shared_ptr<Mapping> mapping{};
   std::uint64_t id = 0;  ///< An import has that of its original.
+  CUdevice device = 0;
   int references = 1;
+  bool synchronous = false;
 };
 
 std::map<CUdeviceptr, Allocation>& allocations();
 
-/// In the current context.
-Allocation& allocate(size_t size, Allocation::Kind kind);
-void deallocate(CUdeviceptr base);
+/// Addresses with bytes behind them, for no device's account.
+CUdeviceptr map_granules(size_t size);
+std::shared_ptr<Mapping> map_on_device(CUdevice device, size_t size);
+
+std::uint64_t new_allocation_id();
+Allocation& allocate(size_t size, Allocation::Kind kind, Context& context);
+
+/// Does nothing if that allocation has gone already, with its context.
+void deallocate(CUdeviceptr base, std::uint64_t id);
+
+/// Interior pointers and double frees are refused.
+Allocation& freeable(CUdeviceptr base, bool pinned);
+
+/// As `cuMemAlloc` and `cuMemFree` do, with their rules on captures and waiting.
+CUdeviceptr allocate_now(const void* result, size_t size, Allocation::Kind kind);
+void free_now(CUdeviceptr base, bool pinned);
 
 /// The allocation that holds `address`, or null.
 Allocation* allocation_around(CUdeviceptr address);

@@ -30,11 +30,14 @@ void forget_unmapped() {
   std::ifstream smaps("/proc/self/smaps");
   CUdeviceptr start = 0;
   CUdeviceptr end = 0;
+  bool is_private = false;  // No other mapping migrates.
   for (std::string line; std::getline(smaps, line);) {
     if (line.find('-') < line.find(' ')) {
       start = std::stoull(line, nullptr, 16);
       end = std::stoull(line.substr(line.find('-') + 1), nullptr, 16);
-    } else if (line.starts_with("VmFlags:") && line.find(" dd") != std::string::npos) {
+      is_private = line[line.find(' ') + 4] == 'p';
+    } else if (is_private && line.starts_with("VmFlags:") &&
+               line.find(" dd") != std::string::npos) {
       mapped.insert(granules().lower_bound(start), granules().lower_bound(end));
     }
   }

@@ -41,6 +41,11 @@ std::list<Stream>& streams() {
   return *all;
 }
 
+std::map<CUevent, Event>& events() {
+  static auto* all = new std::map<CUevent, Event>;
+  return *all;
+}
+
 Stream& stream_of(CUstream handle) {
   if (handle != nullptr && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) {
     const auto found = std::ranges::find_if(streams(), [&](Stream& stream) {
@@ -103,12 +108,12 @@ void finish(const Tasks& tasks) {
 }
 
 Tasks all_work(const Context& context) {
-  return last_tasks([&](const Stream& stream) { return stream.context == &context; });
+  return last_tasks([&](const Stream& stream) { return stream.context->is_part_of(context); });
 }
 
 Tasks work_that_reaches(Context& owner) {
   return last_tasks([&](const Stream& stream) {
-    return stream.context == &owner || stream.context->reachable.contains(&owner);
+    return stream.context->is_part_of(owner) || stream.context->owner().reachable.contains(&owner);
   });
 }
 
@@ -131,7 +136,7 @@ void require_no_strict_capture() {
 
 void require_no_capture(const Context& context) {
   invalidate_captures(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED,
-                      [&](const Stream& stream) { return stream.context == &context; });
+                      [&](const Stream& stream) { return stream.context->is_part_of(context); });
 }
 
 }  // namespace sim

@@ -46,6 +46,18 @@ std::list<Stream>& streams();
 /// Also resolves the handles of the default streams, in the current context.
 Stream& stream_of(CUstream handle);
 
+/// What a handle means to the per-thread form of a call.
+inline CUstream per_thread(CUstream handle) {
+  return handle != nullptr ? handle : CU_STREAM_PER_THREAD;
+}
+
+struct Event {
+  Context* context = nullptr;
+  Tasks recorded{};
+};
+
+std::map<CUevent, Event>& events();
+
 /// What new work on the stream must follow.
 Tasks predecessors(Stream& stream);
 void enqueue(Stream& stream, Step step, const Tasks& also_after = {});

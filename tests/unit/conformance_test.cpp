@@ -134,6 +134,71 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(a_block_is_not_reused_while_its_free_waits, Pools,
   }
 }
 
+BOOST_AUTO_TEST_CASE_TEMPLATE(no_block_is_reused_while_it_is_bound, Pools, Poolings) {
+  std::mt19937_64 random(5);
+  Rig rig({256 * MiB, Pools::value}, unlimited);
+  std::map<Address, size_t> live;
+  std::vector<std::tuple<Address, size_t, std::shared_ptr<bool>>> bound;
+  auto waited = std::make_shared<bool>();
+  bool may_wait = true;
+  rig.device.while_waiting = [&] {
+    if (may_wait) *std::exchange(waited, std::make_shared<bool>()) = true;
+    return may_wait ? Status::ok : Status::cannot_wait;
+  };
+  for (int step = 0; step < 6000; ++step) {
+    if (random() % 50 == 0) may_wait = !may_wait;
+    if (!bound.empty() && random() % 8 == 0) {
+      const auto& over = std::get<2>(bound[random() % bound.size()]);
+      if (over != waited) *over = true;
+    }
+    if (live.size() > random() % 60) {
+      const auto [base, size] = *std::next(live.begin(), static_cast<long>(random() % live.size()));
+      live.erase(base);
+      bound.emplace_back(base, size, waited);
+      if (random() % 2 == 0) {
+        std::get<2>(bound.back()) = rig.free_behind_fence(base);
+      } else {
+        rig.free(base);
+      }
+      continue;
+    }
+    const size_t size = any_size(random);
+    const Address base = rig.allocate(size);
+    live[base] = size;
+    std::erase_if(bound, [](const auto& each) { return *std::get<2>(each); });
+    for (const auto& [other, other_size, over] : bound) {
+      BOOST_REQUIRE(base + size <= other || other + other_size <= base);
+    }
+    BOOST_REQUIRE(step % 16 != 0 || rig.allocator.invariant());
+  }
+  may_wait = true;
+  for (const auto& [base, size] : live) rig.free(base);
+  require_nothing_held(rig);
+}
+
+BOOST_AUTO_TEST_CASE_TEMPLATE(every_address_is_located_in_its_own_block, Pools, Poolings) {
+  std::mt19937_64 random(6);
+  Rig rig({64 * MiB, Pools::value}, unlimited);
+  std::map<Address, size_t> blocks;
+  for (int count = 0; count < 600; ++count) {
+    const size_t size = any_size(random) / 16 + 1;
+    blocks[rig.allocate(size)] = size;
+  }
+  for (auto& [base, size] : blocks) {
+    if (random() % 3 != 0) continue;
+    rig.free_behind_fence(base);
+    size = 0;
+  }
+  for (const auto& [base, size] : blocks) {
+    for (const size_t offset : {size_t{0}, size / 2, size - (size > 0), size}) {
+      if (offset == size && size > 0 && size % 512 == 0) continue;  // The next block starts there.
+      const Location found = rig.allocator.locate(base + offset).value_or(Location{});
+      BOOST_REQUIRE_EQUAL(found.base, offset < size ? base : 0);
+      BOOST_REQUIRE_EQUAL(found.size, offset < size ? size : 0);
+    }
+  }
+}
+
 BOOST_AUTO_TEST_CASE_TEMPLATE(a_failed_wait_leaves_the_block_allocated, Pools, Poolings) {
   Rig rig({GiB, Pools::value});
   const Address block = rig.allocate(100);
@@ -150,12 +215,12 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(wrong_frees_change_nothing, Pools, Poolings) {
     Rig rig({GiB, Pools::value});
     const Address first = rig.allocate(size);
     const Address second = rig.allocate(size);
-    BOOST_CHECK(rig.allocator.free(second + 64) == Status::invalid_value);
+    BOOST_CHECK(rig.allocator.free(second + 64) == Status::no_such_block);
     BOOST_CHECK(!rig.allocator.free(4096).has_value());
     rig.free(first);
     const bool page_is_ours = rig.device.extents.contains(first);
     BOOST_CHECK(rig.allocator.free(first) ==
-                (page_is_ours ? std::optional(Status::invalid_value) : std::nullopt));
+                (page_is_ours ? std::optional(Status::no_such_block) : std::nullopt));
     BOOST_TEST(rig.allocator.usage().bytes_in_use.now == size);
   }
 }

@@ -38,6 +38,8 @@ class FakeDevice final : public PageSource, public SpillSource {
     return while_waiting ? while_waiting() : Status::ok;
   }
 
+  Status rehearse() override { return verdict; }
+
   /// Nothing is ever touched here, so bytes promised to the device never show.
   Status free_bytes(size_t& bytes) override {
     const std::lock_guard locked(mutex_);
@@ -73,6 +75,7 @@ class FakeDevice final : public PageSource, public SpillSource {
   size_t capacity;
   size_t host_capacity = 0;
   Status next_error = Status::ok;
+  Status verdict = Status::ok;
   std::function<Status()> while_waiting;
   std::uint64_t lifetime = 0;
 
@@ -96,6 +99,24 @@ class FakeDevice final : public PageSource, public SpillSource {
   Address next_base_ = Address{1} << 40;
 };
 
+/// Passes when the test says so, or when it is waited for.
+class FakeFence final : public Fence {
+ public:
+  FakeFence(FakeDevice& device, std::shared_ptr<bool> passed)
+      : device_(device), passed_(std::move(passed)) {}
+
+  bool passed() noexcept override { return *passed_; }
+  bool wait() noexcept override { return *passed_ = true; }
+  bool release_behind(const Extent& extent) noexcept override {
+    device_.release(extent);
+    return true;
+  }
+
+ private:
+  FakeDevice& device_;
+  std::shared_ptr<bool> passed_;
+};
+
 /// An allocator on a fake device, with one context and one stream.
 struct Rig {
   explicit Rig(const AllocatorOptions& options, size_t host_capacity = 0)
@@ -115,6 +136,23 @@ struct Rig {
 
   void free(Address address) {
     if (allocator.free(address) != Status::ok) throw std::runtime_error("the free failed");
+  }
+
+  /// Returns the switch that lets the fence pass.
+  std::shared_ptr<bool> free_behind_fence(Address address) {
+    auto passed = std::make_shared<bool>();
+    if (allocator.free_behind(address, std::make_unique<FakeFence>(device, passed)) != Status::ok) {
+      throw std::runtime_error("the free failed");
+    }
+    return passed;
+  }
+
+  void forbid_waits(bool forbidden) {
+    device.while_waiting = [=] { return forbidden ? Status::cannot_wait : Status::ok; };
+  }
+
+  Outcome ask(size_t bytes, const Terms& terms) {
+    return allocator.allocate_fresh(heap, stream, bytes, terms);
   }
 
   size_t quote() {

@@ -110,4 +110,70 @@ BOOST_AUTO_TEST_CASE(there_is_no_headroom_where_nothing_can_spill) {
   BOOST_TEST(rig.quote() == 1000 * MiB);
 }
 
+BOOST_AUTO_TEST_CASE(a_bound_block_is_waited_for_only_when_the_device_is_short) {
+  Rig rig({1000 * MiB}, unlimited);
+  const Address first = rig.allocate(400 * MiB);
+  const auto passed = rig.free_behind_fence(first);
+  BOOST_TEST(rig.allocate(400 * MiB) != first);
+  BOOST_TEST(!*passed);
+  BOOST_TEST(rig.allocate(400 * MiB) == first);
+  BOOST_TEST(*passed);
+}
+
+BOOST_AUTO_TEST_CASE(spills_freed_behind_fences_do_not_pile_up) {
+  Rig rig({.device_bytes = GiB, .limit = 0}, 100 * MiB);
+  for (int round = 0; round < 10; ++round) rig.free_behind_fence(rig.allocate(80 * MiB));
+  BOOST_TEST(rig.allocator.usage().refusals == 0U);
+}
+
+BOOST_AUTO_TEST_CASE(a_wait_frees_only_what_was_bound_before_it_began) {
+  Rig rig({GiB});
+  const std::array blocks{rig.allocate(MiB), rig.allocate(MiB), rig.allocate(3 * MiB)};
+  rig.forbid_waits(true);
+  rig.free(blocks[0]);
+  bool nested = false;
+  rig.device.while_waiting = [&] {
+    if (std::exchange(nested, true)) return Status::cannot_wait;
+    rig.free(blocks[1]);
+    return Status::ok;
+  };
+  rig.free(blocks[2]);
+  BOOST_TEST(rig.allocate(MiB) == blocks[0]);
+  BOOST_TEST(rig.allocate(MiB) != blocks[1]);
+}
+
+BOOST_AUTO_TEST_CASE(the_source_judges_a_request_that_it_would_not_otherwise_see) {
+  Rig rig({.device_bytes = GiB, .limit = 0}, unlimited);
+  rig.device.verdict = Status{900};
+  BOOST_CHECK(rig.ask(100, {.unpooled = true, .needs_leave = true}).status == Status{900});
+  BOOST_TEST(rig.device.on_host == 0U);
+}
+
+BOOST_AUTO_TEST_CASE(a_refusal_is_due_again_once_the_spill_has_grown_by_a_twentieth) {
+  Rig rig({.device_bytes = 80 * GiB, .limit = 1000 * MiB}, unlimited);
+  BOOST_CHECK(rig.ask(1000 * MiB, {.refusal = Refusal::if_due}).status == Status::ok);
+  BOOST_TEST(rig.ask(100 * MiB, {.refusal = Refusal::if_due}).refused_first);
+  BOOST_TEST(rig.ask(100 * MiB, {.refusal = Refusal::again}).refused_first);
+  BOOST_TEST(rig.ask(100 * MiB, {.refusal = Refusal::done}).host_bytes == 100 * MiB);
+  for (int request = 0; request < 5; ++request) {
+    BOOST_TEST(rig.ask(10 * MiB, {.refusal = Refusal::if_due}).host_bytes == 10 * MiB);
+  }
+  BOOST_TEST(rig.ask(10 * MiB, {.refusal = Refusal::if_due}).refused_first);
+}
+
+BOOST_AUTO_TEST_CASE(a_resident_request_takes_even_a_headroom_that_the_user_set) {
+  Rig rig({.device_bytes = 1000 * MiB, .headroom = 100 * MiB}, unlimited);
+  rig.allocate(900 * MiB);
+  BOOST_CHECK(rig.ask(100 * MiB, {.resident = true}).status == Status::ok);
+  BOOST_CHECK(rig.ask(100, {.resident = true}).status == Status::out_of_memory);
+  BOOST_TEST(rig.device.on_host == 0U);
+}
+
+BOOST_AUTO_TEST_CASE(native_blocks_do_not_raise_what_the_pools_may_keep) {
+  Rig rig({80 * GiB});
+  rig.allocator.count({&rig.stream, 50 * GiB, false});
+  for (const size_t size : {2 * GiB, 3 * GiB, 4 * GiB}) rig.free(rig.allocate(size));
+  BOOST_TEST(rig.device.used == 4 * GiB);
+}
+
 BOOST_AUTO_TEST_SUITE_END()

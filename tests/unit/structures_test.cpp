@@ -5,6 +5,7 @@
 
 #include "pools/address_table.h"
 #include "pools/free_index.h"
+#include "pools/spin_lock.h"
 
 using namespace spillway;
 
@@ -61,6 +62,14 @@ BOOST_AUTO_TEST_CASE(the_free_index_holds_the_largest_request) {
   BOOST_TEST(index.find(512, unlimited, FreeIndex::Search::quick) == &block);
   BOOST_TEST(index.find(block.size, unlimited, FreeIndex::Search::quick) == &block);
   BOOST_TEST(index.find(512, GiB, FreeIndex::Search::quick) == nullptr);
+}
+
+BOOST_AUTO_TEST_CASE(the_pool_lock_never_waits_for_its_own_thread) {
+  SpinLock lock;
+  lock.lock();
+  BOOST_TEST(lock.held_by_this_thread());
+  std::jthread([&] { BOOST_TEST(!lock.held_by_this_thread()); }).join();
+  BOOST_CHECK_THROW(lock.lock(), Reentered);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,0 +1,100 @@
+// The stream captures that run in this process. A wait for a whole context invalidates them.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "interpose/driver/driver.h"
+
+namespace spillway {
+
+class Captures {
+ public:
+  /// While one of these is true, no capture runs and none begins.
+  class Absence {
+   public:
+    Absence() noexcept {
+      ++absences_;
+      holds_ = running_ == 0;
+      if (!holds_) --absences_;
+    }
+    Absence(const Absence&) = delete;
+    Absence& operator=(const Absence&) = delete;
+    ~Absence() {
+      if (holds_) --absences_;
+    }
+    explicit operator bool() const noexcept { return holds_; }
+
+   private:
+    bool holds_;
+  };
+
+  static bool any() noexcept { return running_.load(std::memory_order_acquire) != 0; }
+
+  /// `begin` is the driver's call that starts a capture on `stream`.
+  template <class Begin>
+  CUresult begin(CUstream stream, Begin begin) {
+    Capture capture;
+    if (const CUresult result = identify(stream, capture)) return result;
+    announce(capture);
+    const CUresult result = begin();
+    if (result != CUDA_SUCCESS) withdraw(capture);
+    return result;
+  }
+
+  /// `end` is a call that may end the capture on `stream`, and says whether it has.
+  template <class End>
+  void end(CUstream stream, End end) {
+    Capture capture;
+    const bool known = any() && identify(stream, capture) == CUDA_SUCCESS;
+    if (end() && known) withdraw(capture);
+  }
+
+  void forget(CUcontext ended);
+
+ private:
+  /// One handle names each thread's own default stream, in each context.
+  struct Capture {
+    CUstream stream = nullptr;
+    CUcontext context = nullptr;
+    std::thread::id thread;
+
+    bool operator==(const Capture&) const = default;
+  };
+
+  static CUresult identify(CUstream stream, Capture& capture);
+  void announce(const Capture& capture);
+  void withdraw(const Capture& capture);
+
+  static inline std::atomic<size_t> running_{0};  ///< Those that are about to begin too.
+  static inline std::atomic<size_t> absences_{0};
+
+  std::mutex mutex_;
+  std::vector<Capture> captures_;
+};
+
+/// Whether work that is sent to the stream goes into a graph.
+bool is_capturing(CUstream stream);
+
+/// While it lives, this thread's allocations, frees and queries disturb no capture.
+class RelaxedCaptureMode {
+ public:
+  RelaxedCaptureMode() noexcept : relaxed_(exchange() == CUDA_SUCCESS) {}
+  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  ~RelaxedCaptureMode() {
+    if (relaxed_) exchange();
+  }
+
+ private:
+  CUresult exchange() noexcept {
+    return insist(driver().cuThreadExchangeStreamCaptureMode, &mode_);
+  }
+
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  bool relaxed_;
+};
+
+}  // namespace spillway

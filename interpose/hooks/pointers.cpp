@@ -1,0 +1,154 @@
+// Questions about a pointer. The driver knows only the page, and the answers are about the block.
+#include <cstring>
+
+#include "interpose/hooks/hook.h"
+#include "interpose/this_thread.h"
+
+using namespace spillway;
+
+namespace {
+
+/// The driver counts its own buffer ids up from 1.
+constexpr std::uint64_t our_ids = std::uint64_t{1} << 63;
+constexpr std::uint64_t imported_ids = std::uint64_t{1} << 62;
+
+template <class T>
+void put(void* answer, T value) {
+  if (answer != nullptr)
+    std::memcpy(answer, &value, sizeof(T));  // NOLINT(bugprone-sizeof-expression)
+}
+
+/// cuda.h doesn't say how wide a boolean is. The driver has written a whole one here already, and
+/// both processors keep the low byte first.
+void put_boolean(void* answer, bool value) { put(answer, value); }
+
+/// An address, and what the driver doesn't know about it.
+class Pointer {
+ public:
+  explicit Pointer(CUdeviceptr address) : address_(address), own_(locate(address)) {
+    if (own_) {
+      base_ = own_->base;
+      size_ = own_->size;
+      id_ = our_ids | static_cast<std::uint64_t>(own_->device->ordinal()) << 52 | own_->id;
+    } else if (Library* library = Library::running()) {
+      if (const std::optional<Import> slice = library->imports().slice_around(address)) {
+        base_ = slice->base;
+        size_ = slice->size;
+        id_ = our_ids | imported_ids | slice->id;
+      }
+    }
+  }
+
+  bool is_block() const { return size_ > 0; }
+  bool is_spilled() const { return is_block() && own_ && own_->spilled; }
+
+  /// For a spilled block, the driver's blank answers are filled in.
+  CUdeviceptr for_the_driver() const {
+    return own_ && (!is_block() || own_->spilled) ? nobodys_address : address_;
+  }
+
+  void put_range(CUdeviceptr* base, size_t* size) const {
+    put(base, base_);
+    put(size, size_);
+  }
+
+  void correct(CUpointer_attribute attribute, void* answer) const {
+    if (!is_block()) return;
+    if (attribute == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) put(answer, base_);
+    if (attribute == CU_POINTER_ATTRIBUTE_RANGE_SIZE) put(answer, size_);
+    if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) put(answer, id_);
+    if (attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && own_)
+      put_boolean(answer, own_->synchronous);
+    if (is_spilled()) describe_as_managed(attribute, answer);
+  }
+
+ private:
+  /// Whatever the tier. Libraries then use it on the device, and don't try to export it.
+  void describe_as_managed(CUpointer_attribute attribute, void* answer) const {
+    switch (attribute) {
+      case CU_POINTER_ATTRIBUTE_CONTEXT:
+        return put(answer, static_cast<DevicePages*>(own_->source)->context());
+      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        return put(answer, CU_MEMORYTYPE_DEVICE);
+      case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+      case CU_POINTER_ATTRIBUTE_HOST_POINTER:
+        return put(answer, address_);
+      case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+      case CU_POINTER_ATTRIBUTE_MAPPED:
+        return put_boolean(answer, true);
+      case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        return put(answer, own_->device->ordinal());
+      case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
+        return put(answer, CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE);
+      case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR:
+        return put(answer, own_->page.base);
+      case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
+        return put(answer, own_->page.size);
+      case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
+        return put(answer, id_);
+      default:
+        return;
+    }
+  }
+
+  CUdeviceptr address_;
+  std::optional<Found> own_;
+  CUdeviceptr base_ = 0;
+  size_t size_ = 0;
+  std::uint64_t id_ = 0;
+};
+
+CUresult address_range(const auto& real, CUdeviceptr* base, size_t* size, CUdeviceptr address) {
+  const Pointer pointer(address);
+  CUdevice current = 0;  // The call needs a context.
+  const CUresult result = pointer.is_spilled() ? driver().cuCtxGetDevice(&current)
+                                               : real(base, size, pointer.for_the_driver());
+  if (result == CUDA_SUCCESS && pointer.is_block()) pointer.put_range(base, size);
+  return result;
+}
+
+CUresult get_attribute(const auto& real, void* answer, CUpointer_attribute attribute,
+                       CUdeviceptr address) {
+  const Pointer pointer(address);
+  // Only the call for several attributes answers for memory that the driver doesn't know.
+  const bool blank =
+      pointer.is_spilled() && answer != nullptr && attribute != CU_POINTER_ATTRIBUTE_P2P_TOKENS;
+  const CUresult result =
+      blank ? driver().cuPointerGetAttributes(1, &attribute, &answer, nobodys_address)
+            : real(answer, attribute, pointer.for_the_driver());
+  if (result == CUDA_SUCCESS) pointer.correct(attribute, answer);
+  return result;
+}
+
+CUresult get_attributes(const auto& real, unsigned count, CUpointer_attribute* attributes,
+                        void** answers, CUdeviceptr address) {
+  const Pointer pointer(address);
+  const CUresult result = real(count, attributes, answers, pointer.for_the_driver());
+  for (unsigned at = 0; result == CUDA_SUCCESS && at < count; ++at) {
+    pointer.correct(attributes[at], answers[at]);
+  }
+  return result;
+}
+
+CUresult set_attribute(const auto& real, const void* value, CUpointer_attribute attribute,
+                       CUdeviceptr address) {
+  const std::optional<Found> block = locate(address);
+  if (!block || value == nullptr || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS) {
+    return real(value, attribute, address);
+  }
+  if (block->size == 0) return real(value, attribute, nobodys_address);
+
+  // A neighbour may need the page to stay as it is. The driver doesn't know all spilled memory.
+  const bool wanted = *static_cast<const unsigned char*>(value) != 0;
+  const CUresult result = wanted || !block->shared ? real(value, attribute, address) : CUDA_SUCCESS;
+  if (result != CUDA_SUCCESS && !block->spilled) return result;
+  block->device->allocator().set_synchronous(*block, wanted);
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+SPILLWAY_HOOK(cuMemGetAddressRange_v2, address_range);
+SPILLWAY_HOOK(cuPointerGetAttribute, get_attribute);
+SPILLWAY_HOOK(cuPointerGetAttributes, get_attributes);
+SPILLWAY_HOOK(cuPointerSetAttribute, set_attribute);

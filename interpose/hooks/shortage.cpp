@@ -1,0 +1,41 @@
+#include "interpose/hooks/shortage.h"
+
+#include <set>
+
+#include "interpose/hooks/hook.h"
+#include "interpose/library.h"
+
+namespace spillway {
+namespace {
+
+bool is_first_shortage_of(const char* call) {
+  static std::mutex mutex;
+  static auto* explained = new std::set<const char*>;
+  const std::lock_guard locked(mutex);
+  return explained->insert(call).second;
+}
+
+}  // namespace
+
+bool return_idle_pages(std::optional<CUdevice> device) {
+  size_t bytes = 0;
+  for_each_device([&](Device& each) {
+    if (!device || each.ordinal() == *device) bytes += each.allocator().trim();
+  });
+  return bytes > 0;
+}
+
+void explain_shortage(const char* call) {
+  Library* library = Library::running();
+  if (library == nullptr || !is_first_shortage_of(call)) return;
+  const bool expandable =
+      call == driver().cuMemCreate.name && library->callers().identify() == Caller::pytorch;
+  log(LogLevel::warn, "%s ran out of memory, and what it allocates can't spill; %s", call,
+      expandable ? "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets PyTorch's tensors spill"
+                 : "a larger SPILLWAY_HEADROOM leaves more for such calls");
+}
+
+}  // namespace spillway
+
+#define SPILLWAY_REPEAT(name) SPILLWAY_HOOK(name, spillway::make_room_here_for);
+SPILLWAY_REPEATED_CALLS(SPILLWAY_REPEAT)

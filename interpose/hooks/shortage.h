@@ -1,0 +1,33 @@
+// Calls that no pool serves can run out of memory too, while the pools hold idle pages.
+#pragma once
+
+#include <optional>
+
+#include "interpose/driver/driver.h"
+
+namespace spillway {
+
+/// Returns a device's idle pages, or every device's, and says whether there were any.
+bool return_idle_pages(std::optional<CUdevice> device);
+
+/// Says once for each call that it can't spill.
+void explain_shortage(const char* call);
+
+/// Makes a call, and once more if it ran out of memory on the device that `find_device` names and
+/// there was something to return.
+template <class FindDevice, class Call, class... Arguments>
+CUresult make_room_for(FindDevice find_device, const Call& real, Arguments... arguments) {
+  CUresult result = real(arguments...);
+  if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
+  if (return_idle_pages(find_device())) result = real(arguments...);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) explain_shortage(real.name);
+  return result;
+}
+
+/// The same for a call that works in the current context.
+template <class Call, class... Arguments>
+CUresult make_room_here_for(const Call& real, Arguments... arguments) {
+  return make_room_for(current_device, real, arguments...);
+}
+
+}  // namespace spillway

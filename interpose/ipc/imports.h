@@ -1,0 +1,45 @@
+// The IPC handles that this process has opened. The driver maps whole pages, and counts how often
+// each has been opened, so the slices of one page share its mapping.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "interpose/driver/driver.h"
+#include "pools/spin_lock.h"
+
+namespace spillway {
+
+struct Import {
+  Address base = 0;  ///< What the program was given.
+  Address page = 0;  ///< What the driver gave.
+  size_t size = 0;   ///< 0 unless it was opened by a token.
+  CUipcMemHandle handle{};
+  CUcontext context = nullptr;
+  std::uint64_t id = 0;  ///< The same for every opening of one handle.
+};
+
+class Imports {
+ public:
+  /// Once for each opening. Gives it its id.
+  void add(Import import);
+
+  /// Takes out one opening of `base`, the context's own if there is one.
+  std::optional<Import> take(Address base, CUcontext context);
+  void put_back(const Import& import);
+
+  /// The slice that `address` lies in.
+  std::optional<Import> slice_around(Address address);
+
+  void forget(CUcontext ended);
+
+ private:
+  std::atomic<bool> any_slice_{false};
+  SpinLock lock_;
+  std::multimap<Address, Import> imports_;
+  std::uint64_t last_id_ = 0;
+};
+
+}  // namespace spillway

@@ -1,0 +1,39 @@
+// What a request that cached memory can't serve asks for, and how it ends.
+#pragma once
+
+#include <string>
+
+#include "pools/page_source.h"
+
+namespace spillway {
+
+/// A caller with a cache of its own empties it when it is refused, and then asks again.
+enum class Refusal : std::uint8_t {
+  never,
+  if_due,  ///< See `sizing::refusal_is_due`.
+  again,   ///< This is a retry, and the caller frees more after another refusal.
+  done     ///< This is the last retry.
+};
+
+struct Terms {
+  /// A source allocation of its own, which goes back when it is freed.
+  bool unpooled = false;
+
+  /// The source may forbid any allocation at present, and must be asked even if none is needed.
+  bool needs_leave = false;
+
+  /// It has to be on the device, so it may have the headroom and never spills.
+  bool resident = false;
+
+  Refusal refusal = Refusal::never;
+};
+
+struct Outcome {
+  Status status = Status::out_of_memory;
+  Address address = 0;
+  size_t host_bytes = 0;        ///< Newly placed on the host.
+  bool refused_first = false;   ///< It might have spilled, but `Terms::refusal` came first.
+  std::string why_not_spilled;  ///< For any other refusal.
+};
+
+}  // namespace spillway

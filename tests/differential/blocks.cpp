@@ -1,0 +1,201 @@
+// The steps that are about blocks.
+#include <algorithm>
+
+#include "tests/differential/program.h"
+
+namespace {
+
+constexpr size_t MiB = size_t{1} << 20;
+
+}  // namespace
+
+size_t Program::any_size() {
+  const size_t choice = below(1000);
+  if (choice < 2) return 8 * MiB + below(12 * MiB);
+  if (choice < 25) return MiB - 1 + below(3) + below(2) * below(3 * MiB);
+  return 1 + below(size_t{1} << below(19));
+}
+
+void Program::allocate() {
+  Block block{
+      .serial = ++last_serial_, .size = any_size(), .owner = owner_of(here_), .home = here_};
+  block.stream = places_[here_].streams[below(2)];
+  bool made = false;
+  switch (below(16)) {
+    case 0:
+      block.kind = Block::Kind::managed;
+      made = CALL(cuMemAllocManaged, &block.base, block.size, CU_MEM_ATTACH_GLOBAL);
+      break;
+    case 1:
+      block.kind = Block::Kind::stream_ordered;
+      made = CALL(cuMemAllocAsync, &block.base, block.size, block.stream);
+      break;
+    case 2: {
+      const size_t height = 1 + below(40);
+      size_t pitch = 0;
+      made = CALL(cuMemAllocPitch_v2, &block.base, &pitch, 1 + below(3000), height, 4);
+      seen_.see(pitch);
+      block.size = pitch * height;
+      break;
+    }
+    default:
+      made = CALL(cuMemAlloc_v2, &block.base, block.size);
+  }
+  if (!made) return;
+  seen_.see(block.base % 512);
+  CALL(cuMemsetD8Async, block.base, below(256), block.size, block.stream);
+  blocks_.push_back(block);
+}
+
+void Program::write(Block& block) {
+  const size_t offset = below(block.size);
+  const size_t length = 1 + below(block.size - offset);
+  CALL(cuMemsetD8Async, block.base + offset, below(256), length, block.stream);
+}
+
+void Program::copy(Block& block) {
+  const auto source = std::ranges::find_if(blocks_, [&](const Block& other) {
+    return &other != &block && other.stream == block.stream && !other.racy;
+  });
+  if (source == blocks_.end()) return;
+  const size_t length = 1 + below(std::min(block.size, source->size));
+  CALL(cuMemcpyDtoDAsync_v2, block.base + block.size - length, source->base, length, block.stream);
+}
+
+void Program::read(Block& block) {
+  if (block.racy) return;
+  buffer_.assign((block.size + 7) / 8, 0);
+  CALL(cuMemcpyDtoHAsync_v2, buffer_.data(), block.base, block.size, block.stream);
+  std::uint64_t sum = 0;
+  for (const std::uint64_t word : buffer_) sum = sum * 1000003 + word;
+  seen_.see(sum);
+}
+
+void Program::query(Block& block) {
+  const CUdeviceptr inside = block.base + below(block.size);
+  CUdeviceptr base = 0;
+  size_t size = 0;
+  if (CALL(cuMemGetAddressRange_v2, &base, &size, inside)) seen_.see(inside - base, size);
+
+  const unsigned wanted = below(2);
+  if (below(3) == 0) CALL(cuPointerSetAttribute, &wanted, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, inside);
+
+  std::array attributes{CU_POINTER_ATTRIBUTE_CONTEXT,          CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                        CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_DEVICE_POINTER,
+                        CU_POINTER_ATTRIBUTE_IS_MANAGED,       CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+                        CU_POINTER_ATTRIBUTE_MEMORY_TYPE,      CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+  std::array<std::uint64_t, attributes.size()> values{};
+  std::array<void*, attributes.size()> answers{};
+  std::ranges::transform(values, answers.begin(), [](auto& value) { return &value; });
+  if (below(2) == 0) {
+    CALL(cuPointerGetAttributes, attributes.size(), attributes.data(), answers.data(), inside);
+  } else {
+    for (size_t at = 0; at < attributes.size(); ++at) {
+      CALL(cuPointerGetAttribute, answers[at], attributes[at], inside);
+    }
+  }
+  const auto [context, id, start, on_device, managed, length, type, synchronous, device] = values;
+  const bool id_is_right =
+      block.buffer_id == 0 ? buffer_ids_.insert(id).second : block.buffer_id == id;
+  block.buffer_id = id;
+  seen_.see(reinterpret_cast<CUcontext>(context) == places_[block.owner].context, id_is_right,
+            inside - start, inside - on_device, manners_.may_spill ? 0 : managed, length, type,
+            synchronous, device);
+
+  size_t available = 0;
+  if (below(50) == 0 && CALL(cuMemGetInfo_v2, &available, &size)) seen_.see(available <= size);
+}
+
+void Program::export_block(Block& block) {
+  if (manners_.may_spill || below(10) != 0) return;
+  CUipcMemHandle handle{};
+  if (CALL(cuIpcGetMemHandle, &handle, block.base + below(block.size))) {
+    seen_.see(ipc_handles_.emplace(handle.reserved, sizeof handle.reserved).second);
+  }
+}
+
+void Program::free(Block& block) {
+  if (below(2) == 0) read(block);
+  write(block);
+  if (below(4) == 0 && !block.racy) {
+    if (CALL(cuMemFreeAsync, block.base, block.stream)) remove(block);
+    return;
+  }
+  // A plain free waits, so the host sees what was queued before it.
+  std::atomic<bool>& mark = marks_.emplace_back();
+  const auto set_mark = [](void* flag) { *static_cast<std::atomic<bool>*>(flag) = true; };
+  CALL(cuLaunchHostFunc, block.stream, set_mark, &mark);
+  if (block.kind == Block::Kind::stream_ordered && !CALL(cuStreamSynchronize, block.stream)) return;
+  if (below(8) == 0) CALL(cuCtxSetCurrent, nullptr);
+  if (!CALL(cuMemFree_v2, block.base)) return;
+  seen_.see(mark.load());
+  if (!manners_.in_company && below(8) == 0) {
+    CALL(cuMemGetAddressRange_v2, nullptr, nullptr, block.base);
+    CALL(cuMemFree_v2, block.base);
+  }
+  remove(block);
+}
+
+void Program::free_after_a_peers_work(Block& block) {
+  const auto pair = std::ranges::find(peers_, block.owner, &std::pair<size_t, size_t>::second);
+  if (pair == peers_.end() || block.kind == Block::Kind::stream_ordered) return;
+  if (!CALL(cuStreamSynchronize, block.stream)) return;
+  block.racy = true;
+  CALL(cuMemsetD8Async, block.base, below(256), block.size, places_[pair->first].streams[0]);
+  if (CALL(cuMemFree_v2, block.base)) remove(block);
+}
+
+void Program::call_wrongly(Block& block) {
+  CUdeviceptr pointer = 0;
+  size_t size = 0;
+  CUipcMemHandle handle{};
+  const CUdeviceptr padding = block.base + block.size;
+  switch (below(10)) {
+    case 0:
+      CALL(cuMemAlloc_v2, &pointer, 0);
+      CALL(cuMemAlloc_v2, nullptr, 100);
+      break;
+    case 1:
+      CALL(cuMemAlloc_v2, &pointer, size_t{1} << (47 + below(17)));
+      break;
+    case 2:
+      CALL(cuMemAllocPitch_v2, &pointer, &size, below(2) * 100, 10, 3);
+      break;
+    case 3:
+      if (block.size > 1) CALL(cuMemFree_v2, block.base + 1 + below(block.size - 1));
+      break;
+    case 4:
+      if (block.size > 1) CALL(cuMemFreeAsync, block.base + block.size / 2, block.stream);
+      break;
+    case 5:
+      CALL(cuMemFree_v2, below(2) * 4096);
+      CALL(cuMemFreeAsync, block.base, reinterpret_cast<CUstream>(&handle));
+      break;
+    case 6:
+      if (block.size % 512 == 0) break;
+      CALL(cuMemGetAddressRange_v2, &pointer, &size, padding);
+      CALL(cuPointerGetAttribute, &pointer, CU_POINTER_ATTRIBUTE_BUFFER_ID, padding);
+      CALL(cuIpcGetMemHandle, &handle, padding);
+      break;
+    case 7:
+      CALL(cuPointerGetAttribute, nullptr, CU_POINTER_ATTRIBUTE_RANGE_SIZE, block.base);
+      CALL(cuPointerGetAttribute, &pointer, static_cast<CUpointer_attribute>(0), block.base);
+      CALL(cuPointerSetAttribute, &size, CU_POINTER_ATTRIBUTE_RANGE_SIZE, block.base);
+      break;
+    case 8:
+      CALL(cuIpcGetMemHandle, nullptr, block.base);
+      CALL(cuIpcOpenMemHandle_v2, &pointer, handle, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+      CALL(cuIpcCloseMemHandle, block.base);
+      break;
+    default:
+      CALL(cuCtxSetCurrent, nullptr);
+      CALL(cuMemAlloc_v2, &pointer, 100);
+      CALL(cuMemGetInfo_v2, &size, nullptr);
+      CALL(cuMemGetAddressRange_v2, &pointer, &size, block.base);
+  }
+}
+
+void Program::remove(const Block& block) {
+  blocks_.erase(blocks_.begin() + (&block - blocks_.data()));
+}

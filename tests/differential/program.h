@@ -1,0 +1,99 @@
+// A random CUDA program. Some of its calls are wrong, but its work never races, so every result
+// follows from its seed.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <deque>
+#include <optional>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "tests/differential/transcript.h"
+
+struct Manners {
+  /// Other programs run in the process at the same time. This one then resets nothing, disturbs no
+  /// capture and uses no address that they might have been given.
+  bool in_company = false;
+
+  /// Any block may be a spilled one, which is managed memory and can't be exported.
+  bool may_spill = false;
+};
+
+class Program {
+ public:
+  Program(std::uint64_t seed, Manners manners);
+
+  /// Any thread may take the next step.
+  void step();
+
+  const Transcript& transcript() const { return seen_; }
+
+ private:
+  /// The first two are the devices' primary contexts, and the last is a green one on device 0.
+  static constexpr size_t places = 5;
+  static constexpr size_t green = places - 1;
+
+  struct Place {
+    CUcontext context = nullptr;
+    std::array<CUstream, 2> streams{};
+    CUstream capture_stream = nullptr;
+    std::optional<std::uint64_t> captured_block;  ///< Set while a capture runs.
+  };
+
+  struct Block {
+    enum class Kind { plain, managed, stream_ordered };
+
+    std::uint64_t serial = 0;
+    CUdeviceptr base = 0;
+    size_t size = 0;
+    Kind kind{};
+    size_t owner = 0;
+    size_t home = 0;  ///< All work on the block is in one stream of this place.
+    CUstream stream = nullptr;
+    std::uint64_t buffer_id = 0;
+    bool racy = false;  ///< Its content is no longer defined.
+  };
+
+  size_t below(size_t limit) { return random_() % limit; }
+  size_t any_size();
+  static size_t owner_of(size_t place) { return place == green ? 0 : place; }
+
+  // contexts.cpp
+  void start(size_t place);
+  void enter_any_place();
+  void end_a_context();
+  void forget(size_t place);
+  void switch_peer_access();
+  void switch_capture();
+  void switch_capture_mode();
+
+  // blocks.cpp
+  void allocate();
+  void write(Block& block);
+  void copy(Block& block);
+  void read(Block& block);
+  void query(Block& block);
+  void export_block(Block& block);
+  void free(Block& block);
+  void free_after_a_peers_work(Block& block);
+  void call_wrongly(Block& block);
+  void remove(const Block& block);
+
+  std::mt19937_64 random_;
+  Manners manners_;
+  Transcript seen_;
+
+  std::array<Place, places> places_;
+  CUgreenCtx green_context_ = nullptr;
+  size_t here_ = 0;
+  std::set<std::pair<size_t, size_t>> peers_;  ///< The first can reach the second's memory.
+
+  std::vector<Block> blocks_;
+  std::uint64_t last_serial_ = 0;
+  std::set<std::uint64_t> buffer_ids_;
+  std::set<std::string> ipc_handles_;
+  std::deque<std::atomic<bool>> marks_;
+  std::vector<std::uint64_t> buffer_;
+};

@@ -1,0 +1,51 @@
+"""Random programs see the same bytes and error codes with Spillway as without it.
+
+DIFFERENTIAL_CALLS sets the length of each, and DIFFERENTIAL_SEED the first seed.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+
+from harness import PROGRAMS, exit_report, run
+
+CALLS = int(os.environ.get("DIFFERENTIAL_CALLS", 20_000))
+SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
+
+SETTINGS = {
+    "adaptive": {},
+    "exclusive": {"pool": "exclusive"},
+    "off": {"pool": "off"},
+    "filled": {"fill": "poison"},
+    "sam": {"spill": "sam", "device_limit": "5M"},
+    "managed": {"spill": "managed", "device_limit": "5M"},
+    "pinned": {"spill": "pinned", "device_limit": "5M"},
+}
+
+
+def assert_same_transcript(folder, threads, setup, calls, **options):
+    """Returns the transcript."""
+    spills = "spill" in SETTINGS[setup]
+    seed = SEED + list(SETTINGS).index(setup)
+    command = [PROGRAMS / "differential", threads, str(seed), str(calls), *["may-spill"] * spills]
+    machine = {"devices": 2, "mib": 8192, "timeout": 120 + calls // 500}
+    alone = run(command, folder, preload=False, **machine).stdout.splitlines()
+    done = run(command, folder, **machine, **SETTINGS[setup], **options)
+    for number, (expected, seen) in enumerate(zip(alone, done.stdout.splitlines())):
+        assert seen == expected, f"call {number}, after {alone[max(number - 10, 0) : number]}"
+    assert done.stdout.count("\n") == len(alone) > calls
+    assert all("spills to" in line or "out of memory" in line for line in done.stderr.splitlines())
+    assert any(device["bytes_spilled_peak"] for device in exit_report(folder)["devices"]) == spills
+    return alone
+
+
+@pytest.mark.parametrize("setup", SETTINGS)
+@pytest.mark.parametrize("threads", ["turns", "company"])
+def test_a_random_program_cannot_tell(threads, setup, tmp_path):
+    transcript = assert_same_transcript(tmp_path, threads, setup, CALLS)
+    met = Counter(tuple(line.split()[:2]) for line in transcript)
+    for call in "cuMemAlloc_v2", "cuMemFree_v2":
+        assert met[call, "0"] > CALLS / 100 and met[call, "1"] and met[call, "900"]
+    for call in "cuStreamEndCapture", "cuGraphLaunch", "cuMemFreeAsync", "cuCtxDestroy_v2":
+        assert met[call, "0"]

@@ -1,0 +1,147 @@
+"""Every driver call of a varied program fails in turn, Spillway's own among them."""
+
+import ctypes
+import json
+import os
+import re
+import sys
+import traceback
+from ctypes import byref, c_uint64
+
+import pytest
+
+import driver
+from driver import NOT_SUPPORTED, OUT_OF_MEMORY, RELAXED, ArrayShape, IpcHandle, spillway_report
+from harness import PROGRAMS, ROOT, MiB, run
+
+UNKNOWN_ERROR = 999
+
+
+class Patient(driver.Cuda):
+    """Makes a failed call once more, which must then succeed."""
+
+    def call(self, name, *arguments):
+        if self.result(name, *arguments) != 0:
+            super().call(name, *arguments)
+
+
+def varied_program(cuda):
+    live = {}
+
+    def allocate(size):
+        pointer = cuda.allocate(size)
+        live[pointer] = os.urandom(8)
+        cuda.write(pointer, live[pointer])
+        return pointer
+
+    def free_after_work(pointer, stream, call="cuMemFree_v2", *rest):
+        assert cuda.read(pointer, 8) == live.pop(pointer)
+        cuda.call("cuMemsetD8Async", pointer, 0xEE, 8, stream)
+        cuda.call(call, pointer, *rest)
+
+    stream = cuda.new_stream()
+    peer = cuda.make("cuCtxCreate_v2", 0, 1)
+    cuda.call("cuCtxEnablePeerAccess", cuda.primary, 0)
+    peer_stream = cuda.new_stream()
+    cuda.allocate(1000)
+    cuda.call("cuCtxSetCurrent", cuda.primary)
+
+    allocate(1000)
+    for size in 1000, 3 * MiB, 9 * MiB:  # The last one spills.
+        free_after_work(allocate(size), peer_stream)
+        free_after_work(allocate(size), stream, "cuMemFreeAsync", stream)
+        pointer = allocate(size)
+        assert cuda.address_range(pointer + 1) == (pointer, size)
+        assert cuda.attribute(pointer, "type") == 2
+        cuda.set_sync_memops(pointer, 1)
+        if cuda.result("cuIpcGetMemHandle", byref(IpcHandle()), pointer) != NOT_SUPPORTED:
+            cuda.export(pointer)
+    cuda.free(cuda.make("cuMemAllocPitch_v2", byref(c_uint64()), 100, 10, 4))
+    cuda.free_bytes()
+
+    early, capturing = allocate(1000), cuda.new_stream()
+    cuda.call("cuStreamBeginCapture_v2", capturing, RELAXED)
+    free_after_work(early, stream)
+    cuda.free(cuda.make("cuMemAllocAsync", 100, stream))
+    allocate(1000)
+    cuda.call("cuStreamEndCapture", capturing, byref(c_uint64()))
+
+    cuda.call("cuArrayDestroy", cuda.make("cuArray3DCreate_v2", byref(ArrayShape(8, 0, 0, 1, 1))))
+    if hasattr(cuda.library, "cuGreenCtxCreate"):
+        green, context = cuda.new_green_context()
+        cuda.call("cuCtxSetCurrent", context)
+        allocate(1000)
+        cuda.call("cuCtxSetCurrent", cuda.primary)
+        cuda.call("cuGreenCtxDestroy", green)
+    cuda.call("cuCtxDestroy_v2", peer)
+
+    cuda.call("cuCtxSynchronize")
+    assert cuda.make("cuCtxGetCurrent") == cuda.primary
+    for pointer in list(live):
+        free_after_work(pointer, stream)
+    ctypes.CDLL(None).spillway_trim()
+    assert cuda.figure("allocations") <= 1  # the spare page for small spills
+
+    allocate(1000)
+    cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+    cuda.use_device(0)
+    live.clear()
+    free_after_work(allocate(1000), None)
+
+
+def play_with_a_fault(skipped, error):
+    """Returns how often each call was made, or None if the fault came too late to be met."""
+    cuda = Patient()
+    start = cuda.figure("calls")
+    cuda.fail(None, error, skipped)
+    varied_program(cuda)
+    met = cuda.figure("calls") - start > skipped
+    cuda.fail(None, 0, times=0)
+
+    ctypes.CDLL(None).spillway_trim()
+    assert cuda.figure("allocations") == cuda.figure("used") == cuda.figure("advised") == 0
+    for device in spillway_report()["devices"]:
+        assert device["bytes_in_use"] == device["bytes_reserved"] == device["bytes_spilled"] == 0
+    mode = c_uint64(0)
+    cuda.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    assert mode.value == 0
+    if not met:
+        print(json.dumps([name for name in own_calls() if cuda.figure(name)]), flush=True)
+    return met
+
+
+def sweep(error):
+    """Each turn is a child that was forked before CUDA started."""
+    ctypes.CDLL("libcuda.so.1")
+    for skipped in range(100_000):
+        if (child := os.fork()) == 0:
+            try:
+                os._exit(0 if play_with_a_fault(skipped, error) else 10)
+            except BaseException:
+                traceback.print_exc()
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, 10), f"status {status} when call {skipped} failed"
+        if status == 10:
+            return
+
+
+def own_calls():
+    table = (ROOT / "interpose/driver/calls.h").read_text().split("SPILLWAY_OTHER_CALLS")[1]
+    return re.findall(r"X\((\w+)\)", table)
+
+
+def calls_failed(folder, error, **options):
+    code = f"import {__name__}; {__name__}.sweep({error})"
+    options |= {"devices": 2, "device_limit": "8M", "report": "off", "log": "off"}
+    return set(json.loads(run([sys.executable, "-c", code], folder, timeout=300, **options).stdout))
+
+
+@pytest.mark.parametrize("error", [UNKNOWN_ERROR, OUT_OF_MEMORY])
+def test_no_failure_loses_a_byte_or_a_page(error, tmp_path):
+    failed = calls_failed(tmp_path, error, spill="sam", fill="poison")
+    failed |= calls_failed(tmp_path, error, spill="managed", pool="off")
+    old_driver = PROGRAMS / "sim-cuda11"
+    failed |= calls_failed(tmp_path, error, spill="pinned", LD_LIBRARY_PATH=old_driver)
+    # This one is made only to put another failure into words.
+    assert set(own_calls()) - failed == {"cuGetErrorName"}

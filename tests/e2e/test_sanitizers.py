@@ -1,0 +1,69 @@
+"""The library, built with ThreadSanitizer or with AddressSanitizer and UBSan, finds no fault."""
+
+import re
+import sys
+
+import pytest
+
+import test_async_frees
+import test_capture
+import test_ipc
+import test_native_memory
+import test_reports
+import test_sharing
+from harness import LIBRARY, PROGRAMS, VARIANTS, play, run
+from test_differential import assert_same_transcript
+
+
+@pytest.fixture(params=["thread", "address"])
+def sanitized(request, tmp_path):
+    """The variables that preload such a build. A finding ends the program with status 66."""
+    library = VARIANTS / request.param / "lib" / LIBRARY.name
+    needed = run(["ldd", library], tmp_path, preload=False).stdout
+    (runtime,) = re.findall(r"=> (\S+/lib[at]san\S+)", needed)
+    # An interpreter doesn't free all that it has, and it finds the C++ runtime only later.
+    return {
+        "LD_PRELOAD": f"{runtime} {library} libstdc++.so.6",
+        "TSAN_OPTIONS": "halt_on_error=1 exitcode=66 allocator_may_return_null=1",
+        "ASAN_OPTIONS": "exitcode=66 detect_leaks=0",
+        "UBSAN_OPTIONS": "exitcode=66 print_stacktrace=1",
+    }
+
+
+@pytest.mark.parametrize("setup", ["adaptive", "filled", "sam"])
+def test_random_programs_in_three_threads(setup, sanitized, tmp_path):
+    sanitized["ASAN_OPTIONS"] = "exitcode=66"
+    assert_same_transcript(tmp_path, "company", setup, 12_000, **sanitized)
+
+
+def test_a_random_program_with_resets(sanitized, tmp_path):
+    assert_same_transcript(tmp_path, "turns", "managed", 12_000, **sanitized)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        test_async_frees.its_stream_may_end_with_another_context,
+        test_capture.end_captures_in_every_way,
+        test_ipc.export_two_slices,
+        test_ipc.withdraw_records,
+        test_native_memory.let_go_of_physical_memory_step_by_step,
+        test_native_memory.use_many_streams,
+        test_reports.many_threads,
+        test_reports.report_while_threads_allocate,
+        test_sharing.ask_from_two_threads,
+        test_sharing.empty_the_cache,
+    ],
+)
+def test_other_programs(program, sanitized, tmp_path):
+    play(program, tmp_path, devices=2, report="r.json", **sanitized)
+
+
+def test_an_exit_while_threads_allocate(sanitized, tmp_path):
+    run([PROGRAMS / "lifecycle", "exit_while_threads_allocate"], tmp_path, **sanitized)
+
+
+def test_a_fault_in_the_library_would_be_found(sanitized, tmp_path):
+    code = "import ctypes; ctypes.CDLL(None).spillway_report(0, ctypes.c_void_p(8), 1)"
+    done = run([sys.executable, "-c", code], tmp_path, status=66, **sanitized)
+    assert "Sanitizer" in done.stderr and "interpose/api.cpp" in done.stderr
