@@ -56,6 +56,7 @@ $(BUILD)/include/spillway.h: interpose/spillway.h
 
 include tests/programs.mk
 include tests/variants.mk
+include tests/gpu/programs.mk
 
 demo:
 	@scripts/setup $(DEPS) demo

@@ -1,0 +1,87 @@
+"""Real CUDA programs print the same with Spillway as without it. They need a GPU."""
+
+import functools
+import importlib.util
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from harness import BUILD, TIERS, MiB, reports, run
+
+PROGRAMS = BUILD / "gpu"
+FRAMEWORKS = Path(__file__).with_name("frameworks.py")
+
+
+@functools.cache
+def output_alone(command):
+    with tempfile.TemporaryDirectory() as folder:
+        done = run(command, folder, status=None, preload=False)
+    if "error while loading shared libraries" in done.stderr:
+        pytest.skip(done.stderr)
+    assert done.returncode == 0 and done.stdout, f"it fails without Spillway: {done.stderr}"
+    return done.stdout
+
+
+def assert_same_output(command, folder, **options):
+    """Returns the figures of the process that made the most requests."""
+    expected = output_alone(command)
+    assert run(command, folder, **options).stdout == expected
+    at_exit = [report for report in reports(folder).values() if report["reason"] == "exit"]
+    devices = [device for report in at_exit for device in report["devices"]]
+    assert devices, "no request went through Spillway"
+    return max(devices, key=lambda device: device["requests"])
+
+
+@pytest.mark.parametrize("pool", ["adaptive", "exclusive"])
+@pytest.mark.parametrize("name", ["kernels", "thrust", "cublas", "cufft", "graphs", "ipc"])
+def test_pooled(name, pool, tmp_path):
+    device = assert_same_output((PROGRAMS / name,), tmp_path, pool=pool)
+    assert device["requests"] > 0 and device["bytes_spilled_peak"] == 0
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("name", ["kernels", "thrust", "cublas", "cufft", "graphs"])
+def test_spilled(name, tier, tmp_path):
+    device = assert_same_output((PROGRAMS / name,), tmp_path, spill=tier, device_limit="16M")
+    assert device["spill_tier"] == tier and device["bytes_spilled_peak"] > 0
+
+
+def framework(job):
+    if importlib.util.find_spec(package := job.split("_")[0]) is None:
+        pytest.skip(f"{package} is not installed")
+    return sys.executable, FRAMEWORKS, job
+
+
+@pytest.mark.parametrize("job", ["torch_job", "cupy_job"])
+def test_a_framework_empties_its_cache_and_then_spills(job, tmp_path):
+    device = assert_same_output(framework(job), tmp_path, device_limit="512M")
+    assert device["refusals"] > 0 and 0 < device["bytes_spilled_peak"] < 800 * MiB
+
+
+def test_pytorch_shares_tensors_with_another_process(tmp_path):
+    assert assert_same_output(framework("torch_sharing"), tmp_path)["requests"] > 0
+
+
+def test_pooling_is_off_under_compute_sanitizer(tmp_path):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("compute-sanitizer is not installed")
+    launcher = [sys.executable, BUILD / "bin" / "spillway", "run", "--"]
+    command = ["compute-sanitizer", "--error-exitcode=3", *launcher, PROGRAMS / "graphs"]
+    assert "pooling is off" in run(command, tmp_path, preload=False).stderr
+
+
+def test_timing(tmp_path, record_property):
+    alone = json.loads(output_alone((PROGRAMS / "timing",)))
+    pooled = json.loads(run([PROGRAMS / "timing"], tmp_path).stdout)
+    figures = {"idle synchronise": alone.pop("idle synchronise")}
+    for size, plain in alone.items():
+        ours = pooled[size]["cudaMalloc"]
+        ratios = {f"Spillway / {name}": round(ours / time, 3) for name, time in plain.items()}
+        figures[f"{size} bytes"] = {**plain, "Spillway": ours, **ratios}
+    record_property("microseconds", json.dumps(figures))
+    (report,) = reports(tmp_path).values()
+    assert report["devices"][0]["pools"]["small"]["pages_peak"] == 1

@@ -1,0 +1,37 @@
+# The programs of `make gpu-check`. Included by the top-level Makefile.
+
+GPU_BUILD := $(BUILD)/gpu
+GPU_CUDA := $(DEPS)/cuda-with-libraries
+GPU_PROGRAMS := $(patsubst tests/gpu/%.cu,$(GPU_BUILD)/%,$(wildcard tests/gpu/*.cu))
+GPU_RESULTS ?= $(BUILD)/gpu-check.json
+BUILT_HERE = $(shell uname -n) $(CURDIR)
+
+.PHONY: gpu-programs gpu-check
+
+gpu-programs:
+	@scripts/setup $(DEPS) gpu
+	@$(MAKE) -s -j$(JOBS) all $(GPU_PROGRAMS) $(GPU_BUILD)/python
+	@echo '$(BUILT_HERE)' > $(GPU_BUILD)/built-by
+
+# Programs that were built elsewhere are run as they are.
+gpu-check:
+	@python3 tests/gpu/check.py --find-gpu
+	@if [ ! -e $(GPU_BUILD)/built-by ] || grep -qxF '$(BUILT_HERE)' $(GPU_BUILD)/built-by; then \
+	    $(MAKE) -s gpu-programs; fi
+	@python3 tests/gpu/check.py --results $(GPU_RESULTS)
+
+# They hold PTX alone, which the driver compiles for whichever GPU it has.
+$(GPU_BUILD)/%: tests/gpu/%.cu tests/gpu/common.h
+	@mkdir -p $(@D)
+	@echo "  NVCC $<"
+	@$(GPU_CUDA)/bin/nvcc -std=c++17 -O1 -I. -gencode arch=compute_75,code=compute_75 $< \
+	    $(foreach folder,$(abspath $(GPU_CUDA)/lib $(GPU_CUDA)/lib64),-L$(folder) \
+	    -Xlinker -rpath=$(folder)) $(GPU_LIBRARY) -o $@
+$(GPU_BUILD)/cublas: GPU_LIBRARY := -l:libcublas.so.13
+$(GPU_BUILD)/cufft: GPU_LIBRARY := -l:libcufft.so.12
+
+# pytest travels with them. It is pure Python, and Python 3.10 needs the last two as well.
+$(GPU_BUILD)/python: scripts/requirements.txt
+	@rm -rf $@
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --target $@ \
+	    $(shell grep '^pytest' $<) exceptiongroup 'tomli<2.2'

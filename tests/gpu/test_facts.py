@@ -1,0 +1,218 @@
+"""What Spillway takes the driver to do, where NVIDIA's documentation doesn't say.
+
+These run without Spillway. On a GPU they test those beliefs, and otherwise that the simulator
+holds them. What one prints goes into the results of `make gpu-check`.
+"""
+
+import ctypes
+import ctypes.util
+import json
+import mmap
+import threading
+from ctypes import byref, c_int, c_uint64
+
+import pytest
+
+import test_capture
+import test_pointers
+import test_simulator
+from driver import INVALID_CONTEXT, INVALID_VALUE, IpcHandle, skip
+from harness import DEPS, ON_INSTALLED_DRIVER, MiB, play
+from test_pooling import SIZES
+from test_real_clients import listen_through_ucx
+
+PAGEABLE_MEMORY_ACCESS = 88
+PREFER_LOCATION = 3
+
+
+def small_requests_share_granules_and_large_ones_start_them(cuda):
+    small = sorted(cuda.allocate(500) for _ in range(64))
+    assert min(after - before for before, after in zip(small, small[1:])) == 512
+    assert len({pointer // (2 * MiB) for pointer in small}) <= 2
+    halves = [cuda.allocate(MiB) for _ in range(16)]
+    assert len({pointer // (2 * MiB) for pointer in halves}) < 16
+    assert all(cuda.allocate(size) % (2 * MiB) == 0 for size in (2 * MiB, 3 * MiB + 1, 50 * MiB))
+
+
+def an_interior_pointer_cannot_be_freed(cuda):
+    for size in SIZES:
+        pointer = cuda.allocate(size)
+        assert cuda.result("cuMemFree_v2", pointer + 512) == INVALID_VALUE
+        cuda.free(pointer)
+    assert cuda.result("cuMemFree_v2", 1) == INVALID_VALUE
+
+
+def a_free_needs_no_context_and_an_address_range_does(cuda):
+    first, second = cuda.allocate(1000), cuda.allocate(1000)
+    cuda.make("cuCtxCreate_v2", 0, 0)
+    cuda.free(first)
+    for _ in range(2):
+        cuda.make("cuCtxPopCurrent_v2")
+    assert cuda.result("cuMemGetAddressRange_v2", None, None, second) == INVALID_CONTEXT
+    cuda.free(second)
+
+
+def waits_for(cuda, stream, work):
+    """Whether `work` lasts for as long as the stream is blocked."""
+    flag = cuda.block_stream(stream)
+    thread = threading.Thread(target=lambda: cuda.in_thread(work))
+    thread.start()
+    thread.join(0.3)
+    waited = thread.is_alive()
+    flag.value = 1
+    thread.join()
+    cuda.call("cuStreamSynchronize", stream)
+    return waited
+
+
+def assert_frees_wait_for(cuda, context):
+    cuda.call("cuCtxSetCurrent", cuda.primary)
+    cuda.allocate(1)  # So no small block is the last in its granule.
+    pointers = [cuda.allocate(size) for size in (1, *SIZES)]
+    cuda.call("cuCtxSetCurrent", context)
+    stream = cuda.new_stream()
+    waited = [waits_for(cuda, stream, lambda each=each: cuda.free(each)) for each in pointers]
+    assert waited == [True] * len(pointers), waited
+
+
+def a_free_waits_for_its_context(cuda):
+    assert_frees_wait_for(cuda, cuda.primary)
+
+
+def a_free_waits_for_peers(cuda):
+    cuda.need_peers()
+    peer = cuda.use_device(1)
+    cuda.call("cuCtxEnablePeerAccess", cuda.primary, 0)
+    assert_frees_wait_for(cuda, peer)
+
+
+def fresh_memory_tends_to_be_zero(cuda):
+    zero = {}
+    for size in SIZES:
+        pointer = cuda.allocate(size)
+        cuda.write(pointer, b"\7" * size)
+        cuda.free(pointer)
+        zero[size] = cuda.read(cuda.allocate(size), size) == bytes(size)
+    print(json.dumps(zero))
+    assert zero[SIZES[-1]]
+
+
+def legacy_ipc_takes_only_plain_memory(cuda):
+    physical = cuda.make("cuMemCreate", *cuda.physical_memory(2 * MiB))
+    for pointer in [
+        cuda.make("cuMemAllocManaged", 2 * MiB, 1),
+        cuda.make("cuMemAllocAsync", 2 * MiB, None),
+        cuda.map_physical(physical, 2 * MiB),
+    ]:
+        assert cuda.result("cuIpcGetMemHandle", byref(IpcHandle()), pointer) != 0
+
+
+def blank_answers_are_written_whole(cuda):
+    """Spillway sets only the first byte of a boolean that the driver has written."""
+    for attribute in 6, 8, 13:
+        written = []
+        for address in cuda.allocate(100), 1:
+            answer = c_uint64(2**64 - 1)
+            place = c_uint64(ctypes.addressof(answer))
+            cuda.call("cuPointerGetAttributes", 1, byref(c_int(attribute)), byref(place), address)
+            written.append(answer.value)
+        assert written[0] >> 8 == written[1] >> 8 and written[1] & 0xFF == 0, written
+
+
+def pageable(cuda, size, sharing=mmap.MAP_PRIVATE):
+    if not cuda.make("cuDeviceGetAttribute", PAGEABLE_MEMORY_ACCESS, 0):
+        skip("the device can't address pageable memory")
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = c_uint64
+    flags = sharing | mmap.MAP_ANONYMOUS
+    start = libc.mmap(None, c_uint64(size + 2 * MiB), 3, flags, -1, c_uint64(0))
+    return -(-start // (2 * MiB)) * 2 * MiB
+
+
+def try_typed_calls(cuda, base):
+    stream, host = cuda.new_stream(), cuda.make("cuMemHostAlloc", 64, 0)
+    calls = {}
+    for bits in 8, 16, 32:
+        value, count = 0x5A5A5A5A % 2**bits, 512 // bits
+        calls[f"cuMemsetD{bits}_v2"] = base, value, count
+        calls[f"cuMemsetD{bits}Async"] = base, value, count, stream
+        calls[f"cuMemsetD2D{bits}_v2"] = base, 512, value, count, 1
+    for name, ends in {
+        "DtoH": (host, base),
+        "HtoD": (base, host),
+        "DtoD": (base + 64, base),
+    }.items():
+        calls[f"cuMemcpy{name}_v2"] = *ends, 64
+        calls[f"cuMemcpy{name}Async_v2"] = *ends, 64, stream
+    refused = []
+    for name, arguments in calls.items():
+        if cuda.result(name, *arguments) != 0:
+            refused.append(name)
+        cuda.call("cuCtxSynchronize")
+    assert not refused and ctypes.string_at(base, 128) == b"\x5a" * 128, refused
+
+    def copy():
+        cuda.call("cuMemcpyDtoDAsync_v2", base + 64, base, 64, stream)
+
+    print(json.dumps({"an async copy blocks": waits_for(cuda, stream, copy)}))
+
+
+def typed_sets_and_copies_take_pageable_memory(cuda):
+    try_typed_calls(cuda, pageable(cuda, 2 * MiB))
+
+
+def typed_sets_and_copies_take_pinned_memory(cuda):
+    try_typed_calls(cuda, cuda.make("cuMemHostAlloc", 2 * MiB, 3))
+
+
+def only_private_mappings_migrate(cuda):
+    size, moved = 64 * MiB, {}
+    for name, sharing in {"private": mmap.MAP_PRIVATE, "shared": mmap.MAP_SHARED}.items():
+        base, before = pageable(cuda, size, sharing), cuda.free_bytes()
+        ctypes.memset(base, 1, size)
+        cuda.result("cuMemAdvise", base, size, PREFER_LOCATION, 0)
+        cuda.result("cuMemPrefetchAsync", base, size, 0, None)
+        cuda.call("cuCtxSynchronize")
+        moved[name] = before - cuda.free_bytes()
+    print(json.dumps(moved))
+    assert moved["private"] > size / 2 > moved["shared"]
+
+
+def ucx_rewrites_the_call_and_takes_sizes_from_address_ranges(cuda):
+    fetched = DEPS / "ucx" / "lib"
+    if not fetched.exists() and not ctypes.util.find_library("ucm"):
+        skip("UCX is not installed")
+    if hasattr(cuda.library, "simcuda_figure"):
+        skip("UCX can't patch the simulator's own calls")
+    start = ctypes.cast(cuda.library.cuMemAlloc_v2, ctypes.c_void_p).value
+    before = ctypes.string_at(start, 16)
+    listen_through_ucx(cuda, f"{fetched}/" if fetched.exists() else "")
+    assert ctypes.string_at(start, 16) != before
+
+
+FACTS = [
+    small_requests_share_granules_and_large_ones_start_them,
+    an_interior_pointer_cannot_be_freed,
+    a_free_needs_no_context_and_an_address_range_does,
+    a_free_waits_for_its_context,
+    a_free_waits_for_peers,
+    fresh_memory_tends_to_be_zero,
+    test_simulator.captures_forbid_what_cuda_says,
+    test_capture.a_capture_refuses_what_its_mode_forbids,
+    test_capture.a_relaxed_thread_may_free_during_a_global_capture,
+    test_simulator.a_handle_opens_its_whole_allocation_in_another_process,
+    legacy_ipc_takes_only_plain_memory,
+    test_pointers.no_buffer_id_comes_twice,
+    blank_answers_are_written_whole,
+    typed_sets_and_copies_take_pageable_memory,
+    typed_sets_and_copies_take_pinned_memory,
+    only_private_mappings_migrate,
+]
+if ON_INSTALLED_DRIVER:  # UCX can't patch the simulator's own calls.
+    FACTS.append(ucx_rewrites_the_call_and_takes_sizes_from_address_ranges)
+
+
+@pytest.mark.parametrize("fact", FACTS)
+def test_fact(fact, tmp_path, record_property):
+    if seen := play(fact, tmp_path, preload=False, devices=2, timeout=40).stdout:
+        record_property("seen", seen)
