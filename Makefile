@@ -29,13 +29,17 @@ all: $(LIBRARY) $(BUILD)/bin/spillway $(BUILD)/include/spillway.h
 $(DEPS)/cuda-include/cuda.h:
 	@scripts/setup $(DEPS) build
 
-$(BUILD)/obj/%.o: %.cpp Makefile | $(DEPS)/cuda-include/cuda.h
+$(BUILD)/obj/%.o: %.cpp Makefile | $(DEPS)/cuda-include/cuda.h $(PRECOMPILED:%=%.gch)
 	@mkdir -p $(@D)
 	@echo "  CXX  $<"
-	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) $(OBJECT_FLAGS) -c $< -o $@
+	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) $(OBJECT_FLAGS) $(PRECOMPILED:%=-include %) -c $< -o $@
 
 # A preloaded library's thread-locals are laid out at start-up, so reaching them needs no call.
-$(LIBRARY_OBJECTS): OBJECT_FLAGS := -ftls-model=initial-exec -ffunction-sections -fdata-sections
+$(LIBRARY_OBJECTS): OBJECT_FLAGS += -ftls-model=initial-exec -ffunction-sections -fdata-sections
+
+# The exported stubs start with no landing pad, so the library mustn't be marked as having them.
+$(call objects,interpose/hooks/entry.cpp): OBJECT_FLAGS += \
+    $(if $(findstring aarch64,$(shell $(CXX) -dumpmachine)),-mbranch-protection=none,-fcf-protection=return)
 
 # -Bsymbolic makes the address of a hook our own, whatever else defines that name.
 $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map

@@ -3,6 +3,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "interpose/hooks/hook.h"
+#include "interpose/hooks/shortage.h"
 #include "interpose/this_thread.h"
 
 namespace spillway {
@@ -66,7 +68,10 @@ SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
 
 SPILLWAY_EXPORT size_t spillway_trim() {
   size_t bytes = 0;
-  for_each_device([&](Device& device) { bytes += device.allocator().trim(); });
+  guarded([&] {
+    bytes = return_idle_pages(std::nullopt);
+    return CUDA_SUCCESS;
+  });
   return bytes;
 }
 

@@ -23,7 +23,7 @@ class Callers {
   /// The innermost known library on this thread's stack. Walks it only if one is loaded.
   Caller identify();
 
-  /// `note` must follow, so that this thread's next request can be known for a retry.
+  /// `note` must follow a request that may be refused first, so that its retry can be known.
   Terms terms_for(int device, size_t bytes);
   static void note(const Outcome& outcome, int device, size_t bytes) noexcept;
 

@@ -25,7 +25,7 @@ CUresult Context::allocate_fresh(StreamUsage& stream, size_t bytes, Address& add
     terms.refusal = Refusal::never;
   }
   const Outcome outcome = device_.allocator().allocate_fresh(heap_, stream, bytes, terms);
-  Callers::note(outcome, device_.ordinal(), bytes);
+  if (terms.refusal != Refusal::never) Callers::note(outcome, device_.ordinal(), bytes);
   device_.announce(outcome, bytes);
   address = outcome.address;
   return to_result(outcome.status);

@@ -41,7 +41,6 @@ Library::Library()
 
 Library* Library::start() {
   [[maybe_unused]] static const bool started = [] {
-    running_ = new Library;
     pthread_atfork(
         [] {
           if (Library* library = running()) library->callers_.walking().lock();
@@ -50,6 +49,7 @@ Library* Library::start() {
           if (Library* library = running()) library->callers_.walking().unlock();
         },
         stand_down_in_child);
+    running_ = new Library;
     return true;
   }();
   return running();

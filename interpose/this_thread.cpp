@@ -54,7 +54,7 @@ void ThisThread::at_thread_exit(void* self) noexcept {
     const std::string name = thread_name(kernel_thread_id());
     for_each_device(
         [&](Device& device) { device.allocator().close_stream(thread.stream_id_, name); });
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     // The stream stays listed as if its thread still ran.
   }
 }

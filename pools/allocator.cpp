@@ -98,14 +98,14 @@ void Allocator::evict(Page& page, std::list<Page>& leaving) noexcept {
   page.heap->evict(page, leaving);
 }
 
-void Allocator::give_back(const std::list<Page>& leaving) noexcept {
+void Allocator::give_back(const std::list<Page>& leaving) {
   for (const Page& page : leaving) {
     page.heap->return_to_source(page.kind, page.extent);
     strike_off(page);
   }
 }
 
-void Allocator::strike_off(const Page& page) noexcept {
+void Allocator::strike_off(const Page& page) {
   const std::lock_guard locked(lock_);
   ledger_.remove(page);
   accounts_.page_removed(page);

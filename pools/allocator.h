@@ -129,8 +129,8 @@ class Allocator {
   size_t headroom(const Heap& heap, bool about_to_spill = false) const noexcept;
 
   // These take the lock themselves.
-  void give_back(const std::list<Page>& leaving) noexcept;
-  void strike_off(const Page& page) noexcept;
+  void give_back(const std::list<Page>& leaving);
+  void strike_off(const Page& page);
   size_t return_idle_pages(size_t wanted);
   Status observe(Heap& heap);
 

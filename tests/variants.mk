@@ -26,4 +26,13 @@ $(DEPS)/json/nlohmann:
 	@mkdir -p $(@D) && ln -sfn $(dir $(JSON_HEADER)) $@
 
 $(VARIANTS:%=variant-%): variant-%: | $(DEPS)/cuda-include/cuda.h
-	@$(MAKE) --no-print-directory BUILD=$(BUILD)/variants/$* $(VARIANT) library
+	@$(MAKE) --no-print-directory BUILD=$(BUILD)/variants/$* $(VARIANT) library \
+	    PRECOMPILED=$(BUILD)/variants/$*/standard.h
+
+# Parsing the standard headers would be most of such a build.
+%/standard.h.gch: Makefile tests/variants.mk
+	@mkdir -p $(@D)
+	@printf '#include <%s>\n' algorithm atomic chrono deque functional list map memory mutex optional \
+	    set shared_mutex span string thread vector > $*/standard.h
+	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) -x c++-header $*/standard.h -o $@
+.PRECIOUS: %/standard.h.gch

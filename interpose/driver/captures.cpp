@@ -12,10 +12,9 @@ constexpr std::chrono::seconds longest_delay{1};
 
 }  // namespace
 
-CUresult Captures::identify(CUstream stream, Capture& capture) {
-  capture.stream = stream;
-  if (stream == CU_STREAM_PER_THREAD) capture.thread = std::this_thread::get_id();
-  return insist(driver().cuStreamGetCtx, stream, &capture.context);
+Captures::Capture Captures::capture_on(CUstream stream) {
+  return {stream, context_of(stream),
+          stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
 }
 
 void Captures::announce(const Capture& capture) {

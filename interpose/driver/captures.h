@@ -36,8 +36,7 @@ class Captures {
   /// `begin` is the driver's call that starts a capture on `stream`.
   template <class Begin>
   CUresult begin(CUstream stream, Begin begin) {
-    Capture capture;
-    if (const CUresult result = identify(stream, capture)) return result;
+    const Capture capture = capture_on(stream);
     announce(capture);
     const CUresult result = begin();
     if (result != CUDA_SUCCESS) withdraw(capture);
@@ -47,9 +46,8 @@ class Captures {
   /// `end` is a call that may end the capture on `stream`, and says whether it has.
   template <class End>
   void end(CUstream stream, End end) {
-    Capture capture;
-    const bool known = any() && identify(stream, capture) == CUDA_SUCCESS;
-    if (end() && known) withdraw(capture);
+    const auto capture = any() ? std::optional(capture_on(stream)) : std::nullopt;
+    if (end() && capture) withdraw(*capture);
   }
 
   void forget(CUcontext ended);
@@ -64,7 +62,7 @@ class Captures {
     bool operator==(const Capture&) const = default;
   };
 
-  static CUresult identify(CUstream stream, Capture& capture);
+  static Capture capture_on(CUstream stream);
   void announce(const Capture& capture);
   void withdraw(const Capture& capture);
 

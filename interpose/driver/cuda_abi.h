@@ -2,7 +2,7 @@
 // Without this macro it renames calls to versions that older drivers lack.
 #pragma once
 
-#define __CUDA_API_VERSION_INTERNAL  // NOLINT(bugprone-reserved-identifier)
+#define __CUDA_API_VERSION_INTERNAL  // NOLINT(clang-diagnostic-reserved-*)
 #include <cuda.h>
 
 static_assert(CUDA_VERSION >= 13000, "Spillway is built with the headers of CUDA 13 or later");

@@ -59,6 +59,12 @@ CUcontext current_context() noexcept {
   return insist(driver().cuCtxGetCurrent, &context) == CUDA_SUCCESS ? context : nullptr;
 }
 
+CUcontext context_of(CUstream stream) noexcept {
+  CUcontext context = nullptr;
+  const CUresult result = insist(driver().cuStreamGetCtx, stream, &context);
+  return result == CUDA_SUCCESS ? context : current_context();
+}
+
 std::optional<CUdevice> device_of(CUcontext context) noexcept {
   CUdevice device = 0;
   const auto ask = [&] { return insist(driver().cuCtxGetDevice, &device); };

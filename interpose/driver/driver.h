@@ -75,6 +75,9 @@ CUresult insist(const Call& call, Arguments... arguments) {
 /// Null if there is none.
 CUcontext current_context() noexcept;
 
+/// The current context if the driver doesn't know the stream, whose own call will then say so.
+CUcontext context_of(CUstream stream) noexcept;
+
 /// Makes `call` with `context` current, whichever is current now.
 template <class Call>
 CUresult in_context(CUcontext context, Call call) {

@@ -46,8 +46,7 @@ class StreamFence final : public Fence {
 
 CUresult StreamFences::set(CUstream stream, std::unique_ptr<Fence>& fence) {
   const std::shared_lock alive(context_lifetimes);
-  CUcontext context = nullptr;
-  if (const CUresult result = driver().cuStreamGetCtx(stream, &context)) return result;
+  CUcontext context = context_of(stream);
 
   std::unique_lock locked(mutex_);
   auto& has_ended = has_ended_[context];

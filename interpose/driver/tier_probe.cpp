@@ -162,9 +162,12 @@ class Probe {
     std::ranges::fill(bytes_at(target()), 0);
     const CUresult result = call();
     if (result == missing_call || !succeeded(name, result) || !succeeded(name, finish())) return;
-    if (!std::ranges::equal(bytes_at(target()), bytes_at(source()))) {
-      outcome_.failure = std::string(name) + " gave the wrong bytes";
-    }
+    compare(name);
+  }
+
+  void compare(std::string_view name) {
+    if (std::ranges::equal(bytes_at(target()), bytes_at(source()))) return;
+    outcome_.failure.assign(name).append(" gave the wrong bytes");
   }
 
   /// Sets and copies within the device may return before they have run, even the plain ones.

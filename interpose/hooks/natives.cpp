@@ -33,11 +33,6 @@ CUresult release(NativeAllocations::Key key, size_t span, auto call) {
   return library != nullptr ? library->natives().release(key, span, call) : call();
 }
 
-CUcontext context_of(CUstream stream) {
-  CUcontext context = nullptr;
-  return insist(driver().cuStreamGetCtx, stream, &context) == CUDA_SUCCESS ? context : nullptr;
-}
-
 /// A pool can be of another device than the stream, or of the host.
 std::optional<CUdevice> device_holding(CUdeviceptr pointer) {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};

@@ -17,12 +17,12 @@ bool is_first_shortage_of(const char* call) {
 
 }  // namespace
 
-bool return_idle_pages(std::optional<CUdevice> device) {
+size_t return_idle_pages(std::optional<CUdevice> device) {
   size_t bytes = 0;
   for_each_device([&](Device& each) {
     if (!device || each.ordinal() == *device) bytes += each.allocator().trim();
   });
-  return bytes > 0;
+  return bytes;
 }
 
 void explain_shortage(const char* call) {

@@ -7,8 +7,8 @@
 
 namespace spillway {
 
-/// Returns a device's idle pages, or every device's, and says whether there were any.
-bool return_idle_pages(std::optional<CUdevice> device);
+/// Returns a device's idle pages, or every device's, and says how many bytes they held.
+size_t return_idle_pages(std::optional<CUdevice> device);
 
 /// Says once for each call that it can't spill.
 void explain_shortage(const char* call);
@@ -19,7 +19,7 @@ template <class FindDevice, class Call, class... Arguments>
 CUresult make_room_for(FindDevice find_device, const Call& real, Arguments... arguments) {
   CUresult result = real(arguments...);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-  if (return_idle_pages(find_device())) result = real(arguments...);
+  if (return_idle_pages(find_device()) > 0) result = real(arguments...);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) explain_shortage(real.name);
   return result;
 }

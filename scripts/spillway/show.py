@@ -61,6 +61,7 @@ def _device_lines(device: Record) -> list[str]:
     driver_allocs = device.count("driver_allocs")
     share = f" ({driver_allocs / requests:.1%})" if requests else ""
     refusals = device.count("refusals") if device.has("refusals") else 0
+    native = device.has("bytes_native") and device.count("bytes_native")
     return [
         printable(
             f"Device {device.count('ordinal')}: {device.text('name')}, "
@@ -75,6 +76,7 @@ def _device_lines(device: Record) -> list[str]:
                 now_and_peak("in use", "bytes_in_use"),
                 now_and_peak("reserved on the device", "bytes_reserved"),
                 now_and_peak("spilled to the host", "bytes_spilled"),
+                *([now("async, array and virtual", "bytes_native")] if native else []),
                 now("used outside the pools", "bytes_outside"),
                 now("free on the device", "bytes_free"),
                 now("leaked", "bytes_leaked"),

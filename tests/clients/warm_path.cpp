@@ -39,7 +39,7 @@ void churn(const ThinRuntime& cuda) {
 
 }  // namespace
 
-extern "C" void* __libc_malloc(size_t size);  // NOLINT(bugprone-reserved-identifier)
+extern "C" void* __libc_malloc(size_t size);  // NOLINT(clang-diagnostic-reserved-*)
 
 extern "C" __attribute__((visibility("default"))) void* malloc(size_t size) {
   if (heap_is_forbidden) _exit(3);

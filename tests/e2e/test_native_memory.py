@@ -12,7 +12,7 @@ from driver import (
     device_report,
     spillway_report,
 )
-from harness import MiB, exit_report, play
+from harness import COMMAND, MiB, exit_report, play, run
 from test_reports import assert_streams_add_up
 
 UINT8, HALF, FLOAT, BC1, NV12 = 0x01, 0x10, 0x20, 0x91, 0xB0
@@ -60,6 +60,17 @@ def test_each_kind_is_counted_for_its_stream_until_it_is_freed(tmp_path):
     play(one_of_each, tmp_path)
     (device,) = exit_report(tmp_path)["devices"]
     assert (device["requests"], device["bytes_in_use"], device["bytes_leaked"]) == (7, 0, 0)
+
+
+def keep_async_memory(cuda):
+    print(hex(stream := cuda.new_stream()))
+    cuda.make("cuMemAllocAsync", 6 * MiB, stream)
+
+
+def test_show_lists_it_and_its_stream(tmp_path):
+    stream = play(keep_async_memory, tmp_path, report="r.json").stdout.strip()
+    shown = " ".join(run([COMMAND, "show", "r.json"], tmp_path, preload=False).stdout.split())
+    assert "async, array and virtual 6.0 MiB" in shown and f"({stream}) 1 1 6.0 MiB" in shown
 
 
 def leave_it_out_of_the_outside(cuda):

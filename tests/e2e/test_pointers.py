@@ -133,7 +133,7 @@ def fill_beside_blocked_streams(cuda):
     cuda.block_stream(None)
     cuda.block_stream(cuda.new_stream())
     cuda.allocate(1000)
-    assert device_report()["bytes_in_use"] == 1000
+    assert device_report()["bytes_in_use"] == 1000 and cuda.figure("cuMemsetD8Async") == 1
 
 
 def test_filling_waits_for_none_of_the_programs_work(tmp_path):

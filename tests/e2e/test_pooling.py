@@ -68,6 +68,22 @@ def a_free_waits_for_peers_until_they_end(cuda):
     cuda.free(cuda.allocate(1000))
 
 
+def another_thread_never_gets_a_block_whose_free_still_waits(cuda):
+    stream = cuda.new_stream()
+    for size in SIZES:
+        pointer, flag = cuda.allocate(size), cuda.block_stream(stream)
+        cuda.call("cuMemsetD8Async", pointer, 0xEE, size, stream)
+        freeing = threading.Thread(target=cuda.free, args=[pointer])
+        freeing.start()
+        freeing.join(0.05)
+        threading.Timer(0.05, setattr, [flag, "value", 1]).start()
+        successor = cuda.allocate(size)
+        cuda.write(successor, b"\1" * size)
+        freeing.join()
+        cuda.call("cuStreamSynchronize", stream)
+        assert cuda.read(successor, size) == b"\1" * size
+
+
 def a_free_does_not_wait_for_a_former_peer(cuda):
     cuda.need_peers()
     cuda.use_device(1)
@@ -188,6 +204,7 @@ def threads_keep_their_own_bytes(cuda):
     [
         a_free_waits_for_the_owning_context_whichever_is_current,
         a_free_waits_for_peers_until_they_end,
+        another_thread_never_gets_a_block_whose_free_still_waits,
         a_free_does_not_wait_for_a_former_peer,
         wrong_calls_get_the_drivers_answers,
         pitched_allocations_get_the_drivers_pitch,

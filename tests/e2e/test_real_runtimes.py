@@ -9,6 +9,14 @@ import pytest
 from harness import DEPS, LIBRARY, PROGRAMS, lacking, run
 
 CALLS = {"cuMemAlloc_v2", "cuMemAllocPitch_v2", "cuMemFree_v2"}
+VERSIONS = [2000, 3010, 3020, 4010, 7000, 10000, *range(11000, 11090, 10), *range(12000, 12100, 10)]
+VERSIONS += [13000, 13010, 13020]
+
+# The old 32-bit ABI, which no runtime has used since CUDA 3.2.
+LEFT_TO_THE_DRIVER = {
+    *("cuMemAlloc", "cuMemAllocPitch", "cuMemFree", "cuMemGetInfo", "cuMemGetAddressRange"),
+    *("cuDeviceTotalMem", "cuCtxCreate", "cuModuleGetGlobal", "cuArrayCreate", "cuArray3DCreate"),
+}
 
 
 @pytest.fixture
@@ -51,7 +59,7 @@ def test_every_version_of_a_call_gets_its_own_hook_or_none(driver_path, tmp_path
 import ctypes
 look_up, dladdr = ctypes.CDLL('libcuda.so.1').cuGetProcAddress, ctypes.CDLL(None).dladdr
 for name in {sorted({name.split("_")[0] for name in hooks})}:
-    for version in 2000, 3010, 3020, 4000, 7000, 11000, 11020, 11030, 11080, 12000, 12080, 13000:
+    for version in {VERSIONS}:
         for flags in 0, 1, 2:
             address, info = ctypes.c_void_p(), (ctypes.c_char_p * 4)()
             look_up(name.encode(), ctypes.byref(address), version, ctypes.c_uint64(flags))
@@ -62,5 +70,6 @@ for name in {sorted({name.split("_")[0] for name in hooks})}:
     alone = run(command, tmp_path, preload=False, LD_LIBRARY_PATH=driver_path).stdout.split()[::2]
     done = run(command, tmp_path, LD_LIBRARY_PATH=driver_path)
     assert {"cuMemAlloc", "cuMemAlloc_v2", "cuMemFreeAsync_ptsz"} <= set(alone)
+    assert set(alone) - hooks <= {"none", *LEFT_TO_THE_DRIVER}
     assert done.stdout.splitlines() == [f"{name} {name in hooks}" for name in alone]
     assert done.stderr == ""

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import fcntl
 import json
 import os
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -176,6 +178,24 @@ def test_reports_add_up_while_threads_allocate(tmp_path):
     assert len(reports(tmp_path)) == 21
     for report in reports(tmp_path).values():
         assert_streams_add_up(report)
+
+
+def allocate_while_a_report_is_stuck(cuda):
+    os.mkfifo("pipe")
+    reader = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    room = fcntl.fcntl(reader, fcntl.F_SETPIPE_SZ, 4096)
+    for _ in range(room // 1000):  # Each adds a stream to the report.
+        in_thread(cuda, b"holder", lambda: cuda.allocate(100))
+    signal.raise_signal(signal.SIGUSR2)
+    select.select([reader], [], [])
+    for size in 100, 3 * MiB, 100 * MiB:
+        cuda.free(cuda.allocate(size))
+    os.set_blocking(reader, True)
+    assert len(os.fdopen(reader).read()) > room
+
+
+def test_a_report_that_is_stuck_on_its_way_out_stalls_no_request(tmp_path):
+    play(allocate_while_a_report_is_stuck, tmp_path, report="pipe", timeout=30)
 
 
 def many_threads(cuda):
