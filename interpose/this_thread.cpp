@@ -20,14 +20,17 @@ const Route* ThisThread::learn_route(CUcontext handle) {
   Context* context = library->registry().context_for(handle);
   alive.unlock();
   if (context == nullptr) return nullptr;
-  StreamUsage& stream = stream_on(context->device());
+  StreamUsage& stream = open_stream(context->device());
   return &(routes_[routes_learnt_++ % routes_.size()] = {handle, context, &stream});
 }
 
 StreamUsage& ThisThread::stream_on(Device& device) {
-  for (const Route& known : routes_) {
-    if (known.context != nullptr && &known.context->device() == &device) return *known.stream;
-  }
+  const Route* here = route();
+  return here != nullptr && &here->context->device() == &device ? *here->stream
+                                                                : open_stream(device);
+}
+
+StreamUsage& ThisThread::open_stream(Device& device) {
   static const std::optional<pthread_key_t> exit_key = [] {
     pthread_key_t key{};
     return pthread_key_create(&key, at_thread_exit) == 0 ? std::optional(key) : std::nullopt;

@@ -42,6 +42,7 @@ class ThisThread {
 
  private:
   const Route* learn_route(CUcontext handle);
+  StreamUsage& open_stream(Device& device);
   void forget_routes();
   static void at_thread_exit(void* self) noexcept;
 

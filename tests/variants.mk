@@ -20,7 +20,8 @@ variant-aarch64: VARIANT := CXX=$(CROSS_CXX) CXXFLAGS="-O1 $(WARNINGS)" hook-pro
 # This compiler looks only in its own system root, so it is shown the one library from outside.
 JSON_HEADER = $(filter %/nlohmann/json.hpp, \
     $(shell $(CXX) -x c++ -M -include nlohmann/json.hpp /dev/null))
-variant-glibc-2.28: VARIANT := CXX=$(OLD_GLIBC_CXX) CXXFLAGS="-O0 -isystem $(DEPS)/json $(WARNINGS)"
+variant-glibc-2.28: VARIANT := CXX=$(OLD_GLIBC_CXX) CXXFLAGS="-O0 -isystem $(DEPS)/json $(WARNINGS)" \
+    LDFLAGS="-static-libstdc++ -static-libgcc" hook-programs
 variant-glibc-2.28: | $(DEPS)/json/nlohmann
 $(DEPS)/json/nlohmann:
 	@mkdir -p $(@D) && ln -sfn $(dir $(JSON_HEADER)) $@

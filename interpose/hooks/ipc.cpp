@@ -50,8 +50,8 @@ CUresult close_handle(const auto& real, CUdeviceptr pointer) {
   if (library == nullptr) return real(pointer);
   const std::optional<Import> import =
       library->imports().take(pointer, library->registry().owner_of(current_context()));
-  // The address might be that of a page which is open for other slices.
-  if (!import) return real(nobodys_address);
+  // The driver mustn't close a page that is open only for other slices.
+  if (!import) return real(library->imports().has_page(pointer) ? nobodys_address : pointer);
   const CUresult result = real(import->page);
   if (result != CUDA_SUCCESS) library->imports().put_back(*import);
   return result;

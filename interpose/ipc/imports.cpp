@@ -30,6 +30,12 @@ void Imports::put_back(const Import& import) {
   imports_.emplace(import.base, import);
 }
 
+bool Imports::has_page(Address page) {
+  const std::lock_guard locked(lock_);
+  const auto first = imports_.lower_bound(page);
+  return first != imports_.end() && first->second.page == page;
+}
+
 /// Slices overlap where the exporter has freed one that is still open here, as it does under UCX's
 /// cache of mappings. The one opened last is the one that is live.
 std::optional<Import> Imports::slice_around(Address address) {

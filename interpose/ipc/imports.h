@@ -30,6 +30,8 @@ class Imports {
   std::optional<Import> take(Address base, CUcontext context);
   void put_back(const Import& import);
 
+  bool has_page(Address page);
+
   /// The slice that `address` lies in.
   std::optional<Import> slice_around(Address address);
 

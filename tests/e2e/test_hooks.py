@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import LIBRARY, PROGRAMS, VARIANTS, exit_report, lacking, run
+from harness import DEPS, LIBRARY, PROGRAMS, VARIANTS, exit_report, lacking, run
 
 ROUTES = ["symbol", "dlsym", "default", "next", "cuGetProcAddress"]
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
@@ -25,15 +25,18 @@ def qemu_has_large_pages():
 
 
 class Build:
-    """The library and the test programs for one processor."""
+    """The library and the test programs for one platform."""
 
     def __init__(self, name):
         root = LIBRARY.parents[1] if name == "native" else VARIANTS / name
         self.library = root / "lib" / LIBRARY.name
-        self.programs = root / "tests" if name == "aarch64" else PROGRAMS
+        self.programs = root / "tests"
+        self.own_glibc = next((DEPS / name).glob("*/sysroot/lib64"), None)
         self.emulated = name == "aarch64"
         if not self.library.exists():
             lacking(f"no compiler for {name} is installed")
+        if self.emulated and shutil.which(QEMU[0]) is None:
+            lacking("qemu-user is not installed")
 
     def run(self, program, folder, preload=None, simulator="sim", **options):
         """`preload` is a list, which by default holds the library alone."""
@@ -43,6 +46,9 @@ class Build:
             "LD_PRELOAD": " ".join(map(str, preload)),
             "LD_LIBRARY_PATH": self.programs / simulator,
         }
+        if self.own_glibc:
+            command.insert(0, self.own_glibc / "ld-linux-x86-64.so.2")
+            loader["LD_LIBRARY_PATH"] = f"{self.programs / simulator}:{self.own_glibc}"
         if not self.emulated:
             return run(command, folder, **loader, **options)
         variables = [word for name, value in loader.items() for word in ("-E", f"{name}={value}")]

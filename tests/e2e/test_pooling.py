@@ -43,7 +43,7 @@ def overwrite_from(cuda, context):
 
 
 def a_free_waits_for_the_owning_context_whichever_is_current(cuda):
-    other = cuda.use_device(1)
+    other = cuda.make("cuCtxCreate_v2", 0, cuda.make("cuDeviceGetCount") - 1)
     for current in cuda.primary, other, 0:
 
         def free(pointer, current=current):

@@ -1,5 +1,7 @@
 """The library, built with ThreadSanitizer or with AddressSanitizer and UBSan, finds no fault."""
 
+import ctypes
+import functools
 import re
 import sys
 
@@ -14,6 +16,8 @@ import test_sharing
 from harness import LIBRARY, PROGRAMS, VARIANTS, play, run
 from test_differential import assert_same_transcript
 
+ADDR_NO_RANDOMIZE = 0x0040000
+
 
 @pytest.fixture(params=["thread", "address"])
 def sanitized(request, tmp_path):
@@ -21,6 +25,9 @@ def sanitized(request, tmp_path):
     library = VARIANTS / request.param / "lib" / LIBRARY.name
     needed = run(["ldd", library], tmp_path, preload=False).stdout
     (runtime,) = re.findall(r"=> (\S+/lib[at]san\S+)", needed)
+    # Older sanitizers can't cope with how widely newer kernels scatter a process's mappings.
+    personality = ctypes.CDLL(None).personality
+    request.addfinalizer(functools.partial(personality, personality(ADDR_NO_RANDOMIZE)))
     # An interpreter doesn't free all that it has, and it finds the C++ runtime only later.
     return {
         "LD_PRELOAD": f"{runtime} {library} libstdc++.so.6",
