@@ -43,7 +43,8 @@ def overwrite_from(cuda, context):
 
 
 def a_free_waits_for_the_owning_context_whichever_is_current(cuda):
-    other = cuda.make("cuCtxCreate_v2", 0, cuda.make("cuDeviceGetCount") - 1)
+    cuda.make("cuCtxCreate_v2", 0, cuda.make("cuDeviceGetCount") - 1)
+    other = cuda.make("cuCtxPopCurrent_v2")
     for current in cuda.primary, other, 0:
 
         def free(pointer, current=current):
