@@ -20,9 +20,10 @@ Context* Registry::context_for(CUcontext handle) {
 }
 
 Device* Registry::device_for(CUdevice ordinal) {
+  const auto is_wanted = [&](const Device& device) { return device.ordinal() == ordinal; };
+  if (Device* known = find_device(is_wanted)) return known;
   const std::lock_guard locked(mutex_);
-  Device* known = find_device([&](const Device& device) { return device.ordinal() == ordinal; });
-  if (known != nullptr) return known;
+  if (Device* added_meanwhile = find_device(is_wanted)) return added_meanwhile;
   size_t total_bytes = 0;
   if (insist(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal) != CUDA_SUCCESS) return nullptr;
   first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
