@@ -56,9 +56,9 @@ Address Allocator::hand_out(Block* block, StreamUsage& stream, size_t bytes) noe
   return block->address;
 }
 
-size_t Allocator::trim(size_t wanted) {
+size_t Allocator::trim() {
   wait_for_bindings();
-  return return_idle_pages(wanted);
+  return return_idle_pages(unlimited);
 }
 
 size_t Allocator::return_idle_pages(size_t wanted) {

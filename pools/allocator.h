@@ -71,9 +71,9 @@ class Allocator {
   /// Says what can be allocated without spilling, and holds the pools to it for a while.
   Status quote_free_bytes(Heap& heap, size_t& bytes);
 
-  /// Returns idle pages until `wanted` bytes have gone, and says how many did. Waits for the
-  /// device, and for bound blocks.
-  size_t trim(size_t wanted = unlimited);
+  /// Returns all idle pages, and says how many bytes they held. Waits for the device, and for bound
+  /// blocks.
+  size_t trim();
 
   /// Empty if the address is in none of our pages.
   std::optional<Location> locate(Address address);
@@ -131,8 +131,10 @@ class Allocator {
   // These take the lock themselves.
   void give_back(const std::list<Page>& leaving);
   void strike_off(const Page& page);
-  size_t return_idle_pages(size_t wanted);
   Status observe(Heap& heap);
+
+  /// Stops once `wanted` bytes have gone and what is left is worth caching. Says how many did.
+  size_t return_idle_pages(size_t wanted);
 
   /// Releases the bound blocks that are known to be safe, and never waits.
   void collect(const Heap* waited_for = nullptr, std::uint64_t bindings_before = 0);

@@ -51,7 +51,7 @@ CUresult while_ending(auto call) {
 
 CUresult create(const auto& real, auto... arguments) {
   const CUdevice device = std::get<sizeof...(arguments) - 1>(std::tuple(arguments...));
-  return make_room_for([&] { return device; }, real, arguments...);
+  return make_room_on(device, real, arguments...);
 }
 
 CUresult destroy(const auto& real, CUcontext context) {
@@ -104,7 +104,7 @@ CUcontext primary_of(CUdevice device) {
 CUresult retain_primary(const auto& real, CUcontext* context, CUdevice device) {
   if (Library::running() == nullptr) return real(context, device);
   const std::shared_lock alive(context_lifetimes);
-  const CUresult result = make_room_for([&] { return device; }, real, context, device);
+  const CUresult result = make_room_on(device, real, context, device);
   if (result == CUDA_SUCCESS) Retentions::all().add(device);
   return result;
 }
@@ -143,8 +143,7 @@ CUresult create_green(const auto& real, CUgreenCtx* context, CUdevResourceDesc r
   Library* library = Library::running();
   if (library == nullptr) return real(context, resources, device, flags);
   const std::shared_lock alive(context_lifetimes);
-  const CUresult result =
-      make_room_for([&] { return device; }, real, context, resources, device, flags);
+  const CUresult result = make_room_on(device, real, context, resources, device, flags);
   if (result != CUDA_SUCCESS) return result;
   Registry::Green green{.primary = primary_of(device), .device = device};
   insist(driver().cuCtxFromGreenCtx, &green.handle, *context);

@@ -88,8 +88,7 @@ CUresult create_physical(const auto& real, CUmemGenericAllocationHandle* handle,
     return real(handle, bytes, properties, flags);
   }
   const CUdevice ordinal = properties->location.id;
-  const CUresult result =
-      make_room_for([&] { return ordinal; }, real, handle, bytes, properties, flags);
+  const CUresult result = make_room_on(ordinal, real, handle, bytes, properties, flags);
   return counted(result, [&](Library& library) {
     if (Device* device = library.registry().device_for(ordinal)) {
       library.natives().add({Hold::handle, *handle}, *device,

@@ -24,6 +24,12 @@ CUresult make_room_for(FindDevice find_device, const Call& real, Arguments... ar
   return result;
 }
 
+/// The same for a call that names its device.
+template <class Call, class... Arguments>
+CUresult make_room_on(CUdevice device, const Call& real, Arguments... arguments) {
+  return make_room_for([device] { return device; }, real, arguments...);
+}
+
 /// The same for a call that works in the current context.
 template <class Call, class... Arguments>
 CUresult make_room_here_for(const Call& real, Arguments... arguments) {

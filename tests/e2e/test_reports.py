@@ -42,14 +42,11 @@ def wait_for(path):
 
 
 def in_thread(cuda, name, work):
-    def start():
-        cuda.use_device(0)
+    def work_and_take_the_name():
         work()
         ctypes.CDLL(None).prctl(15, name)  # PR_SET_NAME
 
-    thread = threading.Thread(target=start)
-    thread.start()
-    thread.join()
+    cuda.in_thread(work_and_take_the_name)
 
 
 def known_figures(cuda):
