@@ -6,6 +6,7 @@
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/shortage.h"
 #include "interpose/this_thread.h"
+#include "pools/what_if.h"
 
 namespace spillway {
 namespace {
@@ -75,8 +76,28 @@ SPILLWAY_EXPORT size_t spillway_trim() {
   return bytes;
 }
 
-/// For the command of the same release only: the settings table, and what is wrong with the
-/// present environment. So the command and the library can't disagree on either.
+// The rest is for the command of the same release only, so that it and the library can't disagree.
+
+/// The settings table, and what is wrong with the present environment.
 SPILLWAY_EXPORT size_t spillway_internal_settings(char* buffer, size_t size) {
   return print_to(buffer, size, describe_settings);
+}
+
+/// False for text that is no number of bytes.
+SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
+  const std::optional<Size> size = parse_size(text);
+  *bytes = size ? size->bytes : 0;
+  return size && size->percent == 0;
+}
+
+/// Under the present environment's settings, but for the device limit. False if the host runs out
+/// of memory.
+SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, size_t device_bytes,
+                                               WhatIf* answer) {
+  return guarded([&] {
+           AllocatorOptions options = Settings::read(environ).options_for(device_bytes);
+           options.limit = unlimited;
+           *answer = what_if({steps, count}, options);
+           return CUDA_SUCCESS;
+         }) == CUDA_SUCCESS;
 }

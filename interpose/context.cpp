@@ -2,12 +2,13 @@
 
 namespace spillway {
 
-Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers, Fill fill)
+Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers,
+                 EventStocks& events, const Settings& settings)
     : device_(device),
       callers_(callers),
-      fill_(fill),
+      fill_(settings.fill),
       filler_(handle),
-      pages_(handle),
+      pages_(handle, events, settings.free == Freeing::deferred),
       spills_(pages_, device.tiers(), budget),
       heap_(device.allocator().add_heap(pages_, spills_)) {}
 

@@ -14,7 +14,8 @@ namespace spillway {
 /// and serves the next context that gets the same handle on the same device.
 class Context {
  public:
-  Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers, Fill fill);
+  Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers,
+          EventStocks& events, const Settings& settings);
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
     const bool ordinary = !Captures::any() && !callers_.any_has_a_cache();
@@ -33,6 +34,7 @@ class Context {
     return to_result(device_.allocator().quote_free_bytes(heap_, bytes));
   }
 
+  void finish_deferred_frees() { device_.allocator().finish_deferred_frees(heap_); }
   void end();
 
   Device& device() const noexcept { return device_; }

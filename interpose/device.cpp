@@ -8,10 +8,14 @@ namespace {
 /// Some programs probe for memory by asking until they are refused.
 constexpr unsigned most_explained_refusals = 3;
 
-AllocatorOptions options_for(size_t total_bytes, const Settings& settings) {
-  AllocatorOptions options{.device_bytes = total_bytes, .pooling = settings.pool};
-  if (settings.device_limit) options.limit = settings.device_limit->of(total_bytes);
-  if (settings.headroom) options.headroom = settings.headroom->of(total_bytes);
+std::unique_ptr<TraceFile> open_trace(const Settings& settings, const Process& process,
+                                      std::optional<int> further_device) {
+  if (!settings.trace) return nullptr;
+  return std::make_unique<TraceFile>(*settings.trace, process, further_device);
+}
+
+AllocatorOptions with_journal(AllocatorOptions options, Journal* journal) {
+  options.journal = journal;
   return options;
 }
 
@@ -49,7 +53,9 @@ std::uint64_t new_stream_id() noexcept {
 
 Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
                Device* next)
-    : options_(options_for(total_bytes, settings)),
+    : trace_(open_trace(settings, reporter.process(),
+                        next != nullptr ? std::optional(ordinal) : std::nullopt)),
+      options_(with_journal(settings.options_for(total_bytes), trace_.get())),
       allocator_(options_),
       identity_(identify(ordinal)),
       tiers_(ordinal, settings.spill),
@@ -68,6 +74,11 @@ void Device::announce(const Outcome& outcome, size_t bytes) noexcept {
   log(LogLevel::debug, "device %d: %zu bytes not cached: status %d, address 0x%lx, %zu on the host",
       ordinal(), bytes, static_cast<int>(outcome.status), outcome.address, outcome.host_bytes);
   try {
+    if (outcome.initial_shortfall > 0) {
+      log(LogLevel::warn,
+          "device %d lacks %s of the room for SPILLWAY_INITIAL_POOL_SIZE, so less is reserved",
+          ordinal(), readable_size(outcome.initial_shortfall).c_str());
+    }
     if (outcome.refused_first) {
       log(LogLevel::info,
           "device %d is full, so %s is refused until the caller has emptied its cache", ordinal(),

@@ -7,6 +7,7 @@
 #include "interpose/settings.h"
 #include "pools/allocator.h"
 #include "report/reporter.h"
+#include "report/trace_file.h"
 
 namespace spillway {
 
@@ -28,7 +29,7 @@ class Device {
   /// The device's size as the program should see it.
   size_t visible_bytes() const noexcept { return std::min(options_.device_bytes, options_.limit); }
 
-  /// Tells the user of a first spill or a refusal.
+  /// Tells the user of a first spill, a refusal, or an initial pool that didn't fit.
   void announce(const Outcome& outcome, size_t bytes) noexcept;
 
   DeviceSnapshot snapshot();
@@ -38,6 +39,7 @@ class Device {
   void announce_refusal(size_t bytes, const std::string& why_not_spilled);
   std::string state();
 
+  std::unique_ptr<TraceFile> trace_;
   AllocatorOptions options_;
   Allocator allocator_;
   DeviceIdentity identity_;

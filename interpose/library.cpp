@@ -37,6 +37,10 @@ Library::Library()
         "pooling is off under compute-sanitizer, as slices would hide overruns from it; "
         "SPILLWAY_POOL=adaptive keeps it on");
   }
+  if (settings_.pool != Pooling::adaptive && settings_.initial_pool_size.of(GiB) > 0) {
+    log(LogLevel::warn,
+        "SPILLWAY_INITIAL_POOL_SIZE is ignored, as only SPILLWAY_POOL=adaptive can divide it");
+  }
 }
 
 Library* Library::start() {
@@ -75,7 +79,6 @@ void Library::forget(CUcontext ended) {
   if (ended == nullptr) return;
   for (CUcontext green : registry_.greens_of(ended)) forget(green);
   captures_.forget(ended);
-  fences_.forget(ended);
   natives_.forget(ended);
   imports_.forget(ended);
   registry_.forget(ended);

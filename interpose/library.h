@@ -3,7 +3,6 @@
 
 #include <atomic>
 
-#include "interpose/driver/stream_fences.h"
 #include "interpose/ipc/exports.h"
 #include "interpose/ipc/imports.h"
 #include "interpose/native_allocations.h"
@@ -35,7 +34,6 @@ class Library {
   Registry& registry() noexcept { return registry_; }
   Callers& callers() noexcept { return callers_; }
   Captures& captures() noexcept { return captures_; }
-  StreamFences& fences() noexcept { return fences_; }
   NativeAllocations& natives() noexcept { return natives_; }
   Exports& exports() noexcept { return exports_; }
   Imports& imports() noexcept { return imports_; }
@@ -52,7 +50,6 @@ class Library {
   Callers callers_;
   Registry registry_;
   Captures captures_;
-  StreamFences fences_;
   NativeAllocations natives_;
   Exports exports_;
   Imports imports_;

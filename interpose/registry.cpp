@@ -15,7 +15,7 @@ Context* Registry::context_for(CUcontext handle) {
   CUcontext owner = owner_of(handle);
   const std::lock_guard locked(mutex_);
   return &contexts_
-              .try_emplace({owner, *ordinal}, owner, *device, budget_, callers_, settings_.fill)
+              .try_emplace({owner, *ordinal}, owner, *device, budget_, callers_, events_, settings_)
               .first->second;
 }
 
@@ -63,7 +63,21 @@ CUcontext Registry::owner_of(CUcontext handle) {
   return handle;
 }
 
+void Registry::finish_deferred_frees(CUcontext handle) {
+  if (settings_.free != Freeing::deferred || ContextLifetimes::is_held_alone()) return;
+  CUcontext owner = owner_of(handle);
+  find_device([&](const Device& device) {
+    std::unique_lock locked(mutex_);
+    const auto found = contexts_.find({owner, device.ordinal()});
+    if (found == contexts_.end()) return false;
+    locked.unlock();
+    found->second.finish_deferred_frees();
+    return false;
+  });
+}
+
 void Registry::forget(CUcontext handle) {
+  events_.forget(handle);
   const std::lock_guard locked(mutex_);
   for (auto& [key, context] : contexts_) {
     if (key.first == handle) context.end();

@@ -46,6 +46,12 @@ class Registry {
   /// The handle itself, unless it is that of a green context.
   CUcontext owner_of(CUcontext handle);
 
+  /// For when a context's memory is about to go out of its peers' reach. A program counts on its
+  /// frees having waited for their work.
+  void finish_deferred_frees(CUcontext handle);
+
+  EventStocks& events() noexcept { return events_; }
+
   /// For a context that has ended. Needs `context_lifetimes` alone.
   void forget(CUcontext handle);
 
@@ -54,6 +60,7 @@ class Registry {
   Reporter& reporter_;
   Callers& callers_;
   HostBudget budget_;
+  EventStocks events_;
 
   std::mutex mutex_;
   std::atomic<Device*> first_device_{nullptr};

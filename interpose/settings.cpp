@@ -25,6 +25,12 @@ bool word_or(std::optional<T>& field, std::string_view value, std::string_view w
   return is_word || field.has_value();
 }
 
+bool set_size(Size& field, std::string_view value) {
+  const auto size = parse_size(value);
+  if (size) field = *size;
+  return size.has_value();
+}
+
 std::optional<std::string> parse_pattern(std::string_view value) {
   if (!expand_pattern(value, {})) return {};
   return std::string(value);
@@ -36,6 +42,24 @@ constexpr Setting table[] = {
      "cached page of its own. off pools nothing, and still reports and spills.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.pool, value, {"adaptive", "exclusive", "off"});
+     }},
+    {"SPILLWAY_FREE", "sync", "sync or deferred",
+     "Whether a free waits for the device, as cudaFree does. deferred returns at once, and keeps "
+     "the block from reuse until the work queued before it has ended.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.free, value, {"sync", "deferred"});
+     }},
+    {"SPILLWAY_INITIAL_POOL_SIZE", "0", "a size such as 4G or 50%",
+     "Reserved in one piece at the first request on each device, and kept until the device is "
+     "short.",
+     [](std::string_view value, Settings& settings) {
+       return set_size(settings.initial_pool_size, value);
+     }},
+    {"SPILLWAY_RELEASE_THRESHOLD", "auto", "auto, or a size such as 0, 2G or 100%",
+     "How much is kept in idle pages on each device. auto keeps about as much as the program has "
+     "needed at once, and returns a page that has been idle for about eight seconds.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.release_threshold, value, "auto", parse_size);
      }},
     {"SPILLWAY_DEVICE_LIMIT", "none", "none, or a size such as 8G or 50%",
      "The most device memory that this process's allocations may hold, on each device. Requests "
@@ -60,9 +84,7 @@ constexpr Setting table[] = {
      "The most that this process may place on the host. A percentage is of the CPUs' memory, or of "
      "the cgroup's limit where that is lower, divided by the job's ranks on the node.",
      [](std::string_view value, Settings& settings) {
-       const auto size = parse_size(value);
-       if (size) settings.spill_limit = *size;
-       return size.has_value();
+       return set_size(settings.spill_limit, value);
      }},
     {"SPILLWAY_REFUSE_FIRST", "auto", "auto, on or off",
      "Whether a request is refused before it spills, so that its caller empties a cache of its own "
@@ -87,6 +109,11 @@ constexpr Setting table[] = {
      "The signal that writes a report.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.signal, value, "off", parse_signal);
+     }},
+    {"SPILLWAY_TRACE", "off", "off, or a path that may hold %h, %p, %r, %j and %%",
+     "Where every request is recorded, as the CSV of RMM's logging adaptor, for spillway replay.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.trace, value, "off", parse_pattern);
      }},
     {"SPILLWAY_LOG", "warn", "off, warn, info or debug",
      "How much Spillway says on stderr. info adds devices and report paths, and debug every "
@@ -126,6 +153,17 @@ std::string known_variables() {
 }  // namespace
 
 std::span<const Setting> settings_table() { return table; }
+
+AllocatorOptions Settings::options_for(size_t device_bytes) const {
+  AllocatorOptions options{.device_bytes = device_bytes, .pooling = pool, .freeing = free};
+  if (device_limit) options.limit = device_limit->of(device_bytes);
+  if (headroom) options.headroom = headroom->of(device_bytes);
+  if (release_threshold) options.release_threshold = release_threshold->of(device_bytes);
+  if (pool == Pooling::adaptive) {
+    options.initial_size = std::min(initial_pool_size.of(device_bytes), sizing::largest_request);
+  }
+  return options;
+}
 
 Settings Settings::read(const char* const* environment) {
   Settings settings;

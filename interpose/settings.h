@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "interpose/setting_values.h"
-#include "pools/heap.h"
+#include "pools/allocator.h"
 #include "report/log.h"
 
 namespace spillway {
@@ -21,6 +21,9 @@ enum class Fill : std::uint8_t { off, zero, poison };
 struct Settings {
   Pooling pool{};
   bool pool_yields_to_sanitizer = false;  ///< It is off, although the user hasn't said so.
+  Freeing free{};
+  Size initial_pool_size;
+  std::optional<Size> release_threshold;  ///< Automatic if empty.
   std::optional<Size> device_limit;
   SpillChoice spill{};
   std::optional<Size> headroom;  ///< Automatic if empty.
@@ -29,6 +32,7 @@ struct Settings {
   Fill fill{};
   std::optional<std::string> report;
   std::optional<int> signal;
+  std::optional<std::string> trace;
   LogLevel log{};
 
   /// Each variable, with the text that applies.
@@ -40,6 +44,9 @@ struct Settings {
     std::string consequence;
   };
   std::vector<Problem> problems;
+
+  /// What these settings mean on a device of this size.
+  AllocatorOptions options_for(size_t device_bytes) const;
 
   /// `environment` is shaped like `environ`.
   static Settings read(const char* const* environment);

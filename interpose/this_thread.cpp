@@ -1,15 +1,10 @@
 #include "interpose/this_thread.h"
 
 #include <pthread.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+
+#include "interpose/sweeper.h"
 
 namespace spillway {
-namespace {
-
-int kernel_thread_id() { return static_cast<int>(syscall(SYS_gettid)); }
-
-}  // namespace
 
 const Route* ThisThread::learn_route(CUcontext handle) {
   Library* library = Library::start();
@@ -20,6 +15,7 @@ const Route* ThisThread::learn_route(CUcontext handle) {
   Context* context = library->registry().context_for(handle);
   alive.unlock();
   if (context == nullptr) return nullptr;
+  start_sweeping();
   StreamUsage& stream = open_stream(context->device());
   return &(routes_[routes_learnt_++ % routes_.size()] = {handle, context, &stream});
 }

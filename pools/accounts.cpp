@@ -40,15 +40,18 @@ void Accounts::fold_ended_streams() {
 void Accounts::allocated(const NativeBlock& block) noexcept {
   add(*block.stream, PoolKind::unpooled, block.bytes, 0);
   ++driver_allocs_;
+  note(Journal::Action::allocate, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
 }
 
 void Accounts::freed(const NativeBlock& block) noexcept {
   subtract(*block.stream, PoolKind::unpooled, block.bytes, 0);
+  note(Journal::Action::free, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
 }
 
-void Accounts::refused(StreamUsage& stream) noexcept {
+void Accounts::refused(StreamUsage& stream, size_t bytes) noexcept {
   ++stream.requests;
   ++refusals_;
+  note(Journal::Action::refuse, 0, bytes, stream);
 }
 
 void Accounts::page_added(const Page& page) noexcept {

@@ -4,6 +4,7 @@
 #include <map>
 #include <string>
 
+#include "pools/journal.h"
 #include "pools/usage.h"
 
 namespace spillway {
@@ -13,26 +14,32 @@ class Accounts {
   /// Ended streams that hold nothing keep entries of their own up to this many.
   static constexpr size_t most_ended_streams = 64;
 
+  /// The journal may be null.
+  explicit Accounts(Journal* journal) : journal_(journal) {}
+
   /// Finds or starts a stream's entry. The reference is good until `close_stream`.
   StreamUsage& open_stream(std::uint64_t id, int thread_id, const std::string& name);
   void close_stream(std::uint64_t id, const std::string& name);
 
   void allocated(const Block& block) noexcept {
-    add(*block.stream, block.page->kind, block.requested, block.size - block.requested);
-    pooled_bytes_.add(block.requested);
+    add(*block.stream, block.page->kind, block.requested(), block.padding);
+    pooled_bytes_.add(block.requested());
+    note(Journal::Action::allocate, block.address, block.requested(), *block.stream);
   }
 
   void freed(const Block& block) noexcept {
-    subtract(*block.stream, block.page->kind, block.requested, block.size - block.requested);
-    pooled_bytes_.subtract(block.requested);
+    subtract(*block.stream, block.page->kind, block.requested(), block.padding);
+    pooled_bytes_.subtract(block.requested());
+    note(Journal::Action::free, block.address, block.requested(), *block.stream);
   }
 
+  /// Not every native block has an address, so the journal knows them by that of `block` itself.
   void allocated(const NativeBlock& block) noexcept;
   void freed(const NativeBlock& block) noexcept;
 
   /// They were still live when their context ended.
   void leaked(size_t bytes) noexcept { bytes_leaked_ += bytes; }
-  void refused(StreamUsage& stream) noexcept;
+  void refused(StreamUsage& stream, size_t bytes) noexcept;
   void page_added(const Page& page) noexcept;
   void page_removed(const Page& page) noexcept;
 
@@ -62,8 +69,16 @@ class Accounts {
     bytes_in_use_.subtract(bytes);
   }
 
+  void note(Journal::Action action, Address address, size_t bytes,
+            const StreamUsage& stream) noexcept {
+    if (journal_ != nullptr) [[unlikely]] {
+      journal_->note(action, address, bytes, stream);
+    }
+  }
+
   void fold_ended_streams();
 
+  Journal* journal_;
   Gauge bytes_in_use_;
   Gauge pooled_bytes_;
   PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.

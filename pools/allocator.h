@@ -1,7 +1,8 @@
 // One device's allocator: the heaps of its contexts, under one lock and one ledger.
 //
-// allocator.cpp serves blocks and returns pages. ladder.cpp gets new pages, and decides what
-// happens when the device is short. freeing.cpp frees, and locating.cpp answers for an address.
+// allocator.cpp serves blocks. ladder.cpp gets new pages, and decides what happens when the device
+// is short. freeing.cpp frees, unbinding.cpp ends bindings, returning.cpp gives pages back, and
+// locating.cpp answers for an address.
 #pragma once
 
 #include <atomic>
@@ -20,11 +21,18 @@
 
 namespace spillway {
 
+/// The values of SPILLWAY_FREE.
+enum class Freeing : std::uint8_t { sync, deferred };
+
 struct AllocatorOptions {
   size_t device_bytes = 0;
   Pooling pooling = Pooling::adaptive;
   size_t limit = unlimited;
   std::optional<size_t> headroom{};  ///< Automatic if empty.
+  Freeing freeing = Freeing::sync;
+  size_t initial_size = 0;
+  std::optional<size_t> release_threshold{};  ///< Automatic if empty.
+  Journal* journal = nullptr;
 };
 
 /// Where an address lies among an allocator's pages.
@@ -61,12 +69,15 @@ class Allocator {
   /// Serves a request that `allocate_cached` could not, by whatever it takes.
   Outcome allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes, const Terms& terms = {});
 
-  /// Waits for the block's context, then frees it. Empty if the address is in none of our pages.
-  /// If the source can't wait, the block stays bound until a later wait has finished.
-  std::optional<Status> free(Address address);
+  /// Waits for the block's context, then frees it, or else binds it to a fence if frees are
+  /// deferred. If the source can do neither, the block stays bound until a later wait has finished.
+  Status free(Address address);
 
   /// Frees a block without waiting. It stays bound until the fence has passed.
   Status free_behind(Address address, std::unique_ptr<Fence> fence);
+
+  /// Makes the waits that a heap's deferred frees have skipped. Says whether there were any.
+  bool finish_deferred_frees(Heap& heap);
 
   /// Says what can be allocated without spilling, and holds the pools to it for a while.
   Status quote_free_bytes(Heap& heap, size_t& bytes);
@@ -74,6 +85,10 @@ class Allocator {
   /// Returns all idle pages, and says how many bytes they held. Waits for the device, and for bound
   /// blocks.
   size_t trim();
+
+  /// Ages the idle pages by one step, and returns those that should go if their context is quiet.
+  /// It stops when `go_on` says so. Never waits for work that was queued before it looked.
+  void sweep(bool (*go_on)());
 
   /// Empty if the address is in none of our pages.
   std::optional<Location> locate(Address address);
@@ -98,13 +113,17 @@ class Allocator {
  private:
   class Ladder;
 
-  /// A bound block. Without a fence, it takes a wait for its heap that began after it was bound.
-  struct Binding {
-    Address address = 0;
-    std::uint64_t id = 0;
-    Heap* heap = nullptr;
-    std::uint64_t number = 0;
-    std::unique_ptr<Fence> fence;
+  /// A free that has begun.
+  struct Claim {
+    Ticket ticket;
+    Heap& heap;
+    std::uint64_t bindings_before;
+  };
+
+  /// What a request is about to add.
+  struct Growth {
+    size_t page = 0;
+    size_t request = 0;
   };
 
   // These need the lock.
@@ -113,49 +132,81 @@ class Allocator {
     table_.prepare();
   }
   sizing::Pressure pressure() const noexcept {
-    return {ledger_.capacity(), ledger_.reserved().peak, frees_until_quote_ends_ > 0};
+    return {ledger_.capacity(), ledger_.reserved().now, ledger_.reserved().peak,
+            frees_until_quote_ends_ > 0};
   }
   Address hand_out(Block* block, StreamUsage& stream, size_t bytes) noexcept;
+  Status not_held(Address address) const noexcept;
   void let_go(const Block& block) noexcept;
   void bind(Block& block, Binding& binding) noexcept;
-  void release(Block& block) noexcept;
   void evict_with(Block& block, std::list<Page>& leaving) noexcept;
-  void evict_surplus(Heap& heap, std::list<Page>& leaving) noexcept;
   void evict(Page& page, std::list<Page>& leaving) noexcept;
   Page* page_around(Address address) const noexcept;
   const Block* held_block_around(const Page& page, Address address) const noexcept;
-  Block* still_there(Address address, std::uint64_t id) const noexcept;
-  size_t idle_bytes() const noexcept;
+  Block* held_block_at(const Location& location) const noexcept;
   size_t headroom(const Heap& heap, bool about_to_spill = false) const noexcept;
 
+  /// The idle page that should go back next, if any should.
+  Page* surplus_page(Heap& heap, Growth growth) const noexcept;
+  Page* surplus_spill_page(Heap& heap) const noexcept;
+
   // These take the lock themselves.
+  Status free_after_wait(const Claim& claim);
+  Status free_deferred(const Claim& claim, Extent page);
+  Status free_unwaited(const Claim& claim, Status status);
   void give_back(const std::list<Page>& leaving);
   void strike_off(const Page& page);
   Status observe(Heap& heap);
 
+  /// Visits without the lock, so that `visit` may call the heap's sources.
+  template <class Visit>
+  void for_each_heap(Visit visit) {
+    std::unique_lock locked(lock_);
+    for (Heap& heap : heaps_) {
+      locked.unlock();
+      visit(heap);
+      locked.lock();
+    }
+  }
+
   /// Stops once `wanted` bytes have gone and what is left is worth caching. Says how many did.
   size_t return_idle_pages(size_t wanted);
+
+  /// For the moment after the heap's work has been seen to end, when returning a page costs no
+  /// wait.
+  void return_surplus(Heap& heap);
+
+  /// For any other time. Says whether a page went back.
+  bool return_one_if_quiet(Heap& heap, Growth growth);
 
   /// Releases the bound blocks that are known to be safe, and never waits.
   void collect(const Heap* waited_for = nullptr, std::uint64_t bindings_before = 0);
 
+  /// The same for a heap's deferred frees. Says whether the last of them has just ended.
+  bool collect_deferred(Heap& heap);
+
+  /// Sets a fence for blocks that are waiting for a free that may never come.
+  void collect_if_quiet(Heap& heap);
+
   /// These say whether any binding ended.
   bool wait_for_bindings();
-  template <class IsOver>
-  bool unbind(IsOver is_over);
+  template <class Pick>
+  bool unbind(Bindings& bound, Pick pick);
 
   SpinLock lock_;
-  AddressTable table_;
+  AddressTable table_;  ///< The blocks that the program holds.
   BlockStore store_;
   std::uint64_t last_id_ = 0;
   unsigned frees_until_quote_ends_ = 0;
-  std::optional<size_t> spilled_after_refusal_;
-  std::list<Binding> bindings_;
+  Bindings bindings_;  ///< Those of deferred frees are with their heaps.
   std::uint64_t bindings_made_ = 0;
+  Occupancy occupancy_;
   Ledger ledger_;
+  AllocatorOptions options_;
   Accounts accounts_;
   std::list<Heap> heaps_;
-  AllocatorOptions options_;
+  std::optional<size_t> spilled_after_refusal_;
+  const Heap* initial_heap_ = nullptr;  ///< The one that has had its chance of the initial page.
 
   /// Held from a look at the ledger until the page is in it, so that no room is given out twice.
   std::mutex growth_;
@@ -163,5 +214,21 @@ class Allocator {
   std::atomic<unsigned> pages_leaving_{0};  ///< Evicted, but still in the ledger.
   std::atomic<std::uint64_t> pages_left_{0};
 };
+
+// Every free asks this.
+inline Page* Allocator::surplus_page(Heap& heap, Growth growth) const noexcept {
+  if (Page* page = heap.next_to_go()) {
+    const size_t idle = occupancy_.idle - occupancy_.initial_idle;
+    const Gauge& live = accounts_.pooled_bytes();
+    const size_t budget = sizing::reserve_budget(std::max(live.peak, live.now + growth.request),
+                                                 occupancy_.busy.peak);
+    const bool too_old = occupancy_.sweeps - page->idle_since >= sizing::sweeps_that_outdate_a_page;
+    const bool too_much = options_.release_threshold
+                              ? idle > *options_.release_threshold
+                              : too_old || occupancy_.busy.now + idle + growth.page > budget;
+    if (too_much || !page->cached) return page;
+  }
+  return heap.spare_spill_pages().empty() ? nullptr : surplus_spill_page(heap);
+}
 
 }  // namespace spillway

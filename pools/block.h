@@ -47,10 +47,12 @@ struct Page {
   Pool* pool = nullptr;
   Block* first = nullptr;  ///< The block at its base.
   size_t blocks_in_use = 0;
+  std::uint64_t idle_since = 0;       ///< In sweeps.
   std::list<Page>::iterator place{};  ///< In its heap's list of busy or of idle pages.
 };
 
-struct Block {
+/// One cache line, since among very many blocks each line that is touched comes from memory.
+struct alignas(64) Block {
   enum class State : std::uint8_t {
     free,
     held,     ///< The program has it.
@@ -58,20 +60,44 @@ struct Block {
     bound     ///< The program has freed it, but queued work may still use it.
   };
 
+  size_t requested() const noexcept { return size - padding; }
+
   Address address = 0;
   size_t size = 0;
   Page* page = nullptr;
   Block* below = nullptr;  ///< Neighbours in the page.
   Block* above = nullptr;
-  Block* previous_free = nullptr;  ///< Neighbours in a free list.
-  Block* next_free = nullptr;
-  State state = State::free;
 
-  // These describe the allocation, and mean nothing while the block is free.
+  // A free block has a place in a free list. Any other describes its allocation instead.
+  union {
+    Block* previous_free = nullptr;
+    StreamUsage* stream;
+  };
+  union {
+    Block* next_free = nullptr;
+    std::uint64_t id;  ///< Never reused on its device, unlike the address and the record.
+  };
+  std::uint32_t padding = 0;
+  std::uint16_t size_class = 0;  ///< Of its free list.
+  State state = State::free;
   bool synchronous = false;  ///< The program has asked that plain copies to it wait.
-  std::uint64_t id = 0;      ///< Never reused on its device, unlike the address.
-  size_t requested = 0;
-  StreamUsage* stream = nullptr;
+};
+static_assert(sizeof(Block) == 64);
+
+/// Names an allocation while no lock is held. Its context may end meanwhile.
+class Ticket {
+ public:
+  Ticket() = default;
+  explicit Ticket(Block& block) noexcept : record_(&block), id_(block.id) {}
+
+  /// Null if the allocation has gone. Needs the lock.
+  Block* block() const noexcept {
+    return record_->state != Block::State::free && record_->id == id_ ? record_ : nullptr;
+  }
+
+ private:
+  Block* record_ = nullptr;
+  std::uint64_t id_ = 0;
 };
 
 }  // namespace spillway

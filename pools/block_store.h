@@ -1,19 +1,21 @@
-// Recycles block records, so that a warm request makes no heap allocation.
+// Recycles block records, so that a warm request makes no heap allocation. A record stays where it
+// is for as long as the store lives, which `Ticket` relies on.
 #pragma once
 
-#include <deque>
+#include <algorithm>
 
 #include "pools/block.h"
+#include "pools/huge_page_allocator.h"
 
 namespace spillway {
 
 class BlockStore {
  public:
-  /// Makes sure of the two records that one request can need. Only this call can throw.
+  /// Makes sure of the records that one request can need. Only this call can throw.
   void prepare() {
-    while (spare_count_ < 2) [[unlikely]] {
-        recycle(records_.emplace_back());
-      }
+    if (spare_count_ < 3) [[unlikely]] {
+      grow();
+    }
   }
 
   /// A free block with no neighbours.
@@ -25,20 +27,26 @@ class BlockStore {
     block.size = size;
     block.page = &page;
     block.below = block.above = nullptr;
-    block.state = Block::State::free;
     return block;
   }
 
   void recycle(Block& block) noexcept {
+    block.state = Block::State::free;
     block.next_free = spare_;
     spare_ = &block;
     ++spare_count_;
   }
 
  private:
-  std::deque<Block> records_;
+  [[gnu::noinline]] void grow() {
+    const size_t count = chunks_.empty() ? 256 : 2 * chunks_.back().size();
+    auto& chunk = chunks_.emplace_back(std::min(count, huge_page / sizeof(Block)));
+    for (auto each = chunk.rbegin(); each != chunk.rend(); ++each) recycle(*each);
+  }
+
   Block* spare_ = nullptr;
   size_t spare_count_ = 0;
+  std::vector<HugePageVector<Block>> chunks_;
 };
 
 }  // namespace spillway

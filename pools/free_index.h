@@ -18,6 +18,7 @@ class FreeIndex {
 
   void insert(Block& block) noexcept {
     const unsigned list = class_of(block.size);
+    block.size_class = static_cast<std::uint16_t>(list);
     block.previous_free = nullptr;
     block.next_free = heads_[list];
     if (block.next_free != nullptr) block.next_free->previous_free = &block;
@@ -32,7 +33,7 @@ class FreeIndex {
       block.previous_free->next_free = block.next_free;
       return;
     }
-    const unsigned list = class_of(block.size);
+    const unsigned list = block.size_class;
     heads_[list] = block.next_free;
     if (block.next_free != nullptr) return;
     columns_[list / width] &= ~(1U << (list % width));

@@ -2,70 +2,105 @@
 #include "pools/allocator.h"
 
 namespace spillway {
-namespace {
 
-template <class List, class Wanted>
-void move_if(List& from, List& to, Wanted wanted) {
-  for (auto next = from.begin(); next != from.end();) {
-    const auto each = next++;
-    if (wanted(*each)) to.splice(to.end(), from, each);
-  }
-}
-
-}  // namespace
-
-std::optional<Status> Allocator::free(Address address) {
+[[gnu::flatten]] Status Allocator::free(Address address) {
   std::unique_lock locked(lock_);
-  Block* block = table_.find(address);
-  if (block == nullptr || block->state != Block::State::held) [[unlikely]] {
-    // The source must not see this address: were it a page's base, the whole page would go.
-    if (page_around(address) != nullptr) return Status::no_such_block;
-    return std::nullopt;
+  Block* block = table_.take(address);
+  if (block == nullptr) [[unlikely]] {
+    return not_held(address);
   }
   block->state = Block::State::freeing;
-  const std::uint64_t id = block->id;
-  const std::uint64_t bindings_before = bindings_made_;
-  Heap& heap = *block->page->heap;
-  locked.unlock();
-
-  Status status = heap.page_source().wait();
-  const bool waited = status != Status::cannot_wait;
-  if (!waited) status = heap.page_source().rehearse();
-
-  locked.lock();
-  block = still_there(address, id);
-  if (block == nullptr) return status;  // Its context ended meanwhile.
-  block->state = Block::State::held;
-  if (status != Status::ok) return status;
-
-  std::list<Page> leaving;
-  if (waited) [[likely]] {
-    let_go(*block);
-    release(*block);
-    if (!bindings_.empty()) [[unlikely]] {
-      locked.unlock();
-      collect(&heap, bindings_before);
-      locked.lock();
-    }
-    // Returning a page waits for the device, which costs nothing straight after our own wait.
-    evict_surplus(heap, leaving);
-  } else if (heap.has_device_page_to_itself(*block)) {
-    evict_with(*block, leaving);  // The source does its own waiting.
-  } else {
-    bind(*block, bindings_.emplace_back());
+  __builtin_prefetch(block->below, 1);  // They can arrive during the wait.
+  __builtin_prefetch(block->above, 1);
+  const Claim claim{Ticket(*block), *block->page->heap, bindings_made_};
+  if (options_.freeing == Freeing::deferred) [[unlikely]] {
+    const Extent page = block->page->extent;
+    locked.unlock();
+    return free_deferred(claim, page);
   }
   locked.unlock();
-  if (!leaving.empty()) give_back(leaving);
+  return free_after_wait(claim);
+}
+
+/// The source must not see an address in our pages: were it a page's base, the whole page would go.
+Status Allocator::not_held(Address address) const noexcept {
+  return page_around(address) != nullptr ? Status::no_such_block : Status::not_ours;
+}
+
+Status Allocator::free_after_wait(const Claim& claim) {
+  if (const Status status = claim.heap.page_source().wait(); status != Status::ok) [[unlikely]] {
+    return free_unwaited(claim, status);
+  }
+  std::unique_lock locked(lock_);
+  Block* block = claim.ticket.block();
+  if (block == nullptr) [[unlikely]] {
+    return Status::ok;
+  }
+  let_go(*block);
+  claim.heap.release(*block);
+  if (bindings_.empty() && surplus_page(claim.heap, {}) == nullptr) [[likely]] {
+    return Status::ok;
+  }
+  locked.unlock();
+  collect(&claim.heap, claim.bindings_before);
+  return_surplus(claim.heap);
+  return Status::ok;
+}
+
+/// `status` is why the wait didn't happen.
+[[gnu::noinline]] Status Allocator::free_unwaited(const Claim& claim, Status status) {
+  if (status == Status::cannot_wait) status = claim.heap.page_source().rehearse();
+  std::list<Page> leaving;
+  {
+    const std::lock_guard locked(lock_);
+    Block* block = claim.ticket.block();
+    if (block == nullptr) return status;
+    if (status != Status::ok) {
+      block->state = Block::State::held;
+      table_.insert(*block);
+    } else if (claim.heap.has_device_page_to_itself(*block)) {
+      evict_with(*block, leaving);  // The source does its own waiting.
+    } else {
+      bind(*block, bindings_.emplace_back());
+    }
+  }
+  give_back(leaving);
+  return status;
+}
+
+[[gnu::noinline]] Status Allocator::free_deferred(const Claim& claim, Extent page) {
+  std::unique_ptr<Fence> fence = claim.heap.page_source().fence(page);
+  if (fence == nullptr) return free_after_wait(claim);
+  Bindings binding;
+  try {
+    binding.push_back({.fence = std::move(fence), .outlasts = claim.bindings_before});
+  } catch (const std::bad_alloc&) {
+    return free_after_wait(claim);
+  }
+  std::unique_lock locked(lock_);
+  Block* block = claim.ticket.block();
+  if (block == nullptr) return Status::ok;
+  bind(*block, binding.front());
+  Bindings& queue = claim.heap.deferred();
+  queue.splice(queue.end(), binding);
+
+  // The next request looks at the fences. It can't be left to that if they are piling up, or if the
+  // user wants pages to go back at once.
+  constexpr size_t long_queue = 64;
+  const bool urgent =
+      queue.size() >= long_queue || !block->page->cached || options_.release_threshold;
+  locked.unlock();
+  if (urgent && collect_deferred(claim.heap)) return_surplus(claim.heap);
   return Status::ok;
 }
 
 Status Allocator::free_behind(Address address, std::unique_ptr<Fence> fence) {
-  std::list<Binding> binding(1);
+  Bindings binding(1);
   std::list<Page> leaving;
   {
     const std::lock_guard locked(lock_);
-    Block* block = table_.find(address);
-    if (block == nullptr || block->state != Block::State::held) return Status::no_such_block;
+    Block* block = table_.take(address);
+    if (block == nullptr) return Status::no_such_block;
     if (block->page->cached || !block->page->heap->has_device_page_to_itself(*block)) {
       binding.front().fence = std::move(fence);
       bind(*block, binding.front());
@@ -89,74 +124,17 @@ void Allocator::let_go(const Block& block) noexcept {
   }
 }
 
-void Allocator::release(Block& block) noexcept {
-  table_.erase(block);
-  block.page->heap->release(block);
-}
-
 void Allocator::evict_with(Block& block, std::list<Page>& leaving) noexcept {
-  Page& page = *block.page;
   let_go(block);
-  release(block);
-  evict(page, leaving);
+  evict(*block.page, leaving);
 }
 
 void Allocator::bind(Block& block, Binding& binding) noexcept {
   let_go(block);
   block.state = Block::State::bound;
-  binding.address = block.address;
-  binding.id = block.id;
+  binding.ticket = Ticket(block);
   binding.heap = block.page->heap;
   binding.number = ++bindings_made_;
-}
-
-Block* Allocator::still_there(Address address, std::uint64_t id) const noexcept {
-  Block* block = table_.find(address);
-  return block != nullptr && block->id == id ? block : nullptr;
-}
-
-void Allocator::collect(const Heap* waited_for, std::uint64_t bindings_before) {
-  const std::unique_lock settling(settling_, std::try_to_lock);
-  if (!settling) return;
-  unbind([&](const Binding& binding) {
-    if (binding.fence != nullptr) return binding.fence->passed();
-    return binding.heap == waited_for && binding.number <= bindings_before;
-  });
-}
-
-bool Allocator::wait_for_bindings() {
-  const std::lock_guard settling(settling_);
-  const Heap* waited_for = nullptr;
-  return unbind([&](const Binding& binding) {
-    if (binding.fence != nullptr) return binding.fence->wait();
-    if (binding.heap != waited_for && binding.heap->page_source().wait() == Status::ok) {
-      waited_for = binding.heap;
-    }
-    return binding.heap == waited_for;
-  });
-}
-
-template <class IsOver>
-bool Allocator::unbind(IsOver is_over) {
-  std::list<Binding> pending;
-  std::list<Binding> over;
-  std::unique_lock locked(lock_);
-  if (bindings_.empty()) return false;
-  pending.swap(bindings_);
-  move_if(pending, over, [&](const Binding& binding) {
-    return still_there(binding.address, binding.id) == nullptr;  // Its context has ended.
-  });
-  locked.unlock();
-
-  move_if(pending, over, is_over);
-
-  locked.lock();
-  bindings_.splice(bindings_.begin(), pending);
-  for (const Binding& binding : over) {
-    if (Block* block = still_there(binding.address, binding.id)) release(*block);
-  }
-  locked.unlock();  // Before the fences are destroyed, which calls the source.
-  return !over.empty();
 }
 
 }  // namespace spillway

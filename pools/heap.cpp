@@ -23,13 +23,15 @@ bool is_sound(const Page& page) {
 
 }  // namespace
 
-Heap::Heap(PageSource& pages, SpillSource& spills, BlockStore& store, Pooling pooling)
+Heap::Heap(PageSource& pages, SpillSource& spills, BlockStore& store, Occupancy& occupancy,
+           Pooling pooling)
     : page_source_(pages),
       spill_source_(spills),
+      occupancy_(occupancy),
       pooling_(pooling),
       small_(store, sizing::small_alignment),
       adaptive_(store, sizing::large_alignment),
-      outgrown_(store, sizing::large_alignment),
+      initial_(store, sizing::small_alignment),
       small_spills_(store, sizing::small_alignment),
       exclusive_(store),
       uncached_(store) {}
@@ -42,8 +44,19 @@ void Heap::return_to_source(PoolKind kind, const Extent& extent) const noexcept 
   }
 }
 
+Block* Heap::take_elsewhere(size_t request, const sizing::Pressure& device) noexcept {
+  const PoolKind kind = route(request, device);
+  if (kind == PoolKind::exclusive) {
+    if (Block* block = exclusive_.take(request, device)) return block;
+    // A gap is stranded already. But an idle page that was quoted as free mustn't get new ones.
+    if (Block* block = device.quoted ? nullptr : adaptive_.take(request)) return block;
+  }
+  if (kind == PoolKind::small) return initial_.take(request);
+  return initial_.take_aligned(request, sizing::large_alignment);
+}
+
 Block* Heap::scavenge(size_t request) noexcept {
-  for (SlicePool* pool : {&small_, &adaptive_, &outgrown_}) {
+  for (SlicePool* pool : {&small_, &adaptive_}) {
     if (pool == &small_ && request > sizing::largest_small) continue;  // too loosely aligned
     if (Block* block = pool->take(request, FreeIndex::Search::thorough)) return track(block);
   }
@@ -58,9 +71,9 @@ PagePlan Heap::plan(size_t request, const sizing::Pressure& device) const noexce
   const size_t exact = sizing::footprint(request);
   switch (const PoolKind kind = route(request, device)) {
     case PoolKind::small:
-      return {kind, sizing::granule, exact};
+      return {kind, sizing::small_page_size(in_small_pages_, device), exact};
     case PoolKind::adaptive:
-      return {kind, sizing::adaptive_page_size(request, adaptive_page_size_, device), exact};
+      return {kind, sizing::adaptive_page_size(request, largest_adaptive_, device), exact};
     case PoolKind::exclusive:
       return {kind, exact, exact};
     default:
@@ -73,9 +86,9 @@ Block& Heap::adopt(const Extent& extent, const PagePlan& plan, size_t request) {
   Page& page = arriving.front();
   by_base_.emplace(extent.base, &page);
 
-  if (plan.kind == PoolKind::adaptive && extent.size > adaptive_page_size_) {
-    retire_adaptive_pages();
-    adaptive_page_size_ = extent.size;
+  if (plan.kind == PoolKind::small) in_small_pages_ += extent.size;
+  if (plan.kind == PoolKind::adaptive && !plan.initial) {
+    largest_adaptive_ = std::max(largest_adaptive_, sizing::footprint(request));
   }
   page.extent = extent;
   page.kind = plan.kind;
@@ -84,16 +97,19 @@ Block& Heap::adopt(const Extent& extent, const PagePlan& plan, size_t request) {
   page.blocks_in_use = 1;
   page.place = arriving.begin();
   busy_.splice(busy_.end(), arriving);
-  return pool_for(plan.kind, request).adopt(page, request);
+  occupancy_.busy.add(extent.device_bytes());
+  return pool_for(plan, request).adopt(page, request);
 }
 
 void Heap::evict(Page& page, std::list<Page>& leaving) noexcept {
-  const bool idle = page.blocks_in_use == 0;
-  if (idle) idle_bytes_ -= page.extent.device_bytes();
+  if (page.blocks_in_use > 0) make_idle(page);
+  occupancy_.idle -= page.extent.device_bytes();
+  if (page.pool == &initial_) occupancy_.initial_idle -= page.extent.size;
+  if (page.kind == PoolKind::small) in_small_pages_ -= page.extent.size;
   page.pool->evict(page);
   by_base_.erase(page.extent.base);
-  leaving.splice(leaving.end(), idle ? idle_list(page) : busy_, page.place);
-  if (by_base_.empty()) adaptive_page_size_ = 0;
+  leaving.splice(leaving.end(), idle_list(page), page.place);
+  if (by_base_.empty()) largest_adaptive_ = 0;
 }
 
 Page* Heap::page_around(Address address) const noexcept {
@@ -105,37 +121,29 @@ Page* Heap::page_around(Address address) const noexcept {
 
 size_t Heap::largest_free_block() const noexcept {
   return std::max({small_.largest_free_block(), adaptive_.largest_free_block(),
-                   outgrown_.largest_free_block(), exclusive_.largest_free_block()});
+                   initial_.largest_free_block(), exclusive_.largest_free_block()});
 }
 
-bool Heap::invariant() const {
-  size_t idle_bytes = 0;
+bool Heap::invariant(Occupancy& seen) const {
   size_t pages = 0;
-  for (const std::list<Page>* list : {&busy_, &idle_, &spare_spills_}) {
+  for (const std::list<Page>* list : {&busy_, &idle_, &idle_initial_, &spare_spills_}) {
     for (const Page& page : *list) {
       if (!is_sound(page) || (page.blocks_in_use > 0) != (list == &busy_)) return false;
-      if (list == &idle_) idle_bytes += page.extent.device_bytes();
+      (list == &busy_ ? seen.busy.now : seen.idle) += page.extent.device_bytes();
+      if (list == &idle_initial_) seen.initial_idle += page.extent.size;
       ++pages;
     }
   }
-  return idle_bytes == idle_bytes_ && pages == by_base_.size();
+  return pages == by_base_.size();
 }
 
-Pool& Heap::pool_for(PoolKind kind, size_t request) noexcept {
-  if (kind == PoolKind::small) return small_;
-  if (kind == PoolKind::adaptive) return adaptive_;
-  if (kind == PoolKind::exclusive) return exclusive_;
-  if (kind == PoolKind::spill && request <= sizing::largest_small) return small_spills_;
+Pool& Heap::pool_for(const PagePlan& plan, size_t request) noexcept {
+  if (plan.initial) return initial_;
+  if (plan.kind == PoolKind::small) return small_;
+  if (plan.kind == PoolKind::adaptive) return adaptive_;
+  if (plan.kind == PoolKind::exclusive) return exclusive_;
+  if (plan.kind == PoolKind::spill && request <= sizing::largest_small) return small_spills_;
   return uncached_;
-}
-
-void Heap::retire_adaptive_pages() noexcept {
-  for (const auto& [base, page] : by_base_) {
-    if (page->pool != &adaptive_) continue;
-    adaptive_.hand_over(*page, outgrown_);
-    page->cached = false;
-    if (page->blocks_in_use == 0) idle_.splice(idle_.begin(), idle_, page->place);
-  }
 }
 
 }  // namespace spillway

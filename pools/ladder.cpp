@@ -1,4 +1,5 @@
 // The steps that a request takes when no cached memory can serve it.
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -18,11 +19,12 @@ class Allocator::Ladder {
         growing_(owner_.growth_) {}
 
   Outcome descend() {
-    const bool settled = look_again() || grow() || lacks_leave() || wait_for_frees() ||
+    const bool settled = look_again() || reserve_initial_page() || grow() || lacks_leave() ||
+                         wait_for_frees() ||
                          (terms_.resident ? stay_on_the_device() : go_anywhere());
     if (!settled || outcome_.refused_first) {
       const std::lock_guard locked(owner_.lock_);
-      owner_.accounts_.refused(stream_);
+      owner_.accounts_.refused(stream_, bytes_);
     }
     return std::move(outcome_);
   }
@@ -48,8 +50,47 @@ class Allocator::Ladder {
   /// Another thread may have added a page or freed a block while this one waited for its turn.
   bool look_again() {
     pages_left_seen_ = owner_.pages_left_;
-    return (!terms_.unpooled && serve([&] { return heap_.take(bytes_, owner_.pressure()); })) ||
+    return (!terms_.unpooled &&
+            serve([&] { return heap_.take(bytes_, [&] { return owner_.pressure(); }); })) ||
            failed(owner_.observe(heap_));
+  }
+
+  /// It shrinks to the room that there is, and a request that is larger goes its usual way.
+  bool reserve_initial_page() {
+    const size_t wanted = round_up(owner_.options_.initial_size, sizing::granule);
+    size_t size = 0;
+    {
+      const std::lock_guard locked(owner_.lock_);
+      if (terms_.unpooled || bytes_ > wanted || owner_.initial_heap_ != nullptr) return false;
+      owner_.initial_heap_ = &heap_;
+      size = std::min(wanted,
+                      round_down(owner_.ledger_.room(owner_.headroom(heap_)), sizing::granule));
+    }
+    plan_ = {.kind = PoolKind::adaptive, .size = size, .initial = true};
+    const bool settled = bytes_ <= size && add_page(size, Headroom::kept);
+    if (!settled) size = 0;
+    outcome_.initial_shortfall = wanted - size;
+    return settled;
+  }
+
+  /// Idle pages that the new one would make surplus go first, so that they add nothing to the peak.
+  bool make_way() {
+    const Growth growth{plan_.size, bytes_};
+    {
+      const std::lock_guard locked(owner_.lock_);
+      const auto has_surplus = [&](Heap& heap) {
+        return owner_.surplus_page(heap, growth) != nullptr;
+      };
+      if (std::ranges::none_of(owner_.heaps_, has_surplus)) return false;
+    }
+    while_others_grow([&] {
+      owner_.for_each_heap([&](Heap& heap) {
+        while (owner_.return_one_if_quiet(heap, growth)) {
+        }
+      });
+      return true;
+    });
+    return look_again();
   }
 
   bool grow() {
@@ -57,7 +98,7 @@ class Allocator::Ladder {
       const std::lock_guard locked(owner_.lock_);
       plan_ = terms_.unpooled ? PagePlan::unpooled(bytes_) : heap_.plan(bytes_, owner_.pressure());
     }
-    return add_page(plan_.size, Headroom::kept);
+    return make_way() || add_page(plan_.size, Headroom::kept);
   }
 
   bool lacks_leave() {
@@ -205,15 +246,17 @@ class Allocator::Ladder {
 Outcome Allocator::allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes,
                                   const Terms& terms) {
   collect();
+  collect_deferred(heap);
   return Ladder(*this, heap, stream, bytes, terms).descend();
 }
 
 Status Allocator::quote_free_bytes(Heap& heap, size_t& bytes) {
   collect();
+  collect_deferred(heap);
   const std::lock_guard growing(growth_);
   if (const Status status = observe(heap); status != Status::ok) return status;
   const std::lock_guard locked(lock_);
-  bytes = round_down(ledger_.room(headroom(heap), idle_bytes()), sizing::granule);
+  bytes = round_down(ledger_.room(headroom(heap), occupancy_.idle), sizing::granule);
   frees_until_quote_ends_ = sizing::frees_that_end_a_quote;
   return Status::ok;
 }

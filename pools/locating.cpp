@@ -13,7 +13,7 @@ std::optional<Location> Allocator::locate(Address address) {
                     .shared = page->heap->is_shared(*page)};
   if (const Block* block = held_block_around(*page, address)) {
     location.base = block->address;
-    location.size = block->requested;
+    location.size = block->requested();
     location.id = block->id;
     location.synchronous = block->synchronous;
   }
@@ -34,24 +34,29 @@ const Block* Allocator::held_block_around(const Page& page, Address address) con
     block = block->above;
   }
   const bool held = block->state == Block::State::held;
-  return held && address - block->address < block->requested ? block : nullptr;
+  return held && address - block->address < block->requested() ? block : nullptr;
+}
+
+Block* Allocator::held_block_at(const Location& location) const noexcept {
+  Block* block = table_.find(location.base);
+  return block != nullptr && block->id == location.id ? block : nullptr;
 }
 
 bool Allocator::claim_page_handle(const Location& location) {
   const std::lock_guard locked(lock_);
-  Block* block = still_there(location.base, location.id);
+  Block* block = held_block_at(location);
   if (block == nullptr || block != block->page->first) return false;
   if (location.shared) return !std::exchange(block->page->handle_is_out, true);
-  block->page->cached = false;
+  block->page->heap->stop_caching(*block->page);
   return true;
 }
 
 void Allocator::set_synchronous(const Location& location, bool synchronous) {
   const std::lock_guard locked(lock_);
-  Block* block = still_there(location.base, location.id);
+  Block* block = held_block_at(location);
   if (block == nullptr) return;
   block->synchronous = synchronous;
-  if (synchronous && !location.shared) block->page->cached = false;
+  if (synchronous && !location.shared) block->page->heap->stop_caching(*block->page);
 }
 
 Page* Allocator::page_around(Address address) const noexcept {

@@ -2,7 +2,9 @@
 // except where one says so.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "pools/sizes.h"
@@ -13,8 +15,9 @@ namespace spillway {
 enum class Status : int {
   ok = 0,
   out_of_memory = 2,
-  cannot_wait = -1,   ///< See `PageSource::wait`.
-  no_such_block = -2  ///< The address is in one of the pools' pages, and starts no live block.
+  cannot_wait = -1,    ///< See `PageSource::wait`.
+  no_such_block = -2,  ///< The address is in one of the pools' pages, and starts no live block.
+  not_ours = -3        ///< The address is in none of them.
 };
 
 /// A range of memory that a source has handed out.
@@ -25,6 +28,28 @@ struct Extent {
   std::uint64_t lifetime = 0;  ///< The source's own mark; see `PageSource::still_owns`.
 
   size_t device_bytes() const { return size - host_bytes; }
+};
+
+/// A place in queued work.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  /// Both say whether the work before it has ended. Only `wait` waits for that.
+  virtual bool passed() noexcept = 0;
+  virtual bool wait() noexcept = 0;
+
+  /// A new fence takes a moment to pass even where there is no work before it.
+  bool passes_at_once() noexcept {
+    const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    for (bool late = false; !passed(); late = std::chrono::steady_clock::now() > end) {
+      if (late) return false;
+    }
+    return true;
+  }
+
+  /// Has the source take back a device page once that work has ended. False if it won't.
+  virtual bool release_behind(const Extent& /*extent*/) noexcept { return false; }
 };
 
 /// Device memory for one context.
@@ -46,23 +71,14 @@ class PageSource {
   /// program may. It waits as far as a free does then, which vouches for no other memory.
   virtual Status rehearse() = 0;
 
+  /// Marks the end of the work that `wait` would wait for, and doesn't wait. Null if that can't be
+  /// done now, or if the context has ended since `page` was made.
+  virtual std::unique_ptr<Fence> fence(const Extent& page) noexcept = 0;
+
   virtual Status free_bytes(size_t& bytes) = 0;
 
   /// False if the context has ended since the extent was made. Called under the pool lock.
   virtual bool still_owns(const Extent& extent) const noexcept = 0;
-};
-
-/// A place in a queue of work.
-class Fence {
- public:
-  virtual ~Fence() = default;
-
-  /// Both say whether the work before it has ended. Only `wait` waits for that.
-  virtual bool passed() noexcept = 0;
-  virtual bool wait() noexcept = 0;
-
-  /// Has the source take back a device page once that work has ended. False if it won't.
-  virtual bool release_behind(const Extent& extent) noexcept = 0;
 };
 
 /// Memory for one context that lies on the host, wholly or in part.

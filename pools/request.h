@@ -31,9 +31,10 @@ struct Terms {
 struct Outcome {
   Status status = Status::out_of_memory;
   Address address = 0;
-  size_t host_bytes = 0;        ///< Newly placed on the host.
-  bool refused_first = false;   ///< It might have spilled, but `Terms::refusal` came first.
-  std::string why_not_spilled;  ///< For any other refusal.
+  size_t host_bytes = 0;         ///< Newly placed on the host.
+  size_t initial_shortfall = 0;  ///< How much of the initial pool this request couldn't reserve.
+  bool refused_first = false;    ///< It might have spilled, but `Terms::refusal` came first.
+  std::string why_not_spilled;   ///< For any other refusal.
 };
 
 }  // namespace spillway

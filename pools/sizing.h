@@ -20,11 +20,15 @@ inline constexpr size_t largest_request = size_t{1} << 48;
 /// How many frees an answer about free memory outlasts on a device that is under half full.
 inline constexpr unsigned frees_that_end_a_quote = 1024;
 
+/// Under an automatic release threshold, a page goes back once it has been idle for so many sweeps.
+inline constexpr unsigned sweeps_that_outdate_a_page = 8;
+
 /// What the rules know about a device.
 struct Pressure {
-  size_t capacity = 0;   ///< The most that this process could hold.
-  size_t peak_held = 0;  ///< The most that it has held.
-  bool quoted = false;   ///< The program has been told what is free, and may ask for all of it.
+  size_t capacity = 0;  ///< The most that this process could hold.
+  size_t held = 0;
+  size_t peak_held = 0;
+  bool quoted = false;  ///< The program has been told what is free, and may ask for all of it.
 };
 
 /// What a request costs the device when it has a driver allocation to itself.
@@ -46,19 +50,40 @@ constexpr PoolKind route(size_t request, const Pressure& device) {
   return PoolKind::adaptive;
 }
 
-/// Pages fit the largest request so far, and are large enough for several of the smaller ones.
-constexpr size_t adaptive_page_size(size_t request, size_t size_so_far, const Pressure& device) {
-  if (request <= size_so_far) return size_so_far;
-  return round_up(std::max(request, std::min(32 * MiB, device.capacity / 64)), granule);
+/// Pages grow with the pool, so that their number grows only with its logarithm.
+constexpr size_t small_page_size(size_t in_small_pages, const Pressure& device) {
+  if (device.quoted) return granule;
+  const size_t share = std::min({in_small_pages / 4, 32 * MiB, device.capacity / 64});
+  return std::max(granule, round_down(share, granule));
+}
+
+/// A page is about as large as the largest request so far, and grows with what is held. Sizes
+/// repeat, so it holds a whole number of such requests, and more of them where the driver's
+/// rounding would waste over 1/32 of it.
+constexpr size_t adaptive_page_size(size_t request, size_t largest_so_far, const Pressure& device) {
+  const size_t share = std::min(std::max(32 * MiB, device.held / 16), device.capacity / 64);
+  const size_t wanted = std::max(share, largest_so_far);
+  const size_t slice = round_up(request, large_alignment);
+  size_t size = std::max(slice, wanted / slice * slice);
+  while (round_up(size, granule) - size > size / 32 &&
+         size + slice <= 2 * std::max(wanted, 8 * MiB)) {
+    size += slice;
+  }
+  return round_up(size, granule);
 }
 
 /// The largest cached exclusive page that may serve a request.
 constexpr size_t largest_exclusive_page(size_t request, const Pressure& device) {
-  return device.quoted ? footprint(request) : std::max(footprint(request), request + request / 8);
+  if (device.quoted) return footprint(request);
+  const size_t padding = std::min(crowded(device) ? request / 16 : request / 8, 1 * GiB);
+  return std::max(footprint(request), request + padding);
 }
 
-/// Idle pages go back while more than this is reserved.
-constexpr size_t reserve_budget(size_t peak_live) { return peak_live + peak_live / 10 + 64 * MiB; }
+/// Under an automatic release threshold, idle pages go back while more than this is held. What was
+/// once in use all at the same time is likely to be needed again, and keeping it sets no new peak.
+constexpr size_t reserve_budget(size_t peak_live, size_t peak_in_busy_pages) {
+  return std::max(peak_live + peak_live / 20 + 64 * MiB, peak_in_busy_pages);
+}
 
 constexpr size_t automatic_headroom(size_t device_bytes, bool spilling) {
   return spilling ? std::min(1 * GiB, device_bytes / 20) : std::min(512 * MiB, device_bytes / 100);

@@ -17,6 +17,22 @@ class SlicePool final : public Pool {
     return &occupy(*block, request);
   }
 
+  /// For a request that needs a stricter alignment than the pool's.
+  Block* take_aligned(size_t request, size_t alignment) noexcept {
+    const size_t size = round_up(request, alignment_);
+    const auto skipped = [&](const Block& gap) { return -gap.address % alignment; };
+    Block* block = free_.find(size, unlimited, FreeIndex::Search::quick);
+    if (block != nullptr && skipped(*block) + size > block->size) {
+      block = free_.find(size + alignment, unlimited, FreeIndex::Search::quick);
+    }
+    if (block == nullptr) return nullptr;
+    free_.erase(*block);
+    if (skipped(*block) == 0) return &occupy(*block, request);
+    Block& aligned = split(*block, skipped(*block));
+    free_.insert(*block);
+    return &occupy(aligned, request);
+  }
+
   void release(Block& block) noexcept override {
     Block* merged = &block;
     if (is_free(block.above)) {
@@ -32,16 +48,6 @@ class SlicePool final : public Pool {
     free_.insert(*merged);
   }
 
-  /// Moves a page, live slices and all, to a pool of the same alignment.
-  void hand_over(Page& page, SlicePool& heir) noexcept {
-    for (Block* block = page.first; block != nullptr; block = block->above) {
-      if (!is_free(block)) continue;
-      free_.erase(*block);
-      heir.free_.insert(*block);
-    }
-    page.pool = &heir;
-  }
-
  private:
   static bool is_free(const Block* block) noexcept {
     return block != nullptr && block->state == Block::State::free;
@@ -49,17 +55,20 @@ class SlicePool final : public Pool {
 
   Block& occupy(Block& block, size_t request) noexcept override {
     const size_t size = round_up(request, alignment_);
-    if (block.size > size) {
-      Block& rest = store_.make(*block.page, block.address + size, block.size - size);
-      rest.below = &block;
-      rest.above = block.above;
-      if (rest.above != nullptr) rest.above->below = &rest;
-      block.above = &rest;
-      block.size = size;
-      free_.insert(rest);
-    }
+    if (block.size > size) free_.insert(split(block, size));
     block.state = Block::State::held;
     return block;
+  }
+
+  /// Leaves `block` with `size` bytes, and returns the rest.
+  Block& split(Block& block, size_t size) noexcept {
+    Block& rest = store_.make(*block.page, block.address + size, block.size - size);
+    rest.below = &block;
+    rest.above = block.above;
+    if (rest.above != nullptr) rest.above->below = &rest;
+    block.above = &rest;
+    block.size = size;
+    return rest;
   }
 
   void absorb_above(Block& block) noexcept {

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "report/log.h"
+#include "report/thread.h"
 
 namespace spillway {
 namespace {
@@ -43,24 +44,11 @@ void* write_reports(void* reporter) {
   }
 }
 
-/// The thread blocks every signal, so that none meant for the program is delivered to it.
-int start_thread(Reporter& reporter) {
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread{};
-  const int error = pthread_create(&thread, nullptr, write_reports, &reporter);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error == 0) pthread_detach(thread);
-  return error;
-}
-
 }  // namespace
 
 void report_on_signal(int signal, Reporter& reporter) {
   sem_init(&requests, 0, 0);
-  if (const int error = start_thread(reporter); error != 0) {
+  if (const int error = start_thread(write_reports, &reporter); error != 0) {
     log(LogLevel::warn, "no reports on a signal, as their thread can't start: %s",
         std::strerror(error));
     return;

@@ -1,7 +1,6 @@
 #include "report/files.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <array>
 #include <cerrno>
@@ -69,6 +68,26 @@ bool write_all(int descriptor, std::string_view text) noexcept {
     text.remove_prefix(static_cast<size_t>(count));
   }
   return true;
+}
+
+bool is_stream(const std::string& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) return false;
+  if (!S_ISREG(status.st_mode)) return true;
+  return (path.starts_with("/dev/") || path.starts_with("/proc/")) &&
+         lstat(path.c_str(), &status) == 0 && S_ISLNK(status.st_mode);
+}
+
+int open_stream(const std::string& path) {
+  // Opening must not wait for a pipe's reader, but writing must.
+  const int file = open(path.c_str(), O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+  if (file >= 0) fcntl(file, F_SETFL, O_APPEND);
+  return file;
+}
+
+std::chrono::system_clock::time_point last_written(const struct stat& status) {
+  return std::chrono::system_clock::time_point(std::chrono::seconds(status.st_mtim.tv_sec) +
+                                               std::chrono::nanoseconds(status.st_mtim.tv_nsec));
 }
 
 void create_folders_for(const std::string& path) {

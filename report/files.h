@@ -1,8 +1,10 @@
 // Plain file access. The standard streams would cost every preloaded process their start-up.
 #pragma once
 
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <string>
 #include <string_view>
 
@@ -31,6 +33,14 @@ std::string read_file(const std::string& path, size_t most = unlimited);
 
 /// False, with `errno` set, if not all of `text` could be written. Raises no signal.
 bool write_all(int descriptor, std::string_view text) noexcept;
+
+/// A device, a pipe, or a name such as /dev/stdout: replacing it would destroy it.
+bool is_stream(const std::string& path);
+
+/// Opens such a file for appending, as `open` would. A pipe must have a reader already.
+int open_stream(const std::string& path);
+
+std::chrono::system_clock::time_point last_written(const struct stat& status);
 
 /// Creates the folders that `path` lies in. A failure shows when the file is opened.
 void create_folders_for(const std::string& path);

@@ -1,5 +1,6 @@
 #include "report/process.h"
 
+#include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
@@ -59,8 +60,18 @@ bool is_preloaded(std::uint64_t pid) {
   });
 }
 
-/// Names the eldest preloaded ancestor by its pid and start time.
-std::string run_of(const Process& process) {
+/// The kernel gives a process's start in whole ticks since it booted. This is the end of that tick.
+std::chrono::system_clock::time_point end_of_tick(std::uint64_t tick) {
+  timespec up{};
+  clock_gettime(CLOCK_BOOTTIME, &up);
+  const auto booted = std::chrono::system_clock::now() - std::chrono::seconds(up.tv_sec) -
+                      std::chrono::nanoseconds(up.tv_nsec);
+  const auto milliseconds = static_cast<long>(tick + 1) * 1000 / sysconf(_SC_CLK_TCK);
+  return booted + std::chrono::milliseconds(milliseconds);
+}
+
+/// Names the run by the pid and start time of the eldest preloaded ancestor.
+void find_run(Process& process) {
   constexpr size_t parent_field = 4;
   constexpr size_t start_field = 22;
   auto eldest = static_cast<std::uint64_t>(process.pid);
@@ -68,8 +79,9 @@ std::string run_of(const Process& process) {
        parent = stat_field(parent, parent_field)) {
     eldest = parent;
   }
-  return process.host + ':' + std::to_string(eldest) + ':' +
-         std::to_string(stat_field(eldest, start_field));
+  const std::uint64_t tick = stat_field(eldest, start_field);
+  process.run = process.host + ':' + std::to_string(eldest) + ':' + std::to_string(tick);
+  process.run_started = tick != 0 ? std::min(process.started, end_of_tick(tick)) : process.started;
 }
 
 /// Slurm lists the tasks on each node as, say, "4(x2),3".
@@ -97,9 +109,9 @@ Process Process::current() {
   process.job = first_set({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"});
   const std::string command = read_file("/proc/self/cmdline");
   for (const std::string_view word : split(command, '\0')) process.command.emplace_back(word);
-  process.run = run_of(process);
   process.folder = at_load().folder.data();
   process.started = at_load().time;
+  find_run(process);
   return process;
 }
 
@@ -113,6 +125,8 @@ std::uint64_t ranks_on_this_host() {
                               "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE"}));
   return std::max<std::uint64_t>(ranks ? *ranks : slurm_tasks_on_this_node(), 1);
 }
+
+int kernel_thread_id() noexcept { return static_cast<int>(syscall(SYS_gettid)); }
 
 std::string thread_name(int thread_id) {
   if (thread_id == getpid()) return "main";

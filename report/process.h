@@ -23,6 +23,9 @@ struct Process {
   std::string folder;
   std::chrono::system_clock::time_point started;
 
+  /// When the first process of the run started, or a little later.
+  std::chrono::system_clock::time_point run_started;
+
   static Process current();
 
   double seconds() const;
@@ -30,6 +33,8 @@ struct Process {
 
 /// How many ranks of this process's job share its host. 1 outside a job.
 std::uint64_t ranks_on_this_host();
+
+int kernel_thread_id() noexcept;
 
 /// "main" for the process's first thread. Empty for a thread that has ended.
 std::string thread_name(int thread_id);

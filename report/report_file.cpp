@@ -18,26 +18,13 @@
 namespace spillway {
 namespace {
 
-using Clock = std::chrono::system_clock;
-
 [[noreturn]] void fail(int error = errno) {
   throw std::system_error(error, std::generic_category());
 }
 
-/// A device, a pipe, or a name such as /dev/stdout: a rename would destroy it.
-bool is_stream(const std::string& path) {
-  struct stat status {};
-  if (stat(path.c_str(), &status) != 0) return false;
-  if (!S_ISREG(status.st_mode)) return true;
-  return (path.starts_with("/dev/") || path.starts_with("/proc/")) &&
-         lstat(path.c_str(), &status) == 0 && S_ISLNK(status.st_mode);
-}
-
 void append(const std::string& path, std::string_view text) {
-  // Opening must not wait for a pipe's reader, but writing must.
-  const FileDescriptor file(open(path.c_str(), O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-  if (!file.is_open() || fcntl(file.get(), F_SETFL, O_APPEND) != 0) fail();
-  if (!write_all(file.get(), text)) fail();
+  const FileDescriptor file(open_stream(path));
+  if (!file.is_open() || !write_all(file.get(), text)) fail();
 }
 
 std::string through_links(const std::string& path) {
@@ -93,9 +80,8 @@ class Draft {
   bool belongs_to_this_run(const std::string& path) const {
     struct stat status {};
     if (stat(path.c_str(), &status) != 0) return false;
-    const Clock::time_point written(std::chrono::seconds(status.st_mtim.tv_sec) +
-                                    std::chrono::nanoseconds(status.st_mtim.tv_nsec));
-    return written >= process_.started || is_report_of_run(read_file(path, 4 * KiB), process_.run);
+    return last_written(status) >= process_.started ||
+           is_report_of_run(read_file(path, 4 * KiB), process_.run);
   }
 
   std::string path_;
@@ -115,14 +101,10 @@ std::string write_report_file(const std::string& path, unsigned number, std::str
   const Draft draft(base, process);
   draft.write(text);
 
-  constexpr int most_names = 100;
   const std::string suffix = number == 0 ? "" : '.' + std::to_string(number);
-  std::string owner;
-  for (int name = 1; name <= most_names; ++name) {
-    std::string candidate = before_extension(base, owner + suffix);
+  for (int attempt = 0; attempt < most_attempts_at_a_name; ++attempt) {
+    std::string candidate = before_extension(base, mark_of_owner(process, attempt) + suffix);
     if (draft.publish_as(candidate)) return candidate;
-    // Processes on other hosts, or in other containers, can have the same pid.
-    owner = '-' + std::to_string(process.pid) + (name == 1 ? "" : '-' + std::to_string(name));
   }
   fail(EEXIST);
 }

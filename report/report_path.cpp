@@ -35,12 +35,19 @@ std::optional<std::string> expand_pattern(std::string_view pattern, const Proces
   return path;
 }
 
-std::string report_path(std::string_view pattern, const Process& process) {
+std::string report_path(std::string_view pattern, const Process& process,
+                        std::string_view name_in_folder) {
   std::string path = expand_pattern(pattern, process).value();
   if (!path.starts_with('/')) path = process.folder + '/' + path;
   if (!path.ends_with('/') && is_folder(path)) path += '/';
-  if (path.ends_with('/')) path += expand_pattern(default_report_pattern, process).value();
+  if (path.ends_with('/')) path += expand_pattern(name_in_folder, process).value();
   return path;
+}
+
+std::string mark_of_owner(const Process& process, int attempt) {
+  if (attempt == 0) return {};
+  std::string mark = '-' + std::to_string(process.pid);
+  return attempt == 1 ? mark : mark.append("-").append(std::to_string(attempt));
 }
 
 std::string before_extension(std::string path, const std::string& infix) {

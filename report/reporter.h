@@ -22,6 +22,7 @@ class Reporter {
   /// Keeps the first `most_events`.
   void record(Event event);
 
+  const Process& process() const noexcept { return process_; }
   Snapshot snapshot(Reason reason);
 
   /// Returns the report's path, or nothing. Only the first failure gets a warning, and nothing is

@@ -118,6 +118,7 @@
   X(cuCtxPopCurrent_v2)                \
   X(cuCtxSynchronize)                  \
   X(cuCtxSynchronize_v2)               \
+  X(cuCtxRecordEvent)                  \
   X(cuMemAdvise)                       \
   X(cuMemHostAlloc)                    \
   X(cuMemFreeHost)                     \

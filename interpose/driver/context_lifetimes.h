@@ -27,6 +27,9 @@ class ContextLifetimes {
     if (depth_ == 0) mutex_.unlock_shared();
   }
 
+  /// By this thread.
+  static bool is_held_alone() noexcept { return depth_ > 0; }
+
  private:
   static inline thread_local unsigned depth_ = 0;
   std::shared_mutex mutex_;

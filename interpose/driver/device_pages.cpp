@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "interpose/driver/captures.h"
+#include "interpose/driver/fences.h"
 #include "pools/sizing.h"
 #include "report/log.h"
 
@@ -18,6 +19,16 @@ Status synchronize(CUcontext context) {
                               : in_context(context, real.cuCtxSynchronize);
   // A capture can begin by a call that is newer than our table.
   return result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ? Status::cannot_wait : to_status(result);
+}
+
+/// Any other error is passing, or is one that the free's wait will give the program.
+void explain_waiting(CUresult result) {
+  static Once once;
+  if (result != missing_call && result != CUDA_ERROR_NOT_SUPPORTED) return;
+  once.warn(
+      "SPILLWAY_FREE=deferred needs context events, which came with CUDA 12.5; this driver %s, so "
+      "frees wait for the device",
+      result == missing_call ? "lacks them" : "gives CUDA_ERROR_NOT_SUPPORTED");
 }
 
 }  // namespace
@@ -41,21 +52,41 @@ void DevicePages::release(const Extent& extent) noexcept {
   }
 }
 
-Status DevicePages::wait() {
+[[gnu::flatten]] Status DevicePages::wait() {
   if (const Status status = synchronize(context_); status != Status::ok) return status;
   return peer_slots_.load(std::memory_order_acquire) == 0 ? Status::ok : wait_for_peers();
 }
 
-Status DevicePages::wait_for_peers() {
-  const std::shared_lock alive(context_lifetimes);
+template <class Visit>
+Status DevicePages::for_each_peer(Visit visit) {
   for (size_t slot = 0; slot < peer_slots_; ++slot) {
     std::unique_lock locked(peers_mutex_);
     CUcontext peer = peers_[slot];
     locked.unlock();
     if (peer == nullptr) continue;
-    if (const Status status = synchronize(peer); status != Status::ok) return status;
+    if (const Status status = visit(peer); status != Status::ok) return status;
   }
   return Status::ok;
+}
+
+[[gnu::noinline]] Status DevicePages::wait_for_peers() {
+  const std::shared_lock alive(context_lifetimes);
+  return for_each_peer(synchronize);
+}
+
+std::unique_ptr<Fence> DevicePages::fence(const Extent& page) noexcept try {
+  const std::shared_lock alive(context_lifetimes);
+  const Captures::Absence no_capture;
+  if (!no_capture || !still_owns(page)) return nullptr;
+  auto made = std::make_unique<ContextFence>();
+  const auto add = [&](CUcontext context) { return to_status(made->add(events_.of(context))); };
+  Status status = add(context_);
+  if (status == Status::ok) status = for_each_peer(add);
+  if (status == Status::ok) return made;
+  if (defers_frees_) explain_waiting(to_result(status));
+  return nullptr;
+} catch (const std::exception&) {
+  return nullptr;
 }
 
 Status DevicePages::rehearse() {

@@ -6,20 +6,22 @@
 #include <vector>
 
 #include "interpose/driver/context_lifetimes.h"
-#include "interpose/driver/driver.h"
+#include "interpose/driver/events.h"
 #include "pools/page_source.h"
 
 namespace spillway {
 
 class DevicePages final : public PageSource {
  public:
-  explicit DevicePages(CUcontext context) : context_(context) {}
+  DevicePages(CUcontext context, EventStocks& events, bool defers_frees)
+      : context_(context), events_(events), defers_frees_(defers_frees) {}
 
   // `acquire` and `free_bytes` serve the context's own calls, so it is current for them.
   Status acquire(size_t bytes, Extent& extent) override;
   void release(const Extent& extent) noexcept override;
   Status wait() override;
   Status rehearse() override;
+  std::unique_ptr<Fence> fence(const Extent& page) noexcept override;
   Status free_bytes(size_t& bytes) override;
   bool still_owns(const Extent& extent) const noexcept override {
     return extent.lifetime == lifetime();
@@ -36,9 +38,14 @@ class DevicePages final : public PageSource {
   std::uint64_t lifetime() const noexcept { return lifetime_.load(std::memory_order_acquire); }
 
  private:
+  /// Stops at the first result that isn't `ok`. Needs `context_lifetimes`.
+  template <class Visit>
+  Status for_each_peer(Visit visit);
   Status wait_for_peers();
 
   CUcontext context_;
+  EventStocks& events_;
+  bool defers_frees_;
   std::atomic<std::uint64_t> lifetime_{0};
 
   std::atomic<size_t> peer_slots_{0};

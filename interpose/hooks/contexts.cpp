@@ -57,6 +57,7 @@ CUresult create(const auto& real, auto... arguments) {
 CUresult destroy(const auto& real, CUcontext context) {
   Library* library = Library::running();
   if (library == nullptr) return real(context);
+  library->registry().finish_deferred_frees(context);
   return while_ending([&] {
     const CUresult result = real(context);
     if (result != CUDA_SUCCESS) return result;
@@ -100,6 +101,14 @@ CUcontext primary_of(CUdevice device) {
   return primary;
 }
 
+void finish_deferred_frees_of_primary(Library& library, CUdevice device) {
+  if (library.settings().free != Freeing::deferred) return;
+  std::shared_lock alive(context_lifetimes);
+  CUcontext primary = primary_of(device);
+  alive.unlock();
+  library.registry().finish_deferred_frees(primary);
+}
+
 /// A release in progress couldn't tell that it was the last if a retain came between.
 CUresult retain_primary(const auto& real, CUcontext* context, CUdevice device) {
   if (Library::running() == nullptr) return real(context, device);
@@ -117,6 +126,7 @@ CUresult release_primary(const auto& real, CUdevice device) {
     const std::shared_lock alive(context_lifetimes);
     if (Retentions::all().remove(device, 1)) return real(device);
   }
+  finish_deferred_frees_of_primary(*library, device);
   return while_ending([&] {
     Retentions::all().remove(device, 0);
     CUcontext primary = primary_of(device);
@@ -129,6 +139,7 @@ CUresult release_primary(const auto& real, CUdevice device) {
 CUresult reset_primary(const auto& real, CUdevice device) {
   Library* library = Library::running();
   if (library == nullptr) return real(device);
+  finish_deferred_frees_of_primary(*library, device);
   return while_ending([&] {
     Retentions::all().clear(device);
     CUcontext primary = primary_of(device);
@@ -156,6 +167,7 @@ CUresult destroy_green(const auto& real, CUgreenCtx context) {
   Library* library = Library::running();
   const auto green = library != nullptr ? library->registry().find_green(context) : std::nullopt;
   if (!green) return real(context);
+  library->registry().finish_deferred_frees(green->primary);
   return while_ending([&] {
     const CUresult result = real(context);
     if (result != CUDA_SUCCESS) return result;

@@ -1,4 +1,5 @@
 // Allocating and freeing. Wrong calls, and pointers that aren't ours, get the driver's own answer.
+#include "interpose/driver/fences.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/this_thread.h"
 
@@ -34,26 +35,28 @@ CUresult allocate_pitched(const auto& real, CUdeviceptr* pointer, size_t* pitch,
   return result;
 }
 
-/// `status` is what the pools made of a free, if they knew the pointer.
-CUresult finish_free(Library& library, std::optional<Status> status, const auto& real,
-                     CUdeviceptr pointer, auto... stream) {
-  if (!status) {
+/// `status` is what the pools made of a free.
+CUresult finish_free(Library& library, Status status, const auto& real, CUdeviceptr pointer,
+                     auto... stream) {
+  if (status == Status::ok) [[likely]] {
+    library.exports().prune(pointer);
+  } else if (status == Status::not_ours) {
     return library.natives().release({NativeAllocations::Hold::pointer, pointer}, 1,
                                      [&] { return real(pointer, stream...); });
+  } else if (status == Status::no_such_block) {
+    return real(nobodys_address, stream...);
   }
-  if (*status == Status::no_such_block) return real(nobodys_address, stream...);
-  if (*status == Status::ok) library.exports().prune(pointer);
-  return to_result(*status);
+  return to_result(status);
 }
 
 CUresult free_now(const auto& real, CUdeviceptr pointer) {
   Library* library = Library::running();
   if (library == nullptr) return real(pointer);
   this_thread.catch_up();
-  std::optional<Status> status;
+  Status status = Status::not_ours;
   library->registry().find_device([&](Device& device) {
     status = device.allocator().free(pointer);
-    return status.has_value();
+    return status != Status::not_ours;
   });
   return finish_free(*library, status, real, pointer);
 }
@@ -63,13 +66,14 @@ CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) 
   Library* library = Library::running();
   if (library == nullptr) return real(pointer, stream);
   const std::optional<Found> found = locate(pointer);
-  if (!found) return finish_free(*library, std::nullopt, real, pointer, stream);
+  if (!found) return finish_free(*library, Status::not_ours, real, pointer, stream);
 
   // A capture may free only what it has allocated.
   Status status = Status::no_such_block;
   if (found->base == pointer && !is_capturing(real.stream(stream))) {
     std::unique_ptr<Fence> fence;
-    if (const CUresult result = library->fences().set(real.stream(stream), fence)) return result;
+    EventStocks& events = library->registry().events();
+    if (const CUresult result = set_stream_fence(events, real.stream(stream), fence)) return result;
     status = found->device->allocator().free_behind(pointer, std::move(fence));
   }
   return finish_free(*library, status, real, pointer, stream);

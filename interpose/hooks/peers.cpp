@@ -24,7 +24,10 @@ CUresult enable(const auto& real, CUcontext owner, unsigned flags) {
   return note_peer(make_room_here_for(real, owner, flags), owner, true);
 }
 
-CUresult disable(const auto& real, CUcontext owner) { return note_peer(real(owner), owner, false); }
+CUresult disable(const auto& real, CUcontext owner) {
+  if (Library* library = Library::running()) library->registry().finish_deferred_frees(owner);
+  return note_peer(real(owner), owner, false);
+}
 
 }  // namespace
 

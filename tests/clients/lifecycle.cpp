@@ -105,7 +105,12 @@ bool free_after_the_drivers_teardown() {
 
 /// The C library flushes streams last of all, after the report at exit.
 bool count_calls_after_the_teardown() {
+  // Long enough for a sweep, which would look at this free's event.
+  std::atexit([] { std::this_thread::sleep_for(std::chrono::milliseconds(1300)); });
   churn();
+  CUdeviceptr pointer = 0;
+  cuda().check(cuda().malloc(&pointer, 1000));
+  cuda().check(cuda().find<decltype(cuMemFreeAsync)>("cuMemFreeAsync")(pointer, nullptr));
   const auto print_count = [](void* /*cookie*/, const char* /*text*/, size_t size) {
     const auto figure = cuda().exported<std::uint64_t(const char*, int)>("simcuda_figure");
     dprintf(STDOUT_FILENO, "%lu\n", figure("calls", 0));

@@ -129,7 +129,7 @@ void Program::free(Block& block) {
   if (block.kind == Block::Kind::stream_ordered && !CALL(cuStreamSynchronize, block.stream)) return;
   if (below(8) == 0) CALL(cuCtxSetCurrent, nullptr);
   if (!CALL(cuMemFree_v2, block.base)) return;
-  seen_.see(mark.load());
+  seen_.see(mark.load() || manners_.may_defer);
   if (!manners_.in_company && below(8) == 0) {
     CALL(cuMemGetAddressRange_v2, nullptr, nullptr, block.base);
     CALL(cuMemFree_v2, block.base);

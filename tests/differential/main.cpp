@@ -1,5 +1,5 @@
 // Runs random programs on two devices, and prints what they saw.
-// usage: differential turns|company SEED CALLS [may-spill]
+// usage: differential turns|company SEED CALLS [may-spill|may-defer]
 //
 // With `turns`, three threads take turns at the steps of one program. With `company`, each runs a
 // program of its own, all at once.
@@ -21,8 +21,8 @@ void in_each_thread(Work work) {
   for (size_t thread = 0; thread < threads; ++thread) running.emplace_back(work, thread);
 }
 
-std::string take_turns(std::uint64_t seed, size_t calls, bool may_spill) {
-  Program program(seed, {.may_spill = may_spill});
+std::string take_turns(std::uint64_t seed, size_t calls, Manners manners) {
+  Program program(seed, manners);
   std::mt19937_64 random(~seed);
   std::mutex mutex;
   std::condition_variable changed;
@@ -39,11 +39,12 @@ std::string take_turns(std::uint64_t seed, size_t calls, bool may_spill) {
   return program.transcript().text();
 }
 
-std::string keep_company(std::uint64_t seed, size_t calls, bool may_spill) {
+std::string keep_company(std::uint64_t seed, size_t calls, Manners manners) {
   // Queued work refers to a program, so all of them outlast every thread.
   std::deque<Program> programs;
+  manners.in_company = true;
   for (size_t thread = 0; thread < threads; ++thread) {
-    programs.emplace_back(seed * threads + thread, Manners{true, may_spill});
+    programs.emplace_back(seed * threads + thread, manners);
   }
   in_each_thread([&](size_t thread) {
     while (programs[thread].transcript().calls() <= calls / threads) programs[thread].step();
@@ -58,5 +59,7 @@ std::string keep_company(std::uint64_t seed, size_t calls, bool may_spill) {
 int main(int argc, char** argv) {
   if (argc < 4) return 2;
   const auto run = std::string_view(argv[1]) == "turns" ? take_turns : keep_company;
-  std::puts(run(std::stoull(argv[2]), std::stoull(argv[3]), argc > 4).c_str());
+  const std::string_view leave = argc > 4 ? argv[4] : "";
+  const Manners manners{.may_spill = leave == "may-spill", .may_defer = leave == "may-defer"};
+  std::puts(run(std::stoull(argv[2]), std::stoull(argv[3]), manners).c_str());
 }

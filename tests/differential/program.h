@@ -19,6 +19,9 @@ struct Manners {
 
   /// Any block may be a spilled one, which is managed memory and can't be exported.
   bool may_spill = false;
+
+  /// The host doesn't count on a free's wait, though queued work still does.
+  bool may_defer = false;
 };
 
 class Program {

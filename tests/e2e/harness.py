@@ -33,6 +33,8 @@ SETUPS = {
     "cuda11": {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"},
     "exclusive": {"pool": "exclusive"},
     "off": {"pool": "off"},
+    "deferred": {"free": "deferred"},
+    "initial": {"initial_pool_size": "256M"},
     "sam": {"spill": "sam", "device_limit": 0},
     "managed": {"spill": "managed", "device_limit": 0},
     "pinned": {"spill": "pinned", "device_limit": 0},

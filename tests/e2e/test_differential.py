@@ -21,6 +21,8 @@ SETTINGS = {
     "sam": {"spill": "sam", "device_limit": "5M"},
     "managed": {"spill": "managed", "device_limit": "5M"},
     "pinned": {"spill": "pinned", "device_limit": "5M"},
+    "tuned": {"initial_pool_size": "6M", "release_threshold": "2M", "trace": "t.csv"},
+    "deferred": {"free": "deferred"},
 }
 
 
@@ -28,7 +30,8 @@ def assert_same_transcript(folder, threads, setup, calls, **options):
     """Returns the transcript."""
     spills = "spill" in SETTINGS[setup]
     seed = SEED + list(SETTINGS).index(setup)
-    command = [PROGRAMS / "differential", threads, str(seed), str(calls), *["may-spill"] * spills]
+    leave = ["may-spill"] * spills + ["may-defer"] * (setup == "deferred")
+    command = [PROGRAMS / "differential", threads, str(seed), str(calls), *leave]
     machine = {"devices": 2, "mib": 8192, "timeout": 120 + calls // 500}
     alone = run(command, folder, preload=False, **machine).stdout.splitlines()
     done = run(command, folder, **machine, **SETTINGS[setup], **options)

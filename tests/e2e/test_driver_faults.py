@@ -141,7 +141,8 @@ def calls_failed(folder, error, **options):
 def test_no_failure_loses_a_byte_or_a_page(error, tmp_path):
     failed = calls_failed(tmp_path, error, spill="sam", fill="poison")
     failed |= calls_failed(tmp_path, error, spill="managed", pool="off")
+    failed |= calls_failed(tmp_path, error, free="deferred", initial_pool_size="4M")
     old_driver = PROGRAMS / "sim-cuda11"
     failed |= calls_failed(tmp_path, error, spill="pinned", LD_LIBRARY_PATH=old_driver)
-    # This one is made only to put another failure into words.
-    assert set(own_calls()) - failed == {"cuGetErrorName"}
+    # One only puts another failure into words, and one is for when hundreds of events are spare.
+    assert set(own_calls()) - failed == {"cuGetErrorName", "cuEventDestroy_v2"}

@@ -26,7 +26,7 @@ def test_without_a_gpu_to_use_it_says_so_and_fails(options, complaint, tmp_path)
 
 def test_it_records_each_outcome_and_what_was_seen(tmp_path):
     last_line, results = check(tmp_path, "--stage", "facts", status=0)
-    assert last_line.startswith("gpu-check on Simulated GPU: 16 passed, 0 failed, 1 skipped")
+    assert last_line.startswith("gpu-check on Simulated GPU: 17 passed, 0 failed, 1 skipped")
     facts = {result["name"]: result for result in results["stages"]["facts"]}
     assert facts["test_fact[only_private_mappings_migrate]"]["seen"]["shared"] == 0
     (skipped,) = (result for result in facts.values() if result["outcome"] == "skipped")

@@ -117,9 +117,9 @@ def test_the_signal_and_the_exit_each_leave_a_whole_report(tmp_path):
         "bytes_in_use": live,
         "bytes_in_use_peak": live + 700,
         "bytes_reserved": 240 * MiB,
-        "bytes_spilled": 86 * MiB,
+        "bytes_spilled": 88 * MiB,
         "bytes_leaked": 0,
-        "largest_free_block": 2 * MiB - 1024,
+        "largest_free_block": 3 * MiB,
     }
     assert {field: first[field] for field in expected} == expected
     assert first["pools"]["small"]["usage"]["bytes_padding"] == 24

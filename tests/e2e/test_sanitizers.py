@@ -37,7 +37,7 @@ def sanitized(request, tmp_path):
     }
 
 
-@pytest.mark.parametrize("setup", ["adaptive", "filled", "sam"])
+@pytest.mark.parametrize("setup", ["adaptive", "filled", "sam", "deferred"])
 def test_random_programs_in_three_threads(setup, sanitized, tmp_path):
     sanitized["ASAN_OPTIONS"] = "exitcode=66"
     assert_same_transcript(tmp_path, "company", setup, 12_000, **sanitized)

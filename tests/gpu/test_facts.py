@@ -10,13 +10,14 @@ import json
 import mmap
 import threading
 from ctypes import byref, c_int, c_uint64
+from itertools import count
 
 import pytest
 
 import test_capture
 import test_pointers
 import test_simulator
-from driver import INVALID_CONTEXT, INVALID_VALUE, IpcHandle, skip
+from driver import INVALID_CONTEXT, INVALID_VALUE, NOT_READY, IpcHandle, skip
 from harness import DEPS, ON_INSTALLED_DRIVER, MiB, play
 from test_pooling import SIZES
 from test_real_clients import listen_through_ucx
@@ -84,6 +85,22 @@ def a_free_waits_for_peers(cuda):
     peer = cuda.use_device(1)
     cuda.call("cuCtxEnablePeerAccess", cuda.primary, 0)
     assert_frees_wait_for(cuda, peer)
+
+
+def a_context_event_passes_at_once_just_when_the_context_is_idle(cuda):
+    event, stream = cuda.make("cuEventCreate", 2), cuda.new_stream()
+    looks = []
+    for _ in range(101):
+        cuda.call("cuCtxRecordEvent", cuda.primary, event)
+        looks.append(next(look for look in count(1) if cuda.result("cuEventQuery", event) == 0))
+    print(json.dumps({"median looks": sorted(looks)[50]}))
+    assert sorted(looks)[50] <= 20  # Each takes Python microseconds, and Spillway waits for 100.
+
+    flag = cuda.block_stream(stream)
+    cuda.call("cuCtxRecordEvent", cuda.primary, event)
+    answers = {cuda.result("cuEventQuery", event) for _ in range(1000)}
+    flag.value = 1
+    assert answers == {NOT_READY}
 
 
 def fresh_memory_tends_to_be_zero(cuda):
@@ -196,6 +213,7 @@ FACTS = [
     a_free_needs_no_context_and_an_address_range_does,
     a_free_waits_for_its_context,
     a_free_waits_for_peers,
+    a_context_event_passes_at_once_just_when_the_context_is_idle,
     fresh_memory_tends_to_be_zero,
     test_simulator.captures_forbid_what_cuda_says,
     test_capture.a_capture_refuses_what_its_mode_forbids,

@@ -110,6 +110,13 @@ SIM_CALL(cuEventRecord, 2000, (CUevent event, CUstream handle), {
   event_of(event).recorded = predecessors(stream_of(handle));
 });
 
+SIM_CALL(cuCtxRecordEvent, 12050, (CUcontext handle, CUevent event), {
+  Context& context = machine().context(handle);
+  require(event_of(event).context == &context, CUDA_ERROR_INVALID_HANDLE);
+  require_no_capture(context);
+  event_of(event).recorded = all_work(context);
+});
+
 SIM_CALL(cuEventQuery, 2000, (CUevent event), {
   require_no_strict_capture();
   query(event_of(event).recorded);

@@ -70,6 +70,8 @@ void run_random_program(Rig& rig, std::mt19937_64& random) {
     BOOST_REQUIRE_LE(rig.device.used + rig.device.promised, rig.device.capacity);
     if (step % 16 != 0) continue;
     if (random() % 100 == 0) rig.quote();
+    if (random() % 4 == 0) rig.sweep();
+    if (random() % 4 == 0) *rig.device.queue_work() = random() % 2 == 0;
     const DeviceUsage usage = rig.allocator.usage();
     BOOST_REQUIRE(rig.allocator.invariant());
     BOOST_REQUIRE_EQUAL(usage.bytes_in_use.now, model.bytes());
@@ -92,6 +94,51 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(random_programs_keep_every_invariant, Pools, Pooli
       require_nothing_held(rig);
     }
   }
+}
+
+BOOST_AUTO_TEST_CASE_TEMPLATE(so_do_they_with_other_settings, Pools, Poolings) {
+  std::mt19937_64 random(7);
+  for (int round = 0; round < 8; ++round) {
+    AllocatorOptions options{(round < 4 ? 512 : 80 * 1024) * MiB, Pools::value};
+    if (round % 2 == 0) options.freeing = Freeing::deferred;
+    if (round % 4 < 2 && Pools::value == Pooling::adaptive)
+      options.initial_size = 1 + random() % (400 * MiB);
+    if (round % 3 == 0) options.release_threshold = random() % (100 * MiB);
+    Rig rig(options, 256 * MiB);
+    run_random_program(rig, random);
+    require_nothing_held(rig);
+  }
+}
+
+BOOST_AUTO_TEST_CASE_TEMPLATE(a_deferred_block_is_not_reused_before_its_work_ends, Pools,
+                              Poolings) {
+  std::mt19937_64 random(8);
+  Rig rig({.device_bytes = 512 * MiB, .pooling = Pools::value, .freeing = Freeing::deferred},
+          unlimited);
+  std::vector<std::pair<Address, size_t>> live;
+  std::list<std::tuple<Address, size_t, std::shared_ptr<bool>>> bound;
+  for (int step = 0; step < 4000; ++step) {
+    if (!bound.empty() && random() % 3 == 0) *std::get<2>(bound.front()) = true;
+    if (random() % 20 == 0) rig.sweep();
+    if (live.size() > random() % 60) {
+      std::swap(live[random() % live.size()], live.back());
+      bound.emplace_back(live.back().first, live.back().second, rig.device.queue_work());
+      rig.free(live.back().first);
+      live.pop_back();
+    } else {
+      const size_t size = any_size(random);
+      live.emplace_back(rig.allocate(size), size);
+    }
+    bound.remove_if([](const auto& each) { return *std::get<2>(each); });
+    for (const auto& [base, size, over] : bound) {
+      BOOST_REQUIRE(rig.allocator.locate(base).has_value());  // Its page is still there.
+      BOOST_REQUIRE(live.empty() || live.back().first + live.back().second <= base ||
+                    base + size <= live.back().first);
+    }
+  }
+  for (const auto& [base, size] : live) rig.free(base);
+  BOOST_TEST(rig.device.waits == 0U);
+  require_nothing_held(rig);
 }
 
 BOOST_AUTO_TEST_CASE_TEMPLATE(threads_share_a_short_device, Pools, Poolings) {
@@ -216,11 +263,11 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(wrong_frees_change_nothing, Pools, Poolings) {
     const Address first = rig.allocate(size);
     const Address second = rig.allocate(size);
     BOOST_CHECK(rig.allocator.free(second + 64) == Status::no_such_block);
-    BOOST_CHECK(!rig.allocator.free(4096).has_value());
+    BOOST_CHECK(rig.allocator.free(4096) == Status::not_ours);
     rig.free(first);
     const bool page_is_ours = rig.device.extents.contains(first);
     BOOST_CHECK(rig.allocator.free(first) ==
-                (page_is_ours ? std::optional(Status::no_such_block) : std::nullopt));
+                (page_is_ours ? Status::no_such_block : Status::not_ours));
     BOOST_TEST(rig.allocator.usage().bytes_in_use.now == size);
   }
 }
@@ -245,7 +292,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(an_ended_context_frees_no_device_page_again, Pools
   BOOST_TEST(rig.device.on_host == 0U);
   BOOST_TEST(rig.allocator.usage().bytes_leaked == 1000 + 300 * MiB);
   BOOST_TEST(rig.allocator.usage().bytes_reserved.now == 0U);
-  BOOST_CHECK(!rig.allocator.free(block).has_value());
+  BOOST_CHECK(rig.allocator.free(block) == Status::not_ours);
   BOOST_TEST(rig.allocate(1000) != 0U);
   BOOST_TEST(rig.allocator.invariant());
 }

@@ -11,6 +11,24 @@
 
 namespace spillway::test {
 
+/// Passes when the test says so, or when it is waited for.
+class FakeFence final : public Fence {
+ public:
+  FakeFence(PageSource& device, std::shared_ptr<bool> passed)
+      : device_(device), passed_(std::move(passed)) {}
+
+  bool passed() noexcept override { return *passed_; }
+  bool wait() noexcept override { return *passed_ = true; }
+  bool release_behind(const Extent& extent) noexcept override {
+    device_.release(extent);
+    return true;
+  }
+
+ private:
+  PageSource& device_;
+  std::shared_ptr<bool> passed_;
+};
+
 class FakeDevice final : public PageSource, public SpillSource {
  public:
   explicit FakeDevice(size_t capacity) : capacity(capacity) {}
@@ -39,6 +57,15 @@ class FakeDevice final : public PageSource, public SpillSource {
   }
 
   Status rehearse() override { return verdict; }
+
+  std::unique_ptr<Fence> fence(const Extent& page) noexcept override {
+    if (!has_fences || !still_owns(page)) return nullptr;
+    return std::make_unique<FakeFence>(
+        *this, work_has_ended ? work_has_ended : std::make_shared<bool>(true));
+  }
+
+  /// Returns the switch that ends it. Later work doesn't end it.
+  std::shared_ptr<bool> queue_work() { return work_has_ended = std::make_shared<bool>(false); }
 
   /// Nothing is ever touched here, so bytes promised to the device never show.
   Status free_bytes(size_t& bytes) override {
@@ -77,6 +104,8 @@ class FakeDevice final : public PageSource, public SpillSource {
   Status next_error = Status::ok;
   Status verdict = Status::ok;
   std::function<Status()> while_waiting;
+  bool has_fences = true;
+  std::shared_ptr<bool> work_has_ended;
   std::uint64_t lifetime = 0;
 
   std::map<Address, Extent> extents;
@@ -97,24 +126,6 @@ class FakeDevice final : public PageSource, public SpillSource {
 
   std::mutex mutex_;
   Address next_base_ = Address{1} << 40;
-};
-
-/// Passes when the test says so, or when it is waited for.
-class FakeFence final : public Fence {
- public:
-  FakeFence(FakeDevice& device, std::shared_ptr<bool> passed)
-      : device_(device), passed_(std::move(passed)) {}
-
-  bool passed() noexcept override { return *passed_; }
-  bool wait() noexcept override { return *passed_ = true; }
-  bool release_behind(const Extent& extent) noexcept override {
-    device_.release(extent);
-    return true;
-  }
-
- private:
-  FakeDevice& device_;
-  std::shared_ptr<bool> passed_;
 };
 
 /// An allocator on a fake device, with one context and one stream.
@@ -153,6 +164,10 @@ struct Rig {
 
   Outcome ask(size_t bytes, const Terms& terms) {
     return allocator.allocate_fresh(heap, stream, bytes, terms);
+  }
+
+  void sweep(unsigned times = 1) {
+    while (times-- > 0) allocator.sweep([] { return true; });
   }
 
   size_t quote() {

@@ -33,11 +33,11 @@ BOOST_AUTO_TEST_CASE(a_page_that_does_not_fit_shrinks_to_the_request) {
   BOOST_TEST(rig.device.used == 6 * MiB + 1024);
 }
 
-BOOST_AUTO_TEST_CASE(gaps_in_outgrown_pages_are_used_before_spilling) {
+BOOST_AUTO_TEST_CASE(gaps_in_other_pools_are_used_before_spilling) {
   Rig rig({.device_bytes = 80 * GiB, .headroom = 80 * GiB - 132 * MiB}, unlimited);
   const Address early = rig.allocate(2 * MiB);
   rig.allocate(100 * MiB);
-  BOOST_TEST(rig.allocate(30 * MiB) == early + 2 * MiB);
+  BOOST_TEST(rig.allocate(1000) == early + 2 * MiB);
   BOOST_TEST(rig.device.on_host == 0U);
 }
 

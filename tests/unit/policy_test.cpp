@@ -1,5 +1,6 @@
-// Which pool serves a request, which pages it gets, and when they go back.
+// Which pool serves a request, and which pages it gets.
 #include <boost/test/unit_test.hpp>
+#include <random>
 
 #include "tests/unit/fake_device.h"
 
@@ -49,24 +50,86 @@ BOOST_AUTO_TEST_CASE(freed_neighbours_merge_and_the_best_fit_wins) {
   BOOST_TEST(rig.device.acquired == 1U);
 }
 
-BOOST_AUTO_TEST_CASE(outgrown_pages_serve_nothing_more_and_go_back_as_they_empty) {
+BOOST_AUTO_TEST_CASE(pages_follow_the_largest_request_and_older_ones_still_serve) {
   Rig rig({80 * GiB});
   const Address early = rig.allocate(2 * MiB);
   rig.allocate(100 * MiB);
+  BOOST_TEST(rig.allocate(30 * MiB) == early + 2 * MiB);
   BOOST_TEST(rig.device.used == 132 * MiB);
-  rig.allocate(2 * MiB);
-  BOOST_TEST(rig.device.used == 232 * MiB);
-  rig.free(early);
-  BOOST_TEST(rig.device.used == 200 * MiB);
+  rig.allocate(30 * MiB);
+  BOOST_TEST(rig.device.used == 222 * MiB);  // Three such requests fit in 100 MiB.
+}
+
+BOOST_AUTO_TEST_CASE(every_page_size_fits_its_request_and_stays_in_proportion) {
+  std::mt19937_64 random(9);
+  for (int round = 0; round < 20'000; ++round) {
+    const size_t capacity = (1 + random() % 1024) << (20 + random() % 10);
+    const sizing::Pressure device{.capacity = capacity, .held = random() % capacity};
+    const size_t request = MiB + 1 + random() % (MiB << random() % 11);
+    const size_t size = sizing::adaptive_page_size(request, 0, device);
+    BOOST_REQUIRE(size >= request && size % sizing::granule == 0);
+    BOOST_REQUIRE(size <= std::max(sizing::footprint(request),
+                                   std::max(capacity / 32, 16 * MiB) + sizing::granule));
+    const size_t small = sizing::small_page_size(device.held, device);
+    BOOST_REQUIRE(small % sizing::granule == 0 && small >= sizing::granule);
+    BOOST_REQUIRE(small <= std::max(sizing::granule, std::min(capacity / 64, 32 * MiB)));
+  }
+}
+
+BOOST_AUTO_TEST_CASE(the_number_of_pages_grows_far_more_slowly_than_what_is_live) {
+  for (const size_t size : {100 * KiB, 5 * MiB}) {
+    Rig rig({80 * GiB});
+    for (size_t live = 0; live < 40'000 * size / 10; live += size) rig.allocate(size);
+    BOOST_TEST(rig.device.acquired < 100U);
+    BOOST_TEST(rig.device.used < 4400 * size);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_large_request_takes_a_gap_before_a_new_page_unless_it_was_quoted) {
+  for (const bool quoted : {false, true}) {
+    Rig rig({4 * GiB});
+    const Address page = rig.allocate(60 * MiB);
+    rig.allocate(3 * GiB);  // Now the device is crowded.
+    rig.free(page);
+    if (quoted) rig.quote();
+    BOOST_TEST((rig.allocate(20 * MiB) == page) == !quoted);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(an_exclusive_page_is_reused_with_at_most_an_eighth_of_padding) {
-  Rig rig({80 * GiB, Pooling::exclusive});
+  Rig rig(
+      {.device_bytes = 80 * GiB, .pooling = Pooling::exclusive, .release_threshold = unlimited});
   const Address page = rig.allocate(90 * MiB);
   rig.free(page);
   BOOST_TEST(rig.allocate(79 * MiB) != page);
   BOOST_TEST(rig.allocate(91 * MiB) != page);
   BOOST_TEST(rig.allocate(80 * MiB) == page);
+}
+
+BOOST_AUTO_TEST_CASE(a_huge_blocks_padding_stays_countable) {
+  Rig rig({1024 * GiB});
+  rig.free(rig.allocate(100 * GiB));
+  rig.allocate(92 * GiB);
+  BOOST_TEST(rig.allocator.usage().bytes_in_use.now == 92 * GiB);
+}
+
+BOOST_AUTO_TEST_CASE(the_initial_page_serves_every_size_to_its_last_byte) {
+  Rig rig({.device_bytes = 8 * GiB, .initial_size = GiB});
+  const Address base = rig.allocate(100);
+  BOOST_TEST(rig.allocate(GiB - 64 * KiB) == base + 64 * KiB);
+  BOOST_TEST(rig.allocate(64 * KiB - 512) == base + 512);
+  BOOST_TEST(rig.device.used == GiB);
+  rig.allocate(3 * MiB);
+  BOOST_TEST(rig.device.used < GiB + 100 * MiB);  // It sets no size for later pages.
+}
+
+BOOST_AUTO_TEST_CASE(the_initial_page_shrinks_to_the_room_and_comes_again_after_a_reset) {
+  Rig rig({.device_bytes = GiB, .limit = 100 * MiB, .initial_size = 300 * MiB});
+  for (int lifetime = 0; lifetime < 2; ++lifetime) {
+    BOOST_TEST(rig.ask(100, {}).initial_shortfall == 200 * MiB);
+    BOOST_TEST(rig.allocator.usage().bytes_reserved.now == 100 * MiB);
+    rig.allocator.drop(rig.heap);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(with_pooling_off_every_request_reaches_the_source) {
@@ -75,20 +138,6 @@ BOOST_AUTO_TEST_CASE(with_pooling_off_every_request_reaches_the_source) {
   BOOST_TEST(rig.device.acquired == 10U);
   BOOST_TEST(rig.device.used == 0U);
   BOOST_TEST(rig.pool(PoolKind::unpooled).largest_alloc == 1000U);
-}
-
-BOOST_AUTO_TEST_CASE(the_longest_idle_pages_go_back_but_only_after_a_frees_own_wait) {
-  Rig rig({80 * GiB, Pooling::exclusive});
-  const Address oldest = rig.allocate(100 * MiB);
-  const Address newer = rig.allocate(50 * MiB);
-  rig.free(oldest);
-  rig.free(newer);
-  const Address last = rig.allocate(150 * MiB);
-  BOOST_TEST(rig.device.used == 300 * MiB);
-  BOOST_TEST(rig.device.waits == 2U);
-  rig.free(last);  // The budget is 1.1 x 150 + 64 MiB.
-  BOOST_TEST(!rig.device.extents.contains(oldest));
-  BOOST_TEST(rig.device.used == 200 * MiB);
 }
 
 BOOST_AUTO_TEST_CASE(slicing_resumes_once_a_quote_has_lapsed) {

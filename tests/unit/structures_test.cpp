@@ -17,7 +17,7 @@ BOOST_AUTO_TEST_CASE(the_address_table_agrees_with_a_map) {
   std::map<Address, Block> model;
   BOOST_TEST(table.find(0) == nullptr);
   for (int step = 0; step < 200'000; ++step) {
-    const Address address = (1 + random() % 6000) << (random() % 2 == 0 ? 9 : 21);
+    const Address address = (1 + random() % 15000) << (9 + random() % 3 * 6);
     const auto known = model.find(address);
     BOOST_REQUIRE(table.find(address) == (known == model.end() ? nullptr : &known->second));
     BOOST_REQUIRE(table.find(address + 1) == nullptr);
@@ -25,7 +25,7 @@ BOOST_AUTO_TEST_CASE(the_address_table_agrees_with_a_map) {
       table.prepare();
       table.insert(model[address] = {.address = address});
     } else {
-      table.erase(known->second);
+      BOOST_REQUIRE(table.take(address) == &known->second && table.take(address) == nullptr);
       model.erase(known);
     }
   }

@@ -1,0 +1,10 @@
+// The thread that returns long-idle pages while the program makes no call.
+#pragma once
+
+namespace spillway {
+
+/// Only the first call does anything. It must come after the driver has been initialised, so that
+/// at exit the thread stops before the driver does.
+void start_sweeping();
+
+}  // namespace spillway

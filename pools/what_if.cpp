@@ -1,0 +1,79 @@
+#include "pools/what_if.h"
+
+#include <vector>
+
+namespace spillway {
+namespace {
+
+/// As the driver does, it packs small allocations into granules. Unlike it, it leaves no gaps.
+class ModelDevice final : public PageSource, public SpillSource {
+ public:
+  explicit ModelDevice(size_t capacity) : capacity_(capacity) {}
+
+  Status acquire(size_t bytes, Extent& extent) override {
+    const size_t size = sizing::footprint(bytes);
+    if (round_up(used_ + size, sizing::granule) > capacity_) return Status::out_of_memory;
+    extent = {.base = next_, .size = size};
+    next_ += round_up(size, sizing::granule);
+    used_ += size;
+    figures.peak_held = std::max(figures.peak_held, round_up(used_, sizing::granule));
+    ++figures.driver_allocs;
+    return Status::ok;
+  }
+
+  void release(const Extent& extent) noexcept override { used_ -= extent.size; }
+  Status wait() override { return Status::ok; }
+  Status rehearse() override { return Status::ok; }
+  bool still_owns(const Extent& /*extent*/) const noexcept override { return true; }
+
+  std::unique_ptr<Fence> fence(const Extent& /*page*/) noexcept override {
+    return std::unique_ptr<Fence>(new (std::nothrow) Passed);
+  }
+
+  Status free_bytes(size_t& bytes) override {
+    bytes = capacity_ - round_up(used_, sizing::granule);
+    return Status::ok;
+  }
+
+  bool may_spill() const noexcept override { return true; }
+  void remove(const Extent& /*extent*/) noexcept override {}
+  bool place(size_t /*bytes*/, size_t /*device_bytes*/, Extent& /*extent*/,
+             std::string& /*why_not*/) override {
+    return figures.fits = false;
+  }
+
+  WhatIf figures{.fits = true};
+
+ private:
+  struct Passed final : Fence {
+    bool passed() noexcept override { return true; }
+    bool wait() noexcept override { return true; }
+  };
+
+  size_t capacity_;
+  size_t used_ = 0;
+  Address next_ = sizing::granule;
+};
+
+}  // namespace
+
+WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options) {
+  ModelDevice device(options.device_bytes);
+  Allocator allocator(options);
+  Heap& heap = allocator.add_heap(device, device);
+  StreamUsage& stream = allocator.open_stream(1, 1, {});
+  std::vector<Address> slots;
+  for (const auto& [slot, bytes] : steps) {
+    if (slot >= slots.size()) slots.resize(slot + 1);
+    if (bytes == 0) {
+      allocator.free(slots[slot]);
+      continue;
+    }
+    slots[slot] = allocator.allocate_cached(heap, stream, bytes);
+    if (slots[slot] == 0) slots[slot] = allocator.allocate_fresh(heap, stream, bytes).address;
+    if (slots[slot] == 0 || !device.figures.fits) return {};
+  }
+  return device.figures;
+}
+
+}  // namespace spillway
