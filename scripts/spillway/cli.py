@@ -7,13 +7,14 @@ import io
 import signal
 import sys
 
-from . import run, show
+from . import replay, run, show
 from .errors import CommandError
 from .text import printable
 
 SUBCOMMANDS = {
     "run": (run.main, "run a CUDA program under Spillway"),
     "show": (show.main, "print reports as tables"),
+    "replay": (replay.main, "say what each pool policy would hold for a trace"),
 }
 
 

@@ -1,9 +1,12 @@
-"""Finds libspillway.so, and asks it about settings, so that there is one table and one parser."""
+"""Finds libspillway.so and asks it, so that settings and pool policies each exist once."""
 
 from __future__ import annotations
 
+import argparse
 import ctypes
+import functools
 import json
+from array import array
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +23,13 @@ class Setting(NamedTuple):
     def option(self) -> str:
         return "--" + self.variable.removeprefix("SPILLWAY_").lower().replace("_", "-")
 
+    def add_option_to(self, parser: argparse.ArgumentParser) -> None:
+        """The option's value is kept under the variable's name."""
+        text = f"{self.meaning} Accepts {self.accepts}. ({self.variable}; default: {self.default})"
+        parser.add_argument(
+            self.option, dest=self.variable, metavar="VALUE", help=text.replace("%", "%%")
+        )
+
 
 def library_path() -> Path:
     """This package is PREFIX/lib/python/spillway."""
@@ -35,11 +45,41 @@ def settings_problems() -> list[str]:
     return list(_describe_settings()["problems"])
 
 
-def _describe_settings() -> Any:
+def parse_size(text: str) -> int | None:
+    """None for a percentage, or for text that is no size."""
+    parse, count = _library().spillway_internal_size, ctypes.c_size_t()
+    parse.restype = ctypes.c_bool
+    return count.value if parse(text.encode(errors="replace"), ctypes.byref(count)) else None
+
+
+class WhatIf(ctypes.Structure):
+    _fields_ = (
+        ("fits", ctypes.c_bool),
+        ("peak_held", ctypes.c_size_t),
+        ("driver_allocs", ctypes.c_uint64),
+    )
+
+
+def what_if(steps: array[int], device_bytes: int) -> WhatIf:
+    """Runs a trace's steps through the pools, with the settings of this process's environment."""
+    ask, answer = _library().spillway_internal_what_if, WhatIf()
+    ask.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p]
+    ask.restype = ctypes.c_bool
+    if not ask(steps.buffer_info()[0], len(steps) // 2, device_bytes, ctypes.byref(answer)):
+        raise CommandError("this host has too little memory to replay the trace", status=1)
+    return answer
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
     try:
-        describe = ctypes.CDLL(str(library_path())).spillway_internal_settings
+        return ctypes.CDLL(str(library_path()))
     except OSError as error:
         raise CommandError(f"can't load the library: {error}") from None
+
+
+def _describe_settings() -> Any:
+    describe = _library().spillway_internal_settings
     describe.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
     describe.restype = ctypes.c_size_t
     buffer = ctypes.create_string_buffer(describe(None, 0) + 1)

@@ -46,13 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     for setting in settings_table():
-        text = (
-            f"{setting.meaning} Accepts {setting.accepts}. "
-            f"({setting.variable}; default: {setting.default})"
-        )
-        parser.add_argument(
-            setting.option, dest=setting.variable, metavar="VALUE", help=text.replace("%", "%%")
-        )
+        setting.add_option_to(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 

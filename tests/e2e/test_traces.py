@@ -1,4 +1,4 @@
-"""Recorded workloads, replayed through the preloaded library. `-s` shows the figures."""
+"""Recorded workloads, replayed through the preloaded library. They hold it to its counts."""
 
 import json
 import lzma
@@ -6,16 +6,17 @@ from statistics import geometric_mean
 
 import pytest
 
-from harness import PROGRAMS, ROOT, exit_report, run
+from harness import PROGRAMS, ROOT, MiB, exit_report, run
+from test_command import spillway
 
 TRACES = ROOT.parent / "shared" / "traces"
 
 
 @pytest.mark.skipif(not TRACES.is_dir(), reason=f"the allocation traces are not in {TRACES}")
-def test_no_blocks_overlap_and_few_requests_reach_the_driver(tmp_path):
+def test_no_blocks_overlap_little_is_held_and_few_requests_reach_the_driver(tmp_path):
     traces = sorted(TRACES.glob("*.csv.xz"))
     assert len(traces) >= 12
-    shares, held = [], []
+    shares, held, smallest, shares_when_tight = [], [], [], []
     for trace in traces:
         rows = lzma.decompress(trace.read_bytes())
         done = run([PROGRAMS / "replay"], tmp_path, stdin=rows, mib=80 * 1024, report="r.json")
@@ -28,6 +29,16 @@ def test_no_blocks_overlap_and_few_requests_reach_the_driver(tmp_path):
         assert device["bytes_spilled_peak"] == device["bytes_leaked"] == 0
         shares.append(seen["driver_allocs"] / seen["requests"])
         held.append(seen["peak_held"] / seen["peak_live"])
-        print(f"{trace.name:34} {shares[-1]:6.2%} reach the driver, held / live {held[-1]:.2f}")
-    print(f"geometric means: {geometric_mean(shares):.2%}, {geometric_mean(held):.2f}")
-    assert geometric_mean(shares) <= 0.02
+
+        answers = json.loads(spillway(tmp_path, "replay", "--json", trace).stdout)
+        adaptive = answers["policies"]["adaptive"]
+        assert adaptive["bytes_reserved_peak"] == seen["peak_held"]
+        smallest.append(adaptive["smallest_device"] / seen["peak_live"])
+        for size in adaptive["smallest_device"], seen["peak_live"] * 115 // 100:
+            run([PROGRAMS / "replay"], tmp_path, stdin=rows, mib=size // MiB, report="r.json")
+            (device,) = exit_report(tmp_path)["devices"]
+            assert device["pools"]["spill"]["pages_peak"] == 0
+        shares_when_tight.append(device["driver_allocs"] / device["requests"])
+    assert geometric_mean(shares) <= 0.008 and geometric_mean(shares_when_tight) <= 0.05
+    assert geometric_mean(held) <= 1.12
+    assert geometric_mean(smallest) <= 1.04 and max(smallest) <= 1.10

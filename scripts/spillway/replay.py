@@ -1,0 +1,136 @@
+"""`spillway replay`: what each pool policy would have held for a trace. It needs no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from . import library, text, trace
+from .errors import CommandError
+
+POLICIES = ("adaptive", "exclusive", "off")
+SETTINGS = ("SPILLWAY_HEADROOM", "SPILLWAY_INITIAL_POOL_SIZE", "SPILLWAY_RELEASE_THRESHOLD")
+GRANULE = 2 << 20
+USUAL_DEVICE = 80 << 30
+LARGEST_DEVICE = 1 << 56
+
+
+def main(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    _apply_settings(vars(options))
+    recorded = trace.read(options.trace)
+    for note in recorded.notes():
+        print(f"spillway: {text.printable(options.trace)}: {note}", file=sys.stderr)
+
+    device = options.device_size or max(USUAL_DEVICE, _in_granules(recorded.peak_live * 3 // 2))
+    device = min(device, LARGEST_DEVICE)
+    answers = {
+        "requests": recorded.requests,
+        "bytes_in_use_peak": recorded.peak_live,
+        "bytes_total": device,
+        "policies": {policy: _try_policy(policy, recorded, device) for policy in POLICIES},
+    }
+    print(json.dumps(answers, indent=1) if options.json else "\n".join(_lines(answers)))
+
+
+def smallest_device(fits: Callable[[int], bool], peak_live: int) -> int | None:
+    """By bisection, to 0.2% or one granule. None if nothing is enough."""
+    too_small = _in_granules(peak_live) - GRANULE
+    enough = _in_granules(peak_live * 5 // 4)
+    while not fits(enough):
+        if enough > LARGEST_DEVICE:
+            return None
+        too_small, enough = enough, 2 * enough
+    while enough - too_small > max(GRANULE, peak_live // 500):
+        middle = (too_small + enough) // 2 // GRANULE * GRANULE
+        too_small, enough = (too_small, middle) if fits(middle) else (middle, enough)
+    return enough
+
+
+def _in_granules(count: int) -> int:
+    return -(-count // GRANULE) * GRANULE
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spillway replay",
+        description="Say what each value of SPILLWAY_POOL would have held for a recorded run, and "
+        "the smallest device on which nothing would spill. Needs no GPU.",
+    )
+    parser.add_argument(
+        "trace",
+        metavar="TRACE",
+        help="from SPILLWAY_TRACE or RMM's logging adaptor, plain or compressed; - for stdin",
+    )
+    parser.add_argument(
+        "--device-size",
+        type=_device_size,
+        metavar="SIZE",
+        help="such as 24G (default: 80G, or 1.5 times the live bytes where that is more)",
+    )
+    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    for setting in library.settings_table():
+        if setting.variable in SETTINGS:
+            setting.add_option_to(parser)
+    return parser
+
+
+def _device_size(value: str) -> int:
+    if not (count := library.parse_size(value)):
+        raise argparse.ArgumentTypeError(f"{value!r} isn't a size such as 24G")
+    return count
+
+
+def _apply_settings(options: dict[str, Any]) -> None:
+    """The library reads them from the environment, where no others may disturb it."""
+    for variable in [name for name in os.environ if name.startswith("SPILLWAY_")]:
+        if variable not in SETTINGS:
+            del os.environ[variable]
+    os.environ.update({name: options[name] for name in SETTINGS if options[name] is not None})
+    if problems := library.settings_problems():
+        raise CommandError(*problems)
+
+
+def _try_policy(policy: str, recorded: trace.Trace, device: int) -> dict[str, Any]:
+    os.environ["SPILLWAY_POOL"] = policy
+    answer = library.what_if(recorded.steps, device)
+    return {
+        "spills": not answer.fits,
+        "bytes_reserved_peak": answer.peak_held if answer.fits else None,
+        "driver_allocs": answer.driver_allocs if answer.fits else None,
+        "smallest_device": smallest_device(
+            lambda size: library.what_if(recorded.steps, size).fits, recorded.peak_live
+        ),
+    }
+
+
+def _lines(answers: dict[str, Any]) -> list[str]:
+    requests, live = answers["requests"], answers["bytes_in_use_peak"]
+    if requests == 0:
+        return ["The trace has no requests."]
+
+    def beside_live(count: int | None, otherwise: str) -> list[str]:
+        return [otherwise, ""] if count is None else [text.size(count), f"{count / live:.2f}"]
+
+    rows = []
+    for policy, figures in answers["policies"].items():
+        calls = figures["driver_allocs"]
+        rows.append(
+            [
+                policy,
+                *beside_live(figures["bytes_reserved_peak"], "spills"),
+                *(["", ""] if calls is None else [f"{calls:,}", f"{calls / requests:.2%}"]),
+                *beside_live(figures["smallest_device"], "none"),
+            ]
+        )
+    header = ["pool", "peak held", "/ live", "driver allocs", "share", "smallest device", "/ live"]
+    return [
+        f"{text.counted(requests, 'request')}, with {text.size(live)} live at the peak, "
+        f"on a device of {text.size(answers['bytes_total'])}",
+        "",
+        *text.table(header, rows),
+    ]
