@@ -1,6 +1,7 @@
 # make        the library, the command and the header, in build/
 # make demo   a program that outgrows its device, without and with Spillway
 # make test   every test that needs no GPU; TESTS="-k spill" passes options to pytest
+# make bench  Spillway beside RMM and CUB, on the simulator; BENCH="--help" lists the options
 # make gpu-check  the tests that need a GPU; `make gpu-programs` builds them where there is none
 # make lint   formatting and static checks; `make format` and `make docs` mend what they can
 
@@ -59,6 +60,7 @@ $(BUILD)/include/spillway.h: interpose/spillway.h
 	@install -D -m 644 $< $@
 
 include tests/programs.mk
+include tests/bench/programs.mk
 include tests/variants.mk
 include tests/gpu/programs.mk
 
@@ -86,7 +88,7 @@ lint:
 	@echo "clang-tidy on every C++ file"
 	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \
 	    xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS) \
-	    -isystem $(GPU_CUDA)/include -isystem $(GPU_CUDA)/include/cccl \
+	    $(PEER_FLAGS) -isystem $(GPU_CUDA)/include -isystem $(GPU_CUDA)/include/cccl \
 	    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP
 
 format:

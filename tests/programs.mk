@@ -3,6 +3,7 @@
 TEST_BUILD := $(BUILD)/tests
 SIM := $(TEST_BUILD)/sim/libcuda.so.1
 SIM_CUDA11 := $(TEST_BUILD)/sim-cuda11/libcuda.so.1
+SIM_INSTANT := $(TEST_BUILD)/sim-instant/libcuda.so.1
 CLIENTS := $(BUILD)/obj/tests/clients
 
 built = $(addprefix $(TEST_BUILD)/,$(1))
@@ -22,6 +23,8 @@ $(SIM) $(SIM_CUDA11): $(call objects,$(wildcard tests/sim/*.cpp))
 	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs $(SIM_FLAGS)
 $(SIM_CUDA11): SIM_FLAGS := -Wl,--version-script=tests/sim/cuda11.map
 $(SIM_CUDA11): tests/sim/cuda11.map
+$(SIM_INSTANT): $(call objects,tests/sim/instant/driver.cpp)
+	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs -ldl
 
 UNIT_OBJECTS := $(call objects,$(wildcard tests/unit/*.cpp))
 $(UNIT_OBJECTS): OBJECT_FLAGS := -O1 -g1 -DBOOST_TEST_DYN_LINK

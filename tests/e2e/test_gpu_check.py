@@ -33,6 +33,12 @@ def test_it_records_each_outcome_and_what_was_seen(tmp_path):
     assert "UCX" in skipped["message"]
 
 
+def test_it_runs_the_benchmark_on_the_installed_driver(tmp_path):
+    _, results = check(tmp_path, "--stage", "bench", status=0)
+    (result,) = results["stages"]["bench"]
+    assert result["nanoseconds"]["cudaMallocAsync"] and "installed driver" in result["table"][0]
+
+
 def test_what_it_has_no_time_for_counts_as_failed(tmp_path):
     _, results = check(tmp_path, "--seconds", "0", "--stage", "end-to-end", status=1)
     assert results["passed"] == 0 and results["failed"] > 100

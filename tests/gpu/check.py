@@ -26,12 +26,13 @@ SECONDS = 450
 # The programs use managed memory, and asking for more of it than is free can hang a GPU.
 LEAST_FREE_BYTES = 6 << 30
 
-# The first two have the GPU to themselves, as they measure it.
+# The first three have the GPU to themselves, as they measure it.
 PARALLEL = ["-n", str(min(os.cpu_count() or 1, 4))]
 STAGES = {
     "facts": ["tests/gpu/test_facts.py"],
     "timing": ["tests/gpu/check_programs.py::test_timing"],
-    "programs": ["tests/gpu/check_programs.py", "-k", "not timing", *PARALLEL],
+    "bench": ["tests/gpu/check_programs.py::test_benchmark"],
+    "programs": ["tests/gpu/check_programs.py", "-k", "not timing and not benchmark", *PARALLEL],
     "end-to-end": ["tests/e2e", "-m", "any_driver", *PARALLEL],
 }
 

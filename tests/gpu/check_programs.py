@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, TIERS, MiB, reports, run
+from harness import BUILD, ROOT, TIERS, MiB, play, reports, run
 
 PROGRAMS = BUILD / "gpu"
 FRAMEWORKS = Path(__file__).with_name("frameworks.py")
@@ -85,3 +85,18 @@ def test_timing(tmp_path, record_property):
     record_property("microseconds", json.dumps(figures))
     (report,) = reports(tmp_path).values()
     assert report["devices"][0]["pools"]["small"]["pages_peak"] == 1
+
+
+def print_free_bytes(cuda):
+    print(cuda.free_bytes())
+
+
+def test_benchmark(tmp_path, record_property):
+    free = play(print_free_bytes, tmp_path, preload=False).stdout.strip()
+    bench = [sys.executable, ROOT / "tests/bench/bench.py", "--json=figures.json"]
+    options = {"preload": False, "PYTHONPATH": BUILD / "lib/python", "timeout": 150}
+    table = run([*bench, "--installed-driver", free], tmp_path, **options).stdout
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    record_property("nanoseconds", json.dumps(figures["nanoseconds"]))
+    record_property("table", json.dumps(table.splitlines()))
+    assert {"Spillway", "Spillway, deferred", "RMM", "cudaMallocAsync"} < set(figures["time"])

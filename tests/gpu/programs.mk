@@ -10,7 +10,7 @@ BUILT_HERE = $(shell uname -n) $(CURDIR)
 
 gpu-programs:
 	@scripts/setup $(DEPS) gpu
-	@$(MAKE) -s -j$(JOBS) all $(GPU_PROGRAMS) $(GPU_BUILD)/python
+	@$(MAKE) -s -j$(JOBS) all $(GPU_PROGRAMS) $(GPU_BUILD)/python $(CONTEST)
 	@echo '$(BUILT_HERE)' > $(GPU_BUILD)/built-by
 
 # Programs that were built elsewhere are run as they are.

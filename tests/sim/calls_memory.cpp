@@ -12,6 +12,8 @@ void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle) {
   Stream& stream = stream_of(handle);
   require(pointer != nullptr);
   enqueue(stream, [] { return true; });
+  // A real pool would reuse what was freed earlier in the stream.
+  if (round_up(size, granule) > free_bytes(stream.context->device)) advance(stream.last);
   *pointer =
       allocate(size, stream.capture ? Kind::in_graph : Kind::stream_ordered, *stream.context).base;
 }
@@ -53,6 +55,9 @@ SIM_CALL(cuMemFree_v2, 3020, (CUdeviceptr base), { free_now(base, false); });
 
 SIM_CALL(cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool * pool, CUdevice device),
          { *pool = reinterpret_cast<CUmemoryPool>(&machine().device(device)); });
+SIM_CALL(cuMemPoolSetAttribute, 11020,
+         (CUmemoryPool /*pool*/, CUmemPool_attribute attribute, void* value),
+         { require(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD && value != nullptr); });
 SIM_CALL(cuMemAllocAsync, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
          { allocate_in_stream(pointer, size, stream); });
 SIM_CALL(cuMemAllocAsync_ptsz, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),

@@ -1,0 +1,195 @@
+"""`make bench`: Spillway beside its peers. docs/performance.md explains the figures."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import measure
+import workloads
+from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, RMM, SPILLWAY
+from spillway import text
+from spillway.errors import CommandError
+from spillway.trace import Trace
+
+USUAL_TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
+NEVER_IDLE = "Spillway, device never idle"
+
+# Each measure's heading, and the format of its figures.
+MEASURES = {
+    "nanoseconds": ("Host ns, allocate and free", ".0f"),
+    "time": ("Host time / RMM's", ".2f"),
+    "throughput": ("Two threads' throughput / RMM's", ".1f"),
+    "held": ("Held / peak live", ".3f"),
+    "smallest": ("Smallest device / peak live", ".3f"),
+    "driver": ("Reach the driver", ".2%"),
+    "tight": ("Reach the driver, device of 1.15 x", ".2%"),
+}
+
+# For each measure, allocator and trace.
+Figures = dict[str, dict[str, dict[str, Any]]]
+
+
+def add(figures: Figures, key: str, trace_name: str, by_allocator: dict[str, Any]) -> None:
+    for allocator, value in by_allocator.items():
+        figures.setdefault(key, {}).setdefault(allocator, {})[trace_name] = value
+
+
+def add_times(figures: Figures, name: str, times: dict[str, float]) -> None:
+    add(figures, "nanoseconds", name, times)
+    add(figures, "time", name, {each: time / times[RMM.name] for each, time in times.items()})
+
+
+def on_the_simulator(traces: dict[str, Trace], rounds: int) -> Figures:
+    figures: Figures = {}
+    for name, trace in traces.items():
+        print(f"bench: {name}", file=sys.stderr)
+        contenders = [SPILLWAY, RMM, DEFERRED, CUB, NO_POOL]
+        add_times(figures, name, measure.nanoseconds(contenders, trace, INSTANT, 1, rounds))
+        times = measure.nanoseconds([SPILLWAY, RMM, CUB], trace, INSTANT, 2, rounds)
+        add(
+            figures,
+            "throughput",
+            name,
+            {each: times[RMM.name] / time for each, time in times.items()},
+        )
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # These are counts, so they can share.
+            counts = {
+                each.name: pool.submit(measure.memory, each, trace)
+                for each in (NO_POOL, SPILLWAY, RMM, CUB)
+            }
+            counts[NEVER_IDLE] = pool.submit(
+                measure.memory, SPILLWAY, trace, measure.NO_CONTEXT_EVENTS
+            )
+        for allocator, count in counts.items():
+            for key, value in count.result().items():
+                add(figures, key, name, {allocator: value})
+    return figures
+
+
+def on_the_installed_driver(traces: dict[str, Trace], free_bytes: int) -> Figures:
+    """Its calls are slow, so this takes the start of each trace that fits, for about a minute."""
+    figures: Figures = {}
+    deadline = time.monotonic() + 60
+    for name, whole in traces.items():
+        trace = workloads.shortened(whole, 1500)
+        if trace.peak_live * 4 > free_bytes or time.monotonic() > deadline:
+            print(f"bench: {name} is left out, for its size or for time", file=sys.stderr)
+            continue
+        contenders = [SPILLWAY, NO_POOL, DEFERRED, RMM, ASYNC, CUB]
+        add_times(figures, name, measure.nanoseconds(contenders, trace, measure.INSTALLED, 1, 1))
+    return figures
+
+
+def summary(values: dict[str, Any], key: str) -> str:
+    """The geometric mean, and the worst trace. One that didn't fit is counted apart."""
+    known = [value for value in values.values() if value is not None]
+    missing = f", {len(values) - len(known)} don't fit" if len(known) < len(values) else ""
+    if not known:
+        return "none fits"
+    style, worst = MEASURES[key][1], min(known) if key == "throughput" else max(known)
+    return f"{geometric_mean(known):{style}} ({worst:{style}}){missing}"
+
+
+def tables(figures: Figures) -> list[str]:
+    ours = {key: figures[key][SPILLWAY.name] for key in figures}
+    rows = [
+        [
+            name,
+            *(
+                "spills" if each[name] is None else f"{each[name]:{MEASURES[key][1]}}"
+                for key, each in ours.items()
+            ),
+        ]
+        for name in ours["time"]
+    ]
+    lines = ["Spillway, by trace", "", *text.table(["trace", *ours], rows)]
+    for key, by_allocator in figures.items():
+        rows = [[name, summary(values, key)] for name, values in by_allocator.items()]
+        lines += ["", *text.table([f"{key}: {MEASURES[key][0]}", "geometric mean (worst)"], rows)]
+    return lines
+
+
+def at_the_extremes(rounds: int) -> list[str]:
+    crowds = {order: measure.crowd(order, rounds) for order in ("newest", "oldest", "any")}
+    rows = [
+        [order, f"{each['ratio']:.1f}", f"{each['host_bytes']}"] for order, each in crowds.items()
+    ]
+    header = ["A million live blocks, replacing", "time / a thousand's", "host bytes a block"]
+    added = measure.start_up_milliseconds(rounds)
+    return [
+        "",
+        *text.table(header, rows),
+        "",
+        f"A process that never uses CUDA takes {added:.2f} ms longer.",
+    ]
+
+
+def parser() -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=__doc__)
+    result.add_argument("traces", nargs="*", type=Path, help="files, or folders of *.csv* files")
+    result.add_argument("--generated", action="store_true", help="use seeded workloads, not traces")
+    result.add_argument(
+        "--rounds",
+        type=int,
+        default=5,
+        choices=range(1, 100),
+        metavar="N",
+        help="turns for each time (default: 5)",
+    )
+    result.add_argument("--chart", type=Path, help="where to draw the chart")
+    result.add_argument("--json", type=Path, help="where to write each trace's figures")
+    result.add_argument(
+        "--installed-driver",
+        type=int,
+        metavar="FREE_BYTES",
+        help="time a real GPU, with this much free",
+    )
+    return result
+
+
+def main() -> None:
+    options = parser().parse_args()
+    paths = options.traces or [USUAL_TRACES] * USUAL_TRACES.is_dir()
+    traces = workloads.recorded(paths) if paths and not options.generated else workloads.generated()
+    if not traces or not all(trace.requests for trace in traces.values()):
+        raise CommandError("there is no trace, or one has no requests")
+
+    if options.installed_driver is None:
+        title = "Host-side figures on a simulated driver, not a GPU's"
+        figures, more = on_the_simulator(traces, options.rounds), at_the_extremes(options.rounds)
+    else:
+        title = "Times on the installed driver, with no kernel running"
+        figures, more = on_the_installed_driver(traces, options.installed_driver), []
+    if not figures:
+        raise CommandError("no trace fits the device")
+    print(title, "", *tables(figures), *more, sep="\n")
+
+    if options.json:
+        options.json.write_text(json.dumps(figures, indent=1) + "\n")
+    if options.chart:
+        from chart import draw  # A GPU's machine needn't have matplotlib.
+
+        shown = [key for key in ("time", "throughput", "held", "smallest") if key in figures]
+        panels = {
+            MEASURES[key][0]: {
+                name: list(filter(None, each.values())) for name, each in figures[key].items()
+            }
+            for key in shown
+        }
+        draw(panels, title, options.chart)
+        print(f"The chart is in {options.chart}")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (CommandError, measure.Refused) as error:
+        sys.exit(f"bench: {error}")

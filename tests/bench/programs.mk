@@ -1,0 +1,25 @@
+# The benchmark's program, and `make bench`. Included by the top-level Makefile.
+
+BENCH_BUILD := $(BUILD)/bench
+CONTEST := $(BUILD)/gpu/contest
+RMM := $(DEPS)/rmm
+PEER_FLAGS := -isystem $(RMM)/librmm/include/rapids -isystem $(RMM)/librmm/include \
+    -isystem $(RMM)/rapids_logger/include -DNDEBUG -DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
+BENCH_PROGRAMS := $(CONTEST) $(SIM) $(SIM_CUDA11) $(SIM_INSTANT)
+TEST_PROGRAMS += $(BENCH_PROGRAMS)
+
+.PHONY: bench
+
+bench:
+	@scripts/setup $(DEPS) bench
+	@$(MAKE) -s -j$(JOBS) all $(BENCH_PROGRAMS)
+	@mkdir -p $(BENCH_BUILD)
+	@PYTHONPATH=$(BUILD)/lib/python $(PYTHON) tests/bench/bench.py \
+	    --chart $(BENCH_BUILD)/chart.png --json $(BENCH_BUILD)/figures.json $(BENCH)
+
+$(call objects,tests/bench/peers.cpp): OBJECT_FLAGS := $(PEER_FLAGS) -O3 -g0
+
+# It lies with the programs that travel to a GPU's machine, and RMM's two libraries lie beside it.
+$(CONTEST): $(call objects,$(wildcard tests/bench/*.cpp))
+	@install -D -t $(@D) $(RMM)/librmm/lib64/librmm.so $(RMM)/rapids_logger/lib64/librapids_logger.so
+	@$(LINK) -L$(@D) -lrmm -lrapids_logger -ldl -Wl,-rpath,'$$ORIGIN'

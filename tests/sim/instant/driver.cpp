@@ -1,0 +1,106 @@
+// The simulator's instant mode, for timing allocators: one device with addresses and a capacity,
+// but no bytes and no work. Its calls check nothing, and only allocating and freeing take a lock.
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdint>
+#include <cstdlib>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "interpose/driver/cuda_abi.h"
+
+namespace {
+
+constexpr size_t granule = size_t{2} << 20;
+
+struct Device {
+  static size_t capacity_asked_for() {
+    const char* mebibytes = std::getenv("SIMCUDA_MIB");
+    return std::stoul(mebibytes != nullptr ? mebibytes : "1024") << 20;
+  }
+
+  const size_t capacity = capacity_asked_for();
+  std::mutex mutex;
+  size_t used = 0;
+  CUdeviceptr next = CUdeviceptr{1} << 40;
+  std::unordered_map<CUdeviceptr, size_t> sizes;
+};
+
+Device& device() {
+  static auto* only = new Device;
+  return *only;
+}
+
+[[gnu::tls_model("initial-exec")]] thread_local CUcontext current = nullptr;
+std::atomic<std::uintptr_t> last_event{0};
+
+void allocate(CUdeviceptr& base, size_t bytes, CUresult& result) {
+  const size_t unit = bytes <= granule / 2 ? 512 : granule;
+  const size_t size = (bytes + unit - 1) / unit * unit;
+  Device& here = device();
+  const std::lock_guard locked(here.mutex);
+  if (size > here.capacity - here.used) {
+    result = CUDA_ERROR_OUT_OF_MEMORY;
+    return;
+  }
+  base = (here.next + unit - 1) / unit * unit;
+  here.next = base + size;
+  here.used += here.sizes[base] = size;
+}
+
+void deallocate(CUdeviceptr base, CUresult& result) {
+  const std::lock_guard locked(device().mutex);
+  if (const auto entry = device().sizes.extract(base)) {
+    device().used -= entry.mapped();
+  } else {
+    result = CUDA_ERROR_INVALID_VALUE;
+  }
+}
+
+size_t free_bytes() {
+  const std::lock_guard locked(device().mutex);
+  return device().capacity - device().used;
+}
+
+/// Each call has one version here, under one of two names.
+void* function_named(const std::string& name) {
+  void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+  void* function = dlsym(self, (name + "_v2").c_str());
+  return function != nullptr ? function : dlsym(self, name.c_str());
+}
+
+}  // namespace
+
+#define INSTANT(name, parameters, ...)                                         \
+  extern "C" __attribute__((visibility("default"))) CUresult name parameters { \
+    CUresult result = CUDA_SUCCESS;                                            \
+    __VA_ARGS__;                                                               \
+    return result;                                                             \
+  }
+
+// clang-format off
+INSTANT(cuInit, (unsigned))
+INSTANT(cuGetProcAddress, (const char* name, void** found, int, cuuint64_t), *found = function_named(name))
+INSTANT(cuGetErrorString, (CUresult, const char** text), *text = "the instant driver refused")
+INSTANT(cuDeviceTotalMem_v2, (size_t* bytes, CUdevice), *bytes = device().capacity)
+INSTANT(cuDevicePrimaryCtxRetain, (CUcontext* handle, CUdevice), *handle = reinterpret_cast<CUcontext>(&device()))
+INSTANT(cuCtxSetCurrent, (CUcontext handle), current = handle)
+INSTANT(cuCtxGetCurrent, (CUcontext* handle), *handle = current)
+INSTANT(cuCtxPushCurrent_v2, (CUcontext handle), current = handle)
+INSTANT(cuCtxPopCurrent_v2, (CUcontext*), current = nullptr)
+INSTANT(cuCtxGetDevice, (CUdevice* ordinal), *ordinal = 0)
+INSTANT(cuCtxSynchronize_v2, (CUcontext))
+INSTANT(cuCtxRecordEvent, (CUcontext, CUevent))
+INSTANT(cuMemAlloc_v2, (CUdeviceptr* base, size_t bytes), allocate(*base, bytes, result))
+INSTANT(cuMemFree_v2, (CUdeviceptr base), deallocate(base, result))
+INSTANT(cuMemGetInfo_v2, (size_t* free, size_t* total), *free = free_bytes(), *total = device().capacity)
+INSTANT(cuEventCreate, (CUevent* event, unsigned), *event = reinterpret_cast<CUevent>(++last_event))
+INSTANT(cuEventRecord, (CUevent, CUstream))
+INSTANT(cuEventQuery, (CUevent))
+INSTANT(cuEventSynchronize, (CUevent))
+INSTANT(cuEventDestroy_v2, (CUevent))
+INSTANT(cuStreamWaitEvent, (CUstream, CUevent, unsigned))
+INSTANT(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*))
+// clang-format on
