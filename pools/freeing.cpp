@@ -55,13 +55,17 @@ Status Allocator::free_after_wait(const Claim& claim) {
     const std::lock_guard locked(lock_);
     Block* block = claim.ticket.block();
     if (block == nullptr) return status;
-    if (status != Status::ok) {
-      block->state = Block::State::held;
-      table_.insert(*block);
-    } else if (claim.heap.has_device_page_to_itself(*block)) {
-      evict_with(*block, leaving);  // The source does its own waiting.
+    // The program still holds it if the source refuses, or if the host is out of memory.
+    block->state = Block::State::held;
+    table_.insert(*block);
+    if (status != Status::ok) return status;
+    Binding* binding =
+        claim.heap.has_device_page_to_itself(*block) ? nullptr : &bindings_.emplace_back();
+    table_.take(block->address);
+    if (binding != nullptr) {
+      bind(*block, *binding);
     } else {
-      bind(*block, bindings_.emplace_back());
+      evict_with(*block, leaving);  // The source does its own waiting.
     }
   }
   give_back(leaving);

@@ -24,8 +24,8 @@ bool Allocator::unbind(Bindings& bound, Pick pick) {
   std::unique_lock locked(lock_);
   if (bound.empty()) return false;
   pending.swap(bound);
-  if (&bound ==
-      &bindings_) {  // Those without a fence wouldn't notice that their context has ended.
+  // Those without a fence wouldn't notice that their context has ended.
+  if (&bound == &bindings_) {
     move_if(pending, over, [](const Binding& each) { return each.ticket.block() == nullptr; });
   }
   locked.unlock();
