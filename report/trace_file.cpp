@@ -22,7 +22,7 @@ namespace {
 constexpr std::array<const char*, 3> action_names{"allocate", "free", "allocate failure"};
 
 std::string path_for(std::string_view pattern, const Process& process, std::optional<int> device) {
-  const std::string path = report_path(pattern, process, "spillway-%h-%p.csv");
+  std::string path = report_path(pattern, process, "spillway-%h-%p.csv");
   if (!device || is_stream(path)) return path;
   return before_extension(path, std::string(".dev").append(std::to_string(*device)));
 }
@@ -38,8 +38,9 @@ bool is_another_trace_of_the_run(int file, const Process& process) {
   if (fstat(file, &status) != 0 || status.st_size == 0) return false;
   if (last_written(status) >= process.started) return true;
   std::array<char, 256> run{};
-  if (fgetxattr(file, run_attribute, run.data(), run.size() - 1) >= 0)
+  if (fgetxattr(file, run_attribute, run.data(), run.size() - 1) >= 0) {
     return run.data() == process.run;
+  }
   return errno == ENOTSUP && last_written(status) >= process.run_started;
 }
 
