@@ -121,6 +121,26 @@ BOOST_AUTO_TEST_CASE(a_deferred_free_ends_the_bindings_of_an_earlier_capture) {
   BOOST_TEST(rig.allocate(MiB) == blocks[0]);
 }
 
+BOOST_AUTO_TEST_CASE(a_block_freed_in_a_capture_outlasts_earlier_fences_and_busy_sweeps) {
+  Rig rig({.device_bytes = 80 * GiB, .freeing = Freeing::deferred});
+  const std::array blocks{rig.allocate(3 * MiB), rig.allocate(MiB), rig.allocate(MiB)};
+  const auto earlier_work = rig.device.queue_work();
+  rig.free(blocks[0]);
+  const auto work = rig.device.queue_work();
+  rig.device.has_fences = false;
+  rig.forbid_waits(true);
+  rig.free(blocks[1]);
+  rig.device.has_fences = true;
+  *earlier_work = true;
+  rig.sweep();
+  BOOST_TEST(rig.allocate(3 * MiB) == blocks[0]);
+  BOOST_TEST(rig.allocate(MiB) != blocks[1]);
+  *work = true;
+  rig.sweep();
+  const std::array later{rig.allocate(MiB), rig.allocate(MiB)};
+  BOOST_TEST((later[0] == blocks[1] || later[1] == blocks[1]));
+}
+
 BOOST_AUTO_TEST_CASE(an_exported_page_serves_no_other_block_while_it_waits_to_go) {
   Rig rig({.device_bytes = 80 * GiB, .pooling = Pooling::exclusive, .freeing = Freeing::deferred});
   const Address block = rig.allocate(10 * MiB);
