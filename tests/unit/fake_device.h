@@ -58,10 +58,12 @@ class FakeDevice final : public PageSource, public SpillSource {
 
   Status rehearse() override { return verdict; }
 
-  std::unique_ptr<Fence> fence(const Extent& page) noexcept override {
+  std::unique_ptr<Fence> fence(const Extent& page) noexcept override try {
     if (!has_fences || !still_owns(page)) return nullptr;
     return std::make_unique<FakeFence>(
         *this, work_has_ended ? work_has_ended : std::make_shared<bool>(true));
+  } catch (const std::bad_alloc&) {
+    return nullptr;
   }
 
   /// Returns the switch that ends it. Later work doesn't end it.
