@@ -24,7 +24,7 @@ void Captures::announce(const Capture& capture) {
     ++running_;
   }
   const auto deadline = std::chrono::steady_clock::now() + longest_delay;
-  while (absences_ != 0 && std::chrono::steady_clock::now() < deadline) {
+  while (AbsenceCount::any() && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::microseconds(20));
   }
 }

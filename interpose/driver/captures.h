@@ -6,6 +6,7 @@
 #include <thread>
 #include <vector>
 
+#include "interpose/driver/absence_count.h"
 #include "interpose/driver/driver.h"
 
 namespace spillway {
@@ -16,14 +17,14 @@ class Captures {
   class Absence {
    public:
     Absence() noexcept {
-      ++absences_;
+      AbsenceCount::enter();
       holds_ = running_ == 0;
-      if (!holds_) --absences_;
+      if (!holds_) AbsenceCount::leave();
     }
     Absence(const Absence&) = delete;
     Absence& operator=(const Absence&) = delete;
     ~Absence() {
-      if (holds_) --absences_;
+      if (holds_) AbsenceCount::leave();
     }
     explicit operator bool() const noexcept { return holds_; }
 
@@ -67,7 +68,6 @@ class Captures {
   void withdraw(const Capture& capture);
 
   static inline std::atomic<size_t> running_{0};  ///< Those that are about to begin too.
-  static inline std::atomic<size_t> absences_{0};
 
   std::mutex mutex_;
   std::vector<Capture> captures_;
