@@ -8,11 +8,9 @@
 #include <new>
 #include <vector>
 
-#include "pools/sizes.h"
+#include "pools/huge_pages.h"
 
 namespace spillway {
-
-inline constexpr size_t huge_page = 2 * MiB;
 
 template <class T>
 struct HugePageAllocator {
@@ -21,15 +19,9 @@ struct HugePageAllocator {
   T* allocate(size_t count) {
     const size_t bytes = count * sizeof(T);
     if (bytes % huge_page != 0) return std::allocator<T>().allocate(count);
-    void* mapped = mmap(nullptr, bytes + huge_page, PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapped == MAP_FAILED) throw std::bad_alloc();
-    const size_t before = -reinterpret_cast<std::uintptr_t>(mapped) % huge_page;
-    char* aligned = static_cast<char*>(mapped) + before;
-    if (before > 0) munmap(mapped, before);
-    munmap(aligned + bytes, huge_page - before);
-    madvise(aligned, bytes, MADV_HUGEPAGE);
-    return reinterpret_cast<T*>(aligned);
+    void* mapped = map_huge_pages(bytes);
+    if (mapped == nullptr) throw std::bad_alloc();
+    return static_cast<T*>(mapped);
   }
 
   void deallocate(T* items, size_t count) noexcept {

@@ -2,6 +2,7 @@
 #include <sys/mman.h>
 
 #include "interpose/driver/spill_tier.h"
+#include "pools/huge_pages.h"
 #include "pools/sizing.h"
 
 namespace spillway {
@@ -31,18 +32,12 @@ CUresult unmap(const Extent& extent) {
 
 /// Only private anonymous mappings migrate. They are cut to the device's 2 MiB pages.
 CUresult map(Extent& extent) {
-  const size_t padded = extent.size + sizing::granule;
-  void* mapping = mmap(nullptr, padded, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED) return CUDA_ERROR_OUT_OF_MEMORY;
-  const auto start = reinterpret_cast<Address>(mapping);
-  extent.base = round_up(start, sizing::granule);
-  const size_t before = extent.base - start;
-  if (before > 0) munmap(mapping, before);
-  munmap(pointer_to(extent.base + extent.size), sizing::granule - before);
-
-  madvise(pointer_to(extent.base), extent.size, MADV_HUGEPAGE);
+  static_assert(huge_page == sizing::granule);
+  void* mapping = map_huge_pages(extent.size);
+  if (mapping == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+  extent.base = reinterpret_cast<Address>(mapping);
   // A fork would otherwise make every page copy-on-write, under the running GPU.
-  madvise(pointer_to(extent.base), extent.size, MADV_DONTFORK);
+  madvise(mapping, extent.size, MADV_DONTFORK);
   return CUDA_SUCCESS;
 }
 
