@@ -39,15 +39,6 @@ class Fence {
   virtual bool passed() noexcept = 0;
   virtual bool wait() noexcept = 0;
 
-  /// A new fence takes a moment to pass even where there is no work before it.
-  bool passes_at_once() noexcept {
-    const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
-    for (bool late = false; !passed(); late = std::chrono::steady_clock::now() > end) {
-      if (late) return false;
-    }
-    return true;
-  }
-
   /// Has the source take back a device page once that work has ended. False if it won't.
   virtual bool release_behind(const Extent& /*extent*/) noexcept { return false; }
 };
@@ -74,6 +65,17 @@ class PageSource {
   /// Marks the end of the work that `wait` would wait for, and doesn't wait. Null if that can't be
   /// done now, or if the context has ended since `page` was made.
   virtual std::unique_ptr<Fence> fence(const Extent& page) noexcept = 0;
+
+  /// Whether a fence shows that there is no such work. Even then a new one takes a moment to pass.
+  bool is_quiet(const Extent& page) noexcept {
+    const std::unique_ptr<Fence> mark = fence(page);
+    if (mark == nullptr) return false;
+    const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    for (bool late = false; !mark->passed(); late = std::chrono::steady_clock::now() > end) {
+      if (late) return false;
+    }
+    return true;
+  }
 
   virtual Status free_bytes(size_t& bytes) = 0;
 

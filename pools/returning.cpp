@@ -52,9 +52,7 @@ bool Allocator::return_one_if_quiet(Heap& heap, Growth growth) {
   if (page == nullptr) return false;
   const Extent extent = page->extent;
   locked.unlock();
-  if (const auto fence = heap.page_source().fence(extent); !fence || !fence->passes_at_once()) {
-    return false;
-  }
+  if (!heap.page_source().is_quiet(extent)) return false;
 
   std::list<Page> leaving;
   locked.lock();

@@ -78,8 +78,7 @@ void Allocator::collect_if_quiet(Heap& heap) {
   const Extent page = waiting->ticket.block()->page->extent;
   const std::uint64_t bindings_before = bindings_made_;
   locked.unlock();
-  const std::unique_ptr<Fence> fence = heap.page_source().fence(page);
-  if (fence != nullptr && fence->passes_at_once()) collect(&heap, bindings_before);
+  if (heap.page_source().is_quiet(page)) collect(&heap, bindings_before);
 }
 
 bool Allocator::finish_deferred_frees(Heap& heap) {
