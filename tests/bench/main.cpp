@@ -122,7 +122,7 @@ void time_passes(Contender& contender, int threads, double seconds) {
     start = Clock::now();
   });
   const auto work = [&] {
-    enter_context();
+    const ThinRuntime context_is_current;
     std::vector<Slot> slots = slots_for(steps);
     while (true) {
       lap_ends.arrive_and_wait();

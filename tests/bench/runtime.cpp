@@ -9,8 +9,6 @@ const ThinRuntime thin_runtime;
 namespace {
 
 FIND(cuCtxGetDevice);
-FIND(cuCtxSetCurrent);
-FIND(cuDevicePrimaryCtxRetain);
 FIND(cuEventCreate);
 FIND(cuEventQuery);
 FIND(cuEventRecord);
@@ -23,12 +21,6 @@ auto* const driver_cuEventDestroy =
 cudaError_t error(CUresult result) { return static_cast<cudaError_t>(result); }
 
 }  // namespace
-
-void enter_context() {
-  CUcontext context = nullptr;
-  thin_runtime.check(driver_cuDevicePrimaryCtxRetain(&context, 0));
-  thin_runtime.check(driver_cuCtxSetCurrent(context));
-}
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   CUdeviceptr address = 0;

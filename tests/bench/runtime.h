@@ -5,6 +5,3 @@
 #include "tests/clients/thin_runtime.h"
 
 extern const ThinRuntime thin_runtime;
-
-/// Makes the first device's primary context current in this thread.
-void enter_context();
