@@ -30,7 +30,8 @@ size_t print_to(char* buffer, size_t size, MakeText make_text) noexcept {
 std::string report(int scope) {
   Library* library = Library::running();
   if (library == nullptr || (scope != process_scope && scope != thread_scope)) return {};
-  Snapshot snapshot = library->reporter().snapshot(Reason::api);
+  Snapshot snapshot = library->reporter().snapshot(
+      Reason::api, scope == process_scope ? Detail::full : Detail::brief);
   if (scope == thread_scope) {
     for (DeviceSnapshot& device : snapshot.devices) {
       std::erase_if(device.usage.streams, [](const StreamUsage& stream) {

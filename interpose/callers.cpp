@@ -1,13 +1,13 @@
 #include "interpose/callers.h"
 
 #include <fnmatch.h>
-#include <link.h>
-#include <unwind.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <cstring>
+
+#include "report/unwinder.h"
 
 namespace spillway {
 namespace {
@@ -15,48 +15,26 @@ namespace {
 struct KnownLibrary {
   const char* pattern;  ///< For the file's name, or for its whole path if it starts with a star.
   Caller caller;
+  const char* framework = nullptr;  ///< Its name, if it serves the program from a cache of its own.
 };
 
-constexpr std::array<KnownLibrary, 6> known_libraries{{{"libc10_cuda*", Caller::pytorch},
-                                                       {"*/cupy/cuda/memory.*", Caller::cupy},
-                                                       {"libnccl*", Caller::communication},
-                                                       {"libuct_cuda*", Caller::communication},
-                                                       {"libnvshmem*", Caller::communication},
-                                                       {"libmpi*", Caller::communication}}};
+constexpr std::array<KnownLibrary, 9> known_libraries{
+    {{"libc10_cuda*", Caller::pytorch, "PyTorch"},
+     {"*/cupy/cuda/memory.*", Caller::cupy, "CuPy"},
+     {"libtensorflow_framework*", Caller::other, "TensorFlow"},
+     {"xla_cuda_plugin*", Caller::other, "JAX"},
+     {"librmm*", Caller::other, "RMM"},
+     {"libnccl*", Caller::communication},
+     {"libuct_cuda*", Caller::communication},
+     {"libnvshmem*", Caller::communication},
+     {"libmpi*", Caller::communication}}};
 
-Caller caller_at(const char* path) {
-  const char* slash = std::strrchr(path, '/');
-  const char* name = slash != nullptr ? slash + 1 : path;
-  for (const auto& [pattern, caller] : known_libraries) {
-    if (fnmatch(pattern, pattern[0] == '*' ? path : name, 0) == 0) return caller;
+KnownLibrary library_at(const std::string& path) {
+  const char* name = path.c_str() + (path.rfind('/') + 1);
+  for (const KnownLibrary& known : known_libraries) {
+    if (fnmatch(known.pattern, known.pattern[0] == '*' ? path.c_str() : name, 0) == 0) return known;
   }
-  return Caller::other;
-}
-
-/// Our own frames and the runtime's take about half of these.
-struct Stack {
-  std::array<Address, 24> frames{};
-  size_t depth = 0;
-};
-
-/// The compiler's own unwinder is linked in and hidden, so nothing has to be loaded for this.
-Stack walk_stack() {
-  Stack stack;
-  const auto add_frame = [](_Unwind_Context* context, void* argument) {
-    auto& [frames, depth] = *static_cast<Stack*>(argument);
-    frames[depth++] = _Unwind_GetIP(context);
-    return depth < frames.size() ? _URC_NO_REASON : _URC_END_OF_STACK;
-  };
-  _Unwind_Backtrace(add_frame, &stack);
-  return stack;
-}
-
-template <class Visit>
-void for_each_module(Visit visit) {
-  const auto callback = [](dl_phdr_info* module, size_t /*size*/, void* argument) {
-    return (*static_cast<Visit*>(argument))(*module) ? 0 : 1;
-  };
-  dl_iterate_phdr(callback, &visit);
+  return {"", Caller::other};
 }
 
 /// The request that this thread was last refused first, and how often in a row.
@@ -79,6 +57,14 @@ bool is_switched_on(const char* variable) {
 
 }  // namespace
 
+std::set<std::string> frameworks_among(const std::vector<std::string>& modules) {
+  std::set<std::string> frameworks;
+  for (const std::string& path : modules) {
+    if (const char* name = library_at(path).framework) frameworks.insert(name);
+  }
+  return frameworks;
+}
+
 Callers::Callers(RefuseFirst refuse_first)
     : refuse_first_(refuse_first),
       pytorch_has_a_cache_(!is_switched_on("PYTORCH_NO_CUDA_MEMORY_CACHING")) {}
@@ -87,7 +73,8 @@ Caller Callers::identify() {
   const std::lock_guard locked(mutex_);
   find_modules();
   if (known_code_.empty()) return Caller::other;
-  for (const Address frame : walk_stack().frames) {
+  std::array<Address, 24> frames{};  // Our own and the runtime's take about half of these.
+  for (const Address frame : walk_with_libgcc(frames)) {
     for (const Code& code : known_code_) {
       if (frame - code.start < code.size) return code.caller;
     }
@@ -96,29 +83,14 @@ Caller Callers::identify() {
 }
 
 void Callers::find_modules() {
-  std::uint64_t changes = 0;
-  size_t modules = 0;
-  for_each_module([&](const dl_phdr_info& module) {
-    changes = module.dlpi_adds + module.dlpi_subs;
-    ++modules;
-    return changes != module_changes_seen_;
-  });
-  if (changes == module_changes_seen_) return;
-
-  // The loader's lock is held during the walk, so nothing in it may throw.
+  if (modules_.refresh() != Modules::Change::none) is_up_to_date_ = false;
+  if (is_up_to_date_) return;
   known_code_.clear();
-  known_code_.reserve(modules);
-  for_each_module([&](const dl_phdr_info& module) {
-    const Caller caller = caller_at(module.dlpi_name);
-    if (caller == Caller::other) return true;
-    size_t size = 0;
-    for (const auto& segment : std::span(module.dlpi_phdr, module.dlpi_phnum)) {
-      if (segment.p_type == PT_LOAD) size = segment.p_vaddr + segment.p_memsz;
-    }
-    known_code_.push_back({module.dlpi_addr, size, caller});
-    return known_code_.size() < modules;
-  });
-  module_changes_seen_ = changes;
+  for (const Module& module : modules_.all()) {
+    const Caller caller = library_at(module.name).caller;
+    if (caller != Caller::other) known_code_.push_back({module.start, module.size, caller});
+  }
+  is_up_to_date_ = true;
   any_has_a_cache_ = std::ranges::any_of(
       known_code_, [&](const Code& code) { return retries_of(code.caller) > 0; });
 }

@@ -3,14 +3,19 @@
 
 #include <atomic>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "interpose/settings.h"
 #include "pools/request.h"
+#include "report/modules.h"
 
 namespace spillway {
 
 enum class Caller : std::uint8_t { other, pytorch, cupy, communication };
+
+/// The names of those that serve the program from a cache of their own.
+std::set<std::string> frameworks_among(const std::vector<std::string>& modules);
 
 class Callers {
  public:
@@ -27,7 +32,7 @@ class Callers {
   Terms terms_for(int device, size_t bytes);
   static void note(const Outcome& outcome, int device, size_t bytes) noexcept;
 
-  /// Held across a fork: the C library leaves the lock on its list of modules as it was.
+  /// Held across a fork, for the sake of `Modules`.
   std::mutex& walking() noexcept { return mutex_; }
 
  private:
@@ -47,7 +52,8 @@ class Callers {
   std::atomic<bool> any_has_a_cache_{false};
 
   std::mutex mutex_;
-  std::uint64_t module_changes_seen_ = 0;
+  Modules modules_;
+  bool is_up_to_date_ = false;
   std::vector<Code> known_code_;
 };
 

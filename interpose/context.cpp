@@ -6,6 +6,7 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
                  EventStocks& events, const Settings& settings)
     : device_(device),
       callers_(callers),
+      call_sites_(device.call_sites()),
       fill_(settings.fill),
       filler_(handle),
       pages_(handle, events, settings.free == Freeing::deferred),
@@ -18,8 +19,9 @@ void Context::end() {
   device_.allocator().drop(heap_);
 }
 
-CUresult Context::allocate_fresh(StreamUsage& stream, size_t bytes, Address& address) {
+CUresult Context::allocate_fresh(StreamUsage& stream, SiteId site, size_t bytes, Address& address) {
   Terms terms = callers_.terms_for(device_.ordinal(), bytes);
+  terms.site = site;
   if (Captures::any()) {
     // Only the driver knows whether this thread may allocate now, and no caller can free its cache.
     terms.unpooled = terms.needs_leave = true;
@@ -27,7 +29,7 @@ CUresult Context::allocate_fresh(StreamUsage& stream, size_t bytes, Address& add
   }
   const Outcome outcome = device_.allocator().allocate_fresh(heap_, stream, bytes, terms);
   if (terms.refusal != Refusal::never) Callers::note(outcome, device_.ordinal(), bytes);
-  device_.announce(outcome, bytes);
+  device_.announcer().announce(outcome, bytes, site);
   address = outcome.address;
   return to_result(outcome.status);
 }

@@ -18,10 +18,12 @@ class Context {
           EventStocks& events, const Settings& settings);
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
+    const SiteId site = call_sites_.here();
     const bool ordinary = !Captures::any() && !callers_.any_has_a_cache();
-    Address address = ordinary ? device_.allocator().allocate_cached(heap_, stream, bytes) : 0;
+    Address address =
+        ordinary ? device_.allocator().allocate_cached(heap_, stream, bytes, site) : 0;
     if (address == 0) [[unlikely]] {
-      if (const CUresult result = allocate_fresh(stream, bytes, address)) return result;
+      if (const CUresult result = allocate_fresh(stream, site, bytes, address)) return result;
     }
     if (fill_ != Fill::off) [[unlikely]] {
       if (const CUresult result = fill(address, bytes)) return result;
@@ -34,6 +36,9 @@ class Context {
     return to_result(device_.allocator().quote_free_bytes(heap_, bytes));
   }
 
+  /// Brings the device's figure of what others use up to date. It must be the current context.
+  bool look_at_device() { return device_.allocator().look_at_device(heap_) == Status::ok; }
+
   void finish_deferred_frees() { device_.allocator().finish_deferred_frees(heap_); }
   void end();
 
@@ -41,13 +46,14 @@ class Context {
   DevicePages& pages() noexcept { return pages_; }
 
  private:
-  CUresult allocate_fresh(StreamUsage& stream, size_t bytes, Address& address);
+  CUresult allocate_fresh(StreamUsage& stream, SiteId site, size_t bytes, Address& address);
 
   /// Frees the block if it fails.
   CUresult fill(Address address, size_t bytes);
 
   Device& device_;
   Callers& callers_;
+  CallSites& call_sites_;
   Fill fill_;
   Filler filler_;
   DevicePages pages_;

@@ -1,8 +1,7 @@
 // One device, from the first time that the program allocates on it or asks about its memory.
 #pragma once
 
-#include <atomic>
-
+#include "interpose/announcer.h"
 #include "interpose/driver/tier_choice.h"
 #include "interpose/settings.h"
 #include "pools/allocator.h"
@@ -22,6 +21,8 @@ class Device {
   CUdevice ordinal() const noexcept { return identity_.ordinal; }
   Allocator& allocator() noexcept { return allocator_; }
   TierChoice& tiers() noexcept { return tiers_; }
+  CallSites& call_sites() noexcept { return call_sites_; }
+  Announcer& announcer() noexcept { return announcer_; }
 
   /// Devices form a list that only grows at its head, so that it can be walked without a lock.
   Device* next() const noexcept { return next_; }
@@ -29,25 +30,17 @@ class Device {
   /// The device's size as the program should see it.
   size_t visible_bytes() const noexcept { return std::min(options_.device_bytes, options_.limit); }
 
-  /// Tells the user of a first spill, a refusal, or an initial pool that didn't fit.
-  void announce(const Outcome& outcome, size_t bytes) noexcept;
-
-  DeviceSnapshot snapshot();
+  DeviceSnapshot snapshot(Detail detail);
 
  private:
-  void announce_first_spill(size_t bytes);
-  void announce_refusal(size_t bytes, const std::string& why_not_spilled);
-  std::string state();
-
   std::unique_ptr<TraceFile> trace_;
   AllocatorOptions options_;
   Allocator allocator_;
   DeviceIdentity identity_;
   TierChoice tiers_;
-  Reporter& reporter_;
+  CallSites& call_sites_;
+  Announcer announcer_;
   Device* next_;
-  std::atomic<bool> has_spilled_{false};
-  std::atomic<std::uint64_t> refusals_{0};
 };
 
 }  // namespace spillway

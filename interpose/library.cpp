@@ -6,7 +6,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "report/channel.h"
 #include "report/dump_thread.h"
+#include "report/periodic.h"
+#include "report/termination.h"
 
 namespace spillway {
 namespace {
@@ -25,12 +28,18 @@ namespace {
 
 Library::Library()
     : settings_(Settings::read(environ)),
-      reporter_(settings_.report, [this](Snapshot& snapshot) { describe(snapshot); }),
+      reporter_(settings_.report, settings_.stacks,
+                [this](Snapshot& snapshot) { describe(snapshot); }),
       callers_(settings_.refuse_first),
       registry_(settings_, reporter_, callers_) {
   set_log_level(settings_.log);
   for (const Settings::Problem& problem : settings_.problems) {
     log(LogLevel::warn, "%s. %s", problem.what.c_str(), problem.consequence.c_str());
+  }
+  if (const std::string why = call_sites().why_slow(); !why.empty()) {
+    log(LogLevel::warn,
+        "%s, so SPILLWAY_STACKS uses the unwinder behind backtrace(), which is slower",
+        why.c_str());
   }
   if (settings_.pool_yields_to_sanitizer) {
     log(LogLevel::warn,
@@ -47,10 +56,16 @@ Library* Library::start() {
   [[maybe_unused]] static const bool started = [] {
     pthread_atfork(
         [] {
-          if (Library* library = running()) library->callers_.walking().lock();
+          Library* library = running();
+          if (library == nullptr) return;
+          library->callers_.walking().lock();
+          library->call_sites().walking().lock();
         },
         [] {
-          if (Library* library = running()) library->callers_.walking().unlock();
+          Library* library = running();
+          if (library == nullptr) return;
+          library->call_sites().walking().unlock();
+          library->callers_.walking().unlock();
         },
         stand_down_in_child);
     running_ = new Library;
@@ -60,19 +75,26 @@ Library* Library::start() {
 }
 
 void Library::begin_reporting() {
+  if (reporting_.exchange(true)) return;
   // Even with no report to write, the signal mustn't start to kill the program.
-  if (!reporting_.exchange(true) && settings_.signal)
-    report_on_signal(*settings_.signal, reporter_);
+  if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
+  report_on_request(reporter_);
+  if (!settings_.report) return;
+  report_on_termination(reporter_);
+  if (settings_.interval) report_periodically(*settings_.interval, reporter_);
 }
 
 void Library::report_at_exit() noexcept {
   if (!reporting_) return;
-  if (!any_device([](Device& device) { return device.allocator().is_locked_by_this_thread(); })) {
+  wait_if_terminating();
+  if (!call_sites().walking().held_by_this_thread() &&
+      !any_device([](Device& device) { return device.allocator().is_locked_by_this_thread(); })) {
     reporter_.write(Reason::exit);
   } else if (settings_.report) {
     log(LogLevel::warn,
         "no report, as a signal handler called exit while the figures were changing");
   }
+  wait_if_terminating();
 }
 
 void Library::forget(CUcontext ended) {
@@ -85,9 +107,15 @@ void Library::forget(CUcontext ended) {
   exports_.prune_all();
 }
 
-void Library::describe(Snapshot& snapshot) const {
+void Library::describe(Snapshot& snapshot) {
   snapshot.settings = settings_.in_force;
-  for_each_device([&](Device& device) { snapshot.devices.push_back(device.snapshot()); });
+  for (const std::string& framework : frameworks_among(call_sites().loaded_modules())) {
+    snapshot.notes.push_back(framework +
+                             " is loaded and has a cache of its own, so its sites are where that "
+                             "cache took a segment, and not where each array or tensor was made");
+  }
+  for_each_device(
+      [&](Device& device) { snapshot.devices.push_back(device.snapshot(snapshot.detail)); });
   std::ranges::sort(snapshot.devices, {},
                     [](const auto& device) { return device.identity.ordinal; });
 }
@@ -96,6 +124,7 @@ void Library::stand_down_in_child() noexcept {
   running_ = nullptr;
   ++Registry::epoch;
   stop_reporting_on_signal();
+  stop_reporting_on_request();
 }
 
 }  // namespace spillway

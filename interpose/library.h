@@ -22,7 +22,7 @@ class Library {
   /// As `start`, but null if nothing has started it.
   static Library* running() noexcept { return running_.load(std::memory_order_acquire); }
 
-  /// Turns on the reports at exit and on the signal, once the driver is known to work.
+  /// Turns on every kind of report, once the driver is known to work.
   void begin_reporting();
   void report_at_exit() noexcept;
 
@@ -31,6 +31,7 @@ class Library {
 
   const Settings& settings() const noexcept { return settings_; }
   Reporter& reporter() noexcept { return reporter_; }
+  CallSites& call_sites() noexcept { return reporter_.call_sites(); }
   Registry& registry() noexcept { return registry_; }
   Callers& callers() noexcept { return callers_; }
   Captures& captures() noexcept { return captures_; }
@@ -40,7 +41,7 @@ class Library {
 
  private:
   Library();
-  void describe(Snapshot& snapshot) const;
+  void describe(Snapshot& snapshot);
   static void stand_down_in_child() noexcept;
 
   static inline std::atomic<Library*> running_{nullptr};

@@ -42,7 +42,7 @@ void NativeAllocations::add(Key key, Device& device, const NativeBlock& block, C
   insert(key, device, block, owner);
 }
 
-void NativeAllocations::add_in_stream(Key key, Device& device, size_t bytes, CUstream stream,
+void NativeAllocations::add_in_stream(Key key, Device& device, NativeBlock block, CUstream stream,
                                       CUcontext context) {
   const std::lock_guard locked(lock_);
   auto found = streams_.find({stream, context, &device});
@@ -50,7 +50,8 @@ void NativeAllocations::add_in_stream(Key key, Device& device, size_t bytes, CUs
     StreamUsage& usage = device.allocator().open_stream(new_stream_id(), 0, name_of(stream));
     found = streams_.emplace(std::tuple(stream, context, &device), &usage).first;
   }
-  insert(key, device, {found->second, bytes}, nullptr);
+  block.stream = found->second;
+  insert(key, device, block, nullptr);
 }
 
 void NativeAllocations::insert(Key key, Device& device, const NativeBlock& block, CUcontext owner) {

@@ -21,7 +21,8 @@ class NativeAllocations {
   void add(Key key, Device& device, const NativeBlock& block, CUcontext owner);
 
   /// For stream-ordered memory, which counts for the CUDA stream that it was allocated in.
-  void add_in_stream(Key key, Device& device, size_t bytes, CUstream stream, CUcontext context);
+  void add_in_stream(Key key, Device& device, NativeBlock block, CUstream stream,
+                     CUcontext context);
 
   /// Adds a further hold on whatever `existing` holds. Any address in a mapping stands for it.
   void share(Key existing, Key further, size_t mapped_bytes = 0);

@@ -26,6 +26,12 @@ std::optional<long double> parse_decimal(std::string_view text) {
   return digits / scale;
 }
 
+/// The digits that `text` starts with, and the unit after them.
+std::pair<std::string_view, std::string_view> split_quantity(std::string_view text) {
+  const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789."));
+  return {digits, trimmed(text.substr(digits.size()))};
+}
+
 std::optional<size_t> parse_unit(std::string_view unit) {
   if (unit.empty() || unit == "b") return 1;
   const size_t power = std::string_view("kmgtp").find(unit.front());
@@ -75,9 +81,7 @@ std::optional<std::uint64_t> signal_number(std::string_view name) {
 
 std::optional<Size> parse_size(std::string_view text) {
   const std::string lower = lower_case(trimmed(text));
-  const std::string_view digits =
-      std::string_view(lower).substr(0, lower.find_first_not_of("0123456789."));
-  const std::string_view suffix = trimmed(std::string_view(lower).substr(digits.size()));
+  const auto [digits, suffix] = split_quantity(lower);
   const auto number = parse_decimal(digits);
   if (!number) return {};
   if (suffix == "%") {
@@ -89,6 +93,28 @@ std::optional<Size> parse_size(std::string_view text) {
   if (!unit || (*unit == 1 && !whole_number(digits))) return {};
   const long double bytes = *number * static_cast<long double>(*unit);
   if (bytes <= static_cast<long double>(unlimited)) return Size{static_cast<size_t>(bytes)};
+  return {};
+}
+
+std::optional<std::chrono::milliseconds> parse_duration(std::string_view text) {
+  using namespace std::chrono_literals;
+  using Unit = std::pair<std::string_view, std::chrono::milliseconds>;
+  constexpr std::array<Unit, 8> units{{{"", 1s},
+                                       {"ms", 1ms},
+                                       {"s", 1s},
+                                       {"sec", 1s},
+                                       {"m", 1min},
+                                       {"min", 1min},
+                                       {"h", 1h},
+                                       {"d", 24h}}};
+  const std::string lower = lower_case(trimmed(text));
+  const auto [digits, suffix] = split_quantity(lower);
+  const auto number = parse_decimal(digits);
+  const auto* const unit = std::ranges::find(units, suffix, &Unit::first);
+  if (!number || unit == units.end()) return {};
+  const auto duration =
+      std::chrono::round<std::chrono::milliseconds>(std::min(*number, 1e11L) * unit->second);
+  if (duration >= 10ms && duration <= 365 * 24h) return duration;
   return {};
 }
 

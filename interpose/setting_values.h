@@ -1,6 +1,7 @@
 // The kinds of value that settings take. Case and surrounding spaces don't matter.
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string_view>
 
@@ -20,6 +21,9 @@ struct Size {
 
 /// Such as "4096", "512M", "1.5GiB", "4Gi", "2 gb" or "50%". Units are powers of 1024.
 std::optional<Size> parse_size(std::string_view text);
+
+/// Such as "30", "500ms", "1.5 min" or "2h", from 10 ms to a year. A bare number is in seconds.
+std::optional<std::chrono::milliseconds> parse_duration(std::string_view text);
 
 /// Such as "USR1", "SIGHUP", "RTMIN+3" or "12". Signals that a program can't go on after are
 /// refused.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "report/call_sites.h"
 #include "report/report_path.h"
 #include "report/text.h"
 
@@ -29,6 +30,13 @@ bool set_size(Size& field, std::string_view value) {
   const auto size = parse_size(value);
   if (size) field = *size;
   return size.has_value();
+}
+
+bool set_depth(unsigned& field, std::string_view value) {
+  const auto depth = lower_case(value) == "off" ? 0 : whole_number(value);
+  if (!depth || *depth > CallSites::greatest_depth) return false;
+  field = static_cast<unsigned>(*depth);
+  return true;
 }
 
 std::optional<std::string> parse_pattern(std::string_view value) {
@@ -110,6 +118,15 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return word_or(settings.signal, value, "off", parse_signal);
      }},
+    {"SPILLWAY_INTERVAL", "off", "off, or a duration of at least 10ms, such as 30s, 5m or 1.5h",
+     "The time between periodic reports, of which the latest five are kept.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.interval, value, "off", parse_duration);
+     }},
+    {"SPILLWAY_STACKS", "0", "a depth from 0 to 128, such as 16",
+     "How many frames of each request's stack are recorded, so that reports name call sites. The "
+     "CUDA runtime's own take a few of them.",
+     [](std::string_view value, Settings& settings) { return set_depth(settings.stacks, value); }},
     {"SPILLWAY_TRACE", "off", "off, or a path that may hold %h, %p, %r, %j and %%",
      "Where every request is recorded, as the CSV of RMM's logging adaptor, for spillway replay.",
      [](std::string_view value, Settings& settings) {

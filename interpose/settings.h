@@ -32,6 +32,8 @@ struct Settings {
   Fill fill{};
   std::optional<std::string> report;
   std::optional<int> signal;
+  std::optional<std::chrono::milliseconds> interval;
+  unsigned stacks = 0;
   std::optional<std::string> trace;
   LogLevel log{};
 

@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstdlib>
-#include <cstring>
 #include <thread>
 
 #include "interpose/library.h"
@@ -48,11 +47,8 @@ void stop_sweeping() {
 
 void start_sweeping() {
   if (started.exchange(true) || std::atexit(stop_sweeping) != 0) return;
-  if (const int error = start_thread(sweep_until_exit, nullptr); error != 0) {
-    log(LogLevel::warn,
-        "idle pages go back only at the program's own calls, as their thread can't start: %s",
-        std::strerror(error));
-  }
+  start_thread_or_warn(sweep_until_exit, nullptr,
+                       "idle pages go back only at the program's own calls");
 }
 
 }  // namespace spillway

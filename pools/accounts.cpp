@@ -38,17 +38,23 @@ void Accounts::fold_ended_streams() {
 }
 
 void Accounts::allocated(const NativeBlock& block) noexcept {
-  add(*block.stream, PoolKind::unpooled, block.bytes, 0);
+  add(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
   ++driver_allocs_;
   note(Journal::Action::allocate, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
 }
 
 void Accounts::freed(const NativeBlock& block) noexcept {
-  subtract(*block.stream, PoolKind::unpooled, block.bytes, 0);
+  subtract(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
   note(Journal::Action::free, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
 }
 
-void Accounts::refused(StreamUsage& stream, size_t bytes) noexcept {
+void Accounts::leaked(SiteId site, size_t bytes) noexcept {
+  bytes_leaked_ += bytes;
+  if (site != no_site) sites_.leaked(site, bytes);
+}
+
+void Accounts::refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept {
+  if (site != no_site) sites_.refused(site);
   ++stream.requests;
   ++refusals_;
   note(Journal::Action::refuse, 0, bytes, stream);
@@ -58,19 +64,23 @@ void Accounts::page_added(const Page& page) noexcept {
   pools_.of(page.kind).pages.add(1);
   pools_.of(page.kind).bytes_reserved += page.extent.device_bytes();
   ++driver_allocs_;
+  timeline_.page_added(page.extent);
 }
 
 void Accounts::page_removed(const Page& page) noexcept {
   pools_.of(page.kind).pages.subtract(1);
   pools_.of(page.kind).bytes_reserved -= page.extent.device_bytes();
+  timeline_.page_removed(page.extent);
 }
 
-void Accounts::describe(DeviceUsage& usage) const {
+void Accounts::describe(DeviceUsage& usage) {
   usage.bytes_in_use = bytes_in_use_;
   usage.bytes_leaked = bytes_leaked_;
   usage.refusals = refusals_;
   usage.driver_allocs = driver_allocs_;
   usage.pools = pools_;
+  usage.sites = sites_.describe(bytes_in_use_.peak);
+  usage.timeline = timeline_.samples(Sample::Clock::now());
   usage.streams.reserve(streams_.size());
   for (const auto& [id, stream] : streams_) {
     usage.streams.push_back(stream);

@@ -1,10 +1,12 @@
-// Who holds what on one device, by stream and by pool.
+// Who holds what on one device, by stream, by pool and by call site, and over time.
 #pragma once
 
 #include <map>
 #include <string>
 
 #include "pools/journal.h"
+#include "pools/site_accounts.h"
+#include "pools/timeline.h"
 #include "pools/usage.h"
 
 namespace spillway {
@@ -21,14 +23,21 @@ class Accounts {
   StreamUsage& open_stream(std::uint64_t id, int thread_id, const std::string& name);
   void close_stream(std::uint64_t id, const std::string& name);
 
+  /// Must come before a site's request is counted. Only this call can throw.
+  void prepare(SiteId site) {
+    if (site != no_site) [[unlikely]] {
+      sites_.prepare(site);
+    }
+  }
+
   void allocated(const Block& block) noexcept {
-    add(*block.stream, block.page->kind, block.requested(), block.padding);
+    add(*block.stream, block.site, block.page->kind, block.requested(), block.padding);
     pooled_bytes_.add(block.requested());
     note(Journal::Action::allocate, block.address, block.requested(), *block.stream);
   }
 
   void freed(const Block& block) noexcept {
-    subtract(*block.stream, block.page->kind, block.requested(), block.padding);
+    subtract(*block.stream, block.site, block.page->kind, block.requested(), block.padding);
     pooled_bytes_.subtract(block.requested());
     note(Journal::Action::free, block.address, block.requested(), *block.stream);
   }
@@ -38,17 +47,21 @@ class Accounts {
   void freed(const NativeBlock& block) noexcept;
 
   /// They were still live when their context ended.
-  void leaked(size_t bytes) noexcept { bytes_leaked_ += bytes; }
-  void refused(StreamUsage& stream, size_t bytes) noexcept;
+  void leaked(SiteId site, size_t bytes) noexcept;
+  void refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept;
   void page_added(const Page& page) noexcept;
   void page_removed(const Page& page) noexcept;
+  void tick() noexcept { timeline_.end_sample(Sample::Clock::now()); }
 
   /// The live bytes without the native ones, which no rule of the pools' should follow.
   const Gauge& pooled_bytes() const noexcept { return pooled_bytes_; }
-  void describe(DeviceUsage& usage) const;
+  void describe(DeviceUsage& usage);
 
  private:
-  void add(StreamUsage& stream, PoolKind kind, size_t bytes, size_t padding) noexcept {
+  void add(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
+    if (site != no_site) [[unlikely]] {
+      sites_.allocated(site, bytes, bytes_in_use_.peak);
+    }
     BlockUsage& usage = stream.pools.of(kind);
     ++usage.number_allocs;
     usage.bytes_in_use += bytes;
@@ -58,15 +71,21 @@ class Accounts {
     bytes_in_use_.add(bytes);
     size_t& largest = pools_.of(kind).largest_alloc;
     largest = std::max(largest, bytes);
+    timeline_.allocated(bytes);
   }
 
-  void subtract(StreamUsage& stream, PoolKind kind, size_t bytes, size_t padding) noexcept {
+  void subtract(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes,
+                size_t padding) noexcept {
+    if (site != no_site) [[unlikely]] {
+      sites_.freed(site, bytes, bytes_in_use_.peak);
+    }
     BlockUsage& usage = stream.pools.of(kind);
     --usage.number_allocs;
     usage.bytes_in_use -= bytes;
     usage.bytes_padding -= padding;
     stream.bytes_in_use.subtract(bytes);
     bytes_in_use_.subtract(bytes);
+    timeline_.freed(bytes);
   }
 
   void note(Journal::Action action, Address address, size_t bytes,
@@ -86,6 +105,8 @@ class Accounts {
   std::uint64_t refusals_ = 0;
   std::uint64_t driver_allocs_ = 0;
   std::map<std::uint64_t, StreamUsage> streams_;
+  SiteAccounts sites_;
+  Timeline timeline_;
 };
 
 }  // namespace spillway

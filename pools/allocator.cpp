@@ -21,7 +21,7 @@ void Allocator::drop(Heap& heap) {
         if (block->state == Block::State::free) continue;
         if (block->state == Block::State::held) {
           table_.take(block->address);
-          accounts_.leaked(block->requested());
+          accounts_.leaked(block->site, block->requested());
         }
         if (block->state != Block::State::bound) accounts_.freed(*block);
       }
@@ -42,21 +42,23 @@ void Allocator::close_stream(std::uint64_t id, const std::string& name) {
   accounts_.close_stream(id, name);
 }
 
-[[gnu::flatten]] Address Allocator::allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes) {
+[[gnu::flatten]] Address Allocator::allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes,
+                                                    SiteId site) {
   if (options_.freeing == Freeing::deferred) [[unlikely]] {
     collect_deferred(heap);
   }
   const std::lock_guard locked(lock_);
-  prepare();
-  return hand_out(heap.take(bytes, [this] { return pressure(); }), stream, bytes);
+  prepare(site);
+  return hand_out(heap.take(bytes, [this] { return pressure(); }), stream, site, bytes);
 }
 
-Address Allocator::hand_out(Block* block, StreamUsage& stream, size_t bytes) noexcept {
+Address Allocator::hand_out(Block* block, StreamUsage& stream, SiteId site, size_t bytes) noexcept {
   if (block == nullptr) return 0;
   block->id = ++last_id_;
   block->padding = static_cast<std::uint32_t>(block->size - bytes);
   block->synchronous = false;
   block->stream = &stream;
+  block->site = site;
   table_.insert(*block);
   accounts_.allocated(*block);
   return block->address;
@@ -64,13 +66,14 @@ Address Allocator::hand_out(Block* block, StreamUsage& stream, size_t bytes) noe
 
 void Allocator::count(const NativeBlock& block) {
   const std::lock_guard locked(lock_);
+  accounts_.prepare(block.site);
   accounts_.allocated(block);
   ledger_.add(block);
 }
 
 void Allocator::discount(const NativeBlock& block, bool leaked) {
   const std::lock_guard locked(lock_);
-  if (leaked) accounts_.leaked(block.bytes);
+  if (leaked) accounts_.leaked(block.site, block.bytes);
   accounts_.freed(block);
   ledger_.remove(block);
 }
@@ -86,6 +89,12 @@ DeviceUsage Allocator::usage() {
   usage.bytes_reserved = ledger_.reserved();
   usage.bytes_spilled = ledger_.spilled();
   usage.bytes_idle = occupancy_.idle;
+  const PoolUsage& spills = usage.pools.of(PoolKind::spill);
+  size_t in_blocks = accounts_.pooled_bytes().now - spills.blocks.bytes_in_use;
+  for (const PoolUsage& pool : usage.pools) {
+    if (&pool != &spills) in_blocks += pool.blocks.bytes_padding;
+  }
+  usage.bytes_stranded = left_after(occupancy_.busy.now, spills.bytes_reserved + in_blocks);
   for (const Heap& heap : heaps_) {
     usage.bytes_headroom = headroom(heap);
     usage.largest_free_block = std::max(usage.largest_free_block, heap.largest_free_block());

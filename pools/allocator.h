@@ -1,8 +1,8 @@
 // One device's allocator: the heaps of its contexts, under one lock and one ledger.
 //
 // allocator.cpp serves blocks. ladder.cpp gets new pages, and decides what happens when the device
-// is short. freeing.cpp frees, unbinding.cpp ends bindings, returning.cpp gives pages back, and
-// locating.cpp answers for an address.
+// is short. freeing.cpp frees, unbinding.cpp ends bindings, returning.cpp gives pages back,
+// locating.cpp answers for an address, and page_map.cpp draws the pages.
 #pragma once
 
 #include <atomic>
@@ -16,6 +16,7 @@
 #include "pools/address_table.h"
 #include "pools/heap.h"
 #include "pools/ledger.h"
+#include "pools/page_map.h"
 #include "pools/request.h"
 #include "pools/spin_lock.h"
 
@@ -64,7 +65,7 @@ class Allocator {
   void close_stream(std::uint64_t id, const std::string& name);
 
   /// Serves 1 to `sizing::largest_request` bytes from cached memory, or returns 0.
-  Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes);
+  Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site = no_site);
 
   /// Serves a request that `allocate_cached` could not, by whatever it takes.
   Outcome allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes, const Terms& terms = {});
@@ -86,8 +87,9 @@ class Allocator {
   /// blocks.
   size_t trim();
 
-  /// Ages the idle pages by one step, and returns those that should go if their context is quiet.
-  /// It stops when `go_on` says so. Never waits for work that was queued before it looked.
+  /// Ends a sample of the timeline, ages the idle pages by one step, and returns those that should
+  /// go if their context is quiet. It stops when `go_on` says so. Never waits for work that was
+  /// queued before it looked.
   void sweep(bool (*go_on)());
 
   /// Empty if the address is in none of our pages.
@@ -107,7 +109,11 @@ class Allocator {
   /// True only in a signal handler that has interrupted one of these calls.
   bool is_locked_by_this_thread() const noexcept { return lock_.held_by_this_thread(); }
 
+  /// Asks the source what is free, and so learns what others use.
+  Status look_at_device(Heap& heap);
+
   DeviceUsage usage();
+  std::vector<PageUse> map_pages();
   bool invariant();
 
  private:
@@ -127,15 +133,16 @@ class Allocator {
   };
 
   // These need the lock.
-  void prepare() {
+  void prepare(SiteId site) {
     store_.prepare();
     table_.prepare();
+    accounts_.prepare(site);
   }
   sizing::Pressure pressure() const noexcept {
     return {ledger_.capacity(), ledger_.reserved().now, ledger_.reserved().peak,
             frees_until_quote_ends_ > 0};
   }
-  Address hand_out(Block* block, StreamUsage& stream, size_t bytes) noexcept;
+  Address hand_out(Block* block, StreamUsage& stream, SiteId site, size_t bytes) noexcept;
   Status not_held(Address address) const noexcept;
   void let_go(const Block& block) noexcept;
   void bind(Block& block, Binding& binding) noexcept;
@@ -203,7 +210,6 @@ class Allocator {
   Occupancy occupancy_;
   Ledger ledger_;
   AllocatorOptions options_;
-  Accounts accounts_;
   std::list<Heap> heaps_;
   std::optional<size_t> spilled_after_refusal_;
   const Heap* initial_heap_ = nullptr;  ///< The one that has had its chance of the initial page.
@@ -213,6 +219,7 @@ class Allocator {
   std::mutex settling_;  ///< Held while the bindings are out of their list, to be looked at.
   std::atomic<unsigned> pages_leaving_{0};  ///< Evicted, but still in the ledger.
   std::atomic<std::uint64_t> pages_left_{0};
+  Accounts accounts_;
 };
 
 // Every free asks this.

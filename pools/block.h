@@ -33,6 +33,10 @@ struct PerPool : std::array<T, pool_names.size()> {
   const T& of(PoolKind kind) const { return (*this)[static_cast<size_t>(kind)]; }
 };
 
+/// Names the stack from which a request came.
+using SiteId = std::uint16_t;
+inline constexpr SiteId no_site = 0;  ///< No stack was recorded.
+
 class Heap;
 class Pool;
 struct Block;
@@ -78,7 +82,10 @@ struct alignas(64) Block {
     std::uint64_t id;  ///< Never reused on its device, unlike the address and the record.
   };
   std::uint32_t padding = 0;
-  std::uint16_t size_class = 0;  ///< Of its free list.
+  union {
+    std::uint16_t size_class = 0;  ///< Of its free list.
+    SiteId site;
+  };
   State state = State::free;
   bool synchronous = false;  ///< The program has asked that plain copies to it wait.
 };

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "pools/block.h"
 #include "pools/huge_page_allocator.h"
@@ -35,6 +36,21 @@ class BlockStore {
     block.next_free = spare_;
     spare_ = &block;
     ++spare_count_;
+  }
+
+  struct Cursor {
+    size_t chunk = 0;
+    size_t record = 0;
+  };
+
+  /// Up to `most` further records, spare ones included, or none at the end. A cursor stays good
+  /// whatever happens to the blocks.
+  std::span<const Block> next_records(Cursor& cursor, size_t most) const noexcept {
+    if (cursor.chunk == chunks_.size()) return {};
+    const auto rest = std::span(chunks_[cursor.chunk]).subspan(cursor.record);
+    cursor =
+        rest.size() > most ? Cursor{cursor.chunk, cursor.record + most} : Cursor{cursor.chunk + 1};
+    return rest.first(std::min(most, rest.size()));
   }
 
  private:

@@ -51,12 +51,14 @@ class FreeIndex {
     return larger != nullptr && larger->size <= most ? larger : nullptr;
   }
 
+  /// A report must not stall requests, so of very many in the largest class only some are looked
+  /// at.
   size_t largest() const noexcept {
     if (rows_ == 0) return 0;
     const unsigned row = highest_bit(rows_);
     size_t size = 0;
-    for (const Block* block = heads_[row * width + highest_bit(columns_[row])]; block != nullptr;
-         block = block->next_free) {
+    const Block* block = heads_[row * width + highest_bit(columns_[row])];
+    for (unsigned seen = 0; block != nullptr && seen < 1024; block = block->next_free, ++seen) {
       size = std::max(size, block->size);
     }
     return size;

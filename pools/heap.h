@@ -104,6 +104,13 @@ class Heap {
   /// Forgets a page and its blocks. The record moves to `leaving`, for whoever returns the memory.
   void evict(Page& page, std::list<Page>& leaving) noexcept;
 
+  /// Visits up to `most` pages from an address up. Gives the address to go on from, or `unlimited`.
+  Address visit_pages(Address from, size_t most, auto visit) const {
+    auto next = by_base_.lower_bound(from);
+    for (; next != by_base_.end() && most-- > 0; ++next) visit(*next->second);
+    return next == by_base_.end() ? unlimited : next->first;
+  }
+
   Page* page_around(Address address) const noexcept;
   size_t largest_free_block() const noexcept;
 

@@ -24,7 +24,8 @@ class Allocator::Ladder {
                          (terms_.resident ? stay_on_the_device() : go_anywhere());
     if (!settled || outcome_.refused_first) {
       const std::lock_guard locked(owner_.lock_);
-      owner_.accounts_.refused(stream_, bytes_);
+      owner_.accounts_.prepare(terms_.site);
+      owner_.accounts_.refused(stream_, terms_.site, bytes_);
     }
     return std::move(outcome_);
   }
@@ -43,7 +44,15 @@ class Allocator::Ladder {
     return grow_after_trimming() || add_shrunken_page(Headroom::given_up) || scavenge();
   }
 
+  size_t lacking() {
+    const std::lock_guard locked(owner_.lock_);
+    return left_after(round_up(bytes_, sizing::granule),
+                      owner_.ledger_.room(owner_.headroom(heap_)));
+  }
+
+  /// The last step that can end on the device without a sacrifice.
   bool scavenge() {
+    outcome_.lacking = lacking();
     return serve([&] { return heap_.scavenge(bytes_); });
   }
 
@@ -112,13 +121,7 @@ class Allocator::Ladder {
 
   /// First only as much goes back as the request lacks, since the rest is still a useful cache.
   bool grow_after_trimming() {
-    size_t lacking = 0;
-    {
-      const std::lock_guard locked(owner_.lock_);
-      lacking = left_after(round_up(bytes_, sizing::granule),
-                           owner_.ledger_.room(owner_.headroom(heap_)));
-    }
-    if (trim(lacking) && look_again()) return true;
+    if (trim(lacking()) && look_again()) return true;
     if (add_shrunken_page(Headroom::kept)) return true;
     return trim(unlimited) && (look_again() || add_shrunken_page(Headroom::kept));
   }
@@ -219,8 +222,8 @@ class Allocator::Ladder {
   template <class Take>
   bool serve(Take take) {
     const std::lock_guard locked(owner_.lock_);
-    owner_.prepare();
-    outcome_.address = owner_.hand_out(take(), stream_, bytes_);
+    owner_.prepare(terms_.site);
+    outcome_.address = owner_.hand_out(take(), stream_, terms_.site, bytes_);
     if (outcome_.address != 0) outcome_.status = Status::ok;
     return outcome_.address != 0;
   }
@@ -265,6 +268,11 @@ size_t Allocator::headroom(const Heap& heap, bool about_to_spill) const noexcept
   if (options_.headroom.has_value()) return *options_.headroom;
   if (!heap.spill_source().may_spill()) return 0;
   return sizing::automatic_headroom(ledger_.total(), about_to_spill || ledger_.spilled().now > 0);
+}
+
+Status Allocator::look_at_device(Heap& heap) {
+  const std::lock_guard growing(growth_);
+  return observe(heap);
 }
 
 Status Allocator::observe(Heap& heap) {

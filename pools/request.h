@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "pools/block.h"
 #include "pools/page_source.h"
 
 namespace spillway {
@@ -26,12 +27,14 @@ struct Terms {
   bool resident = false;
 
   Refusal refusal = Refusal::never;
+  SiteId site = no_site;
 };
 
 struct Outcome {
   Status status = Status::out_of_memory;
   Address address = 0;
-  size_t host_bytes = 0;         ///< Newly placed on the host.
+  size_t host_bytes = 0;  ///< Newly placed on the host.
+  size_t lacking = 0;     ///< What more room on the device it needed, once idle pages had gone.
   size_t initial_shortfall = 0;  ///< How much of the initial pool this request couldn't reserve.
   bool refused_first = false;    ///< It might have spilled, but `Terms::refusal` came first.
   std::string why_not_spilled;   ///< For any other refusal.

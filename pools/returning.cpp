@@ -67,6 +67,7 @@ void Allocator::sweep(bool (*go_on)()) {
   {
     const std::lock_guard locked(lock_);
     ++occupancy_.sweeps;
+    accounts_.tick();
   }
   if (go_on()) collect();
   for_each_heap([&](Heap& heap) {

@@ -24,11 +24,18 @@ class SpinLock {
 
   void unlock() noexcept { holder_.store(nullptr, std::memory_order_release); }
 
+  /// For one who takes the lock again and again: a waiter that sleeps would never find it free.
+  void give_way() const {
+    if (sleepers_.load(std::memory_order_relaxed) > 0) std::this_thread::sleep_for(2 * nap);
+  }
+
   bool held_by_this_thread() const noexcept {
     return holder_.load(std::memory_order_relaxed) == &this_thread_;
   }
 
  private:
+  static constexpr std::chrono::microseconds nap{20};
+
   bool try_lock() noexcept {
     const char* nobody = nullptr;
     return holder_.compare_exchange_strong(nobody, &this_thread_, std::memory_order_acquire,
@@ -52,13 +59,16 @@ class SpinLock {
         for (unsigned i = 0; i < spins; ++i) pause();
         spins *= 2;
       } else {
-        std::this_thread::sleep_for(std::chrono::microseconds(20));
+        ++sleepers_;
+        std::this_thread::sleep_for(nap);
+        --sleepers_;
       }
     } while (holder_.load(std::memory_order_relaxed) != nullptr || !try_lock());
   }
 
   static inline thread_local char this_thread_ = 0;  ///< Its address names the thread.
   std::atomic<const char*> holder_{nullptr};
+  std::atomic<unsigned> sleepers_{0};
 };
 
 }  // namespace spillway

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -47,6 +48,30 @@ struct NativeBlock {
   StreamUsage* stream = nullptr;
   size_t bytes = 0;
   bool on_device = true;  ///< Managed memory is not known to be.
+  SiteId site = no_site;
+};
+
+/// What one call site has allocated on one device.
+struct SiteUsage {
+  SiteId site = no_site;
+  std::uint64_t requests = 0;
+  size_t number_allocs = 0;
+  Gauge bytes_in_use;
+  size_t bytes_at_peak = 0;  ///< When the device first had its most in use.
+  size_t bytes_leaked = 0;   ///< By contexts that have ended.
+};
+
+/// A stretch of a device's run, from the end of the sample before it.
+struct Sample {
+  using Clock = std::chrono::steady_clock;
+
+  Gauge bytes_in_use;  ///< At the stretch's end, and the most within it.
+  size_t bytes_in_use_low = 0;
+  std::uint64_t allocations = 0;  ///< These two count from the start of the run.
+  std::uint64_t frees = 0;
+  Gauge bytes_reserved;
+  Gauge bytes_spilled;
+  Clock::time_point end;
 };
 
 struct PoolUsage {
@@ -64,6 +89,7 @@ struct DeviceUsage {
   size_t bytes_native = 0;
   size_t bytes_headroom = 0;
   size_t bytes_idle = 0;
+  size_t bytes_stranded = 0;
   size_t bytes_leaked = 0;  ///< By contexts that have ended.
   size_t largest_free_block = 0;
   std::uint64_t requests = 0;
@@ -74,6 +100,8 @@ struct DeviceUsage {
   Gauge bytes_spilled;
   PerPool<PoolUsage> pools{};
   std::vector<StreamUsage> streams;
+  std::vector<SiteUsage> sites;
+  std::vector<Sample> timeline;
 };
 
 }  // namespace spillway

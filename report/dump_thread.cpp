@@ -5,9 +5,7 @@
 
 #include <cerrno>
 #include <csignal>
-#include <cstring>
 
-#include "report/log.h"
 #include "report/thread.h"
 
 namespace spillway {
@@ -48,11 +46,7 @@ void* write_reports(void* reporter) {
 
 void report_on_signal(int signal, Reporter& reporter) {
   sem_init(&requests, 0, 0);
-  if (const int error = start_thread(write_reports, &reporter); error != 0) {
-    log(LogLevel::warn, "no reports on a signal, as their thread can't start: %s",
-        std::strerror(error));
-    return;
-  }
+  if (!start_thread_or_warn(write_reports, &reporter, "no reports on a signal")) return;
   sigaction(signal, nullptr, &replaced);
   struct sigaction action {};
   action.sa_sigaction = on_signal;

@@ -26,7 +26,10 @@ void write_line(LogLevel level, const char* format, va_list arguments) noexcept 
   // A quoted value or path must not break the line, or drive the terminal.
   char* end = text;
   for (; *end != '\0'; ++end) {
-    if (static_cast<unsigned char>(*end) < ' ') *end = '?';
+    const auto byte = static_cast<unsigned char>(*end);
+    if (byte < ' ' || byte == 0x7F) *end = '?';
+    // UTF-8 has further controls, from U+0080 to U+009F.
+    if (byte == 0xC2 && (static_cast<unsigned char>(end[1]) & 0xE0) == 0x80) end[0] = end[1] = '?';
   }
   *end++ = '\n';
   write_all(STDERR_FILENO, {line.data(), end});

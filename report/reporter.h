@@ -1,6 +1,7 @@
-// Writes a process's reports, one at a time, and keeps the events that they list.
+// Writes a process's reports, one at a time, and keeps the events and stacks that they list.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <mutex>
 #include <optional>
@@ -11,34 +12,39 @@ namespace spillway {
 
 class Reporter {
  public:
-  static constexpr size_t most_events = 64;
+  static constexpr size_t most_sites = 1024;  ///< Of each device.
+  static constexpr size_t most_interval_reports = 5;
 
-  /// Fills in a snapshot's settings and devices.
+  /// Fills in a snapshot's settings, notes and devices.
   using Describe = std::function<void(Snapshot&)>;
 
   /// With no pattern, no file is written.
-  Reporter(const std::optional<std::string>& pattern, Describe describe);
+  Reporter(const std::optional<std::string>& pattern, unsigned stack_depth, Describe describe);
 
-  /// Keeps the first `most_events`.
   void record(Event event);
 
   const Process& process() const noexcept { return process_; }
-  Snapshot snapshot(Reason reason);
+  CallSites& call_sites() noexcept { return call_sites_; }
+  Snapshot snapshot(Reason reason, Detail detail = Detail::full);
 
   /// Returns the report's path, or nothing. Only the first failure gets a warning, and nothing is
-  /// written after the report at exit.
+  /// written after the report at exit or on SIGTERM.
   std::string write(Reason reason) noexcept;
 
  private:
+  void keep_the_latest(std::string interval_report);
+
   Process process_ = Process::current();
   std::optional<std::string> path_;
   Describe describe_;
+  CallSites call_sites_;
 
   std::mutex events_mutex_;
-  std::vector<Event> events_;
+  Events events_;
 
   std::recursive_mutex writing_;  ///< A signal handler that interrupts a report may call `exit`.
   unsigned numbered_reports_ = 0;
+  std::deque<std::string> interval_reports_;
   bool finished_ = false;
   bool warned_ = false;
 };

@@ -7,11 +7,11 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr std::array<const char*, 4> reason_names{"exit", "signal", "oom", "api"};
+constexpr std::array reason_names{"exit", "signal", "interval", "spill", "oom", "term", "api"};
 
-/// Names and command lines need not be UTF-8.
+/// Names and command lines need not be UTF-8. The text is ASCII, so no name can drive a terminal.
 std::string text_of(const Json& json) {
-  return json.dump(1, ' ', false, Json::error_handler_t::replace);
+  return json.dump(1, ' ', true, Json::error_handler_t::replace);
 }
 
 Json json_of(const BlockUsage& usage) {
@@ -40,9 +40,13 @@ Json json_of(const PerPool<Usage>& pools) {
   return json;
 }
 
+/// Of a device or a site. What is live at exit has leaked too.
+size_t leaked(const auto& usage, Reason reason) {
+  return usage.bytes_leaked + (reason == Reason::exit ? usage.bytes_in_use.now : 0);
+}
+
 Json json_of(const DeviceSnapshot& device, Reason reason) {
   const DeviceUsage& usage = device.usage;
-  const size_t live_at_exit = reason == Reason::exit ? usage.bytes_in_use.now : 0;
   return {{"ordinal", device.identity.ordinal},
           {"name", device.identity.name},
           {"uuid", device.identity.uuid},
@@ -61,9 +65,11 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
           {"bytes_reserved", usage.bytes_reserved.now},
           {"bytes_reserved_peak", usage.bytes_reserved.peak},
           {"bytes_idle", usage.bytes_idle},
+          {"bytes_stranded", usage.bytes_stranded},
           {"bytes_spilled", usage.bytes_spilled.now},
           {"bytes_spilled_peak", usage.bytes_spilled.peak},
-          {"bytes_leaked", usage.bytes_leaked + live_at_exit},
+          {"bytes_leaked", leaked(usage, reason)},
+          {"bytes_risen", steady_rise(usage.timeline)},
           {"largest_free_block", usage.largest_free_block},
           {"pools", json_of(usage.pools)}};
 }
@@ -79,19 +85,73 @@ Json json_of(const StreamUsage& stream, int device) {
           {"pools", json_of(stream.pools)}};
 }
 
+Json json_of(Stack stack) {
+  const ModuleFile generated_code;
+  Json frames = Json::array();
+  for (const Frame* frame : stack) {
+    const ModuleFile& module = frame->module != nullptr ? *frame->module : generated_code;
+    frames.push_back({{"module", module.path},
+                      {"build_id", module.build_id},
+                      {"offset", frame->offset},
+                      {"symbol", frame->symbol}});
+    if (!module.stamp.empty()) frames.back()["stamp"] = module.stamp;
+  }
+  return frames;
+}
+
+Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot) {
+  return {{"device", device},
+          {"requests", site.requests},
+          {"number_allocs", site.number_allocs},
+          {"bytes_in_use", site.bytes_in_use.now},
+          {"bytes_in_use_peak", site.bytes_in_use.peak},
+          {"bytes_at_peak", site.bytes_at_peak},
+          {"bytes_leaked", leaked(site, snapshot.reason)},
+          {"frames", json_of(snapshot.stacks.at(site.site))}};
+}
+
+Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
+  const double age = std::chrono::duration<double>(snapshot.time - sample.end).count();
+  const auto microseconds = static_cast<std::int64_t>(std::max(snapshot.seconds - age, 0.0) * 1e6);
+  return {{"device", device},
+          {"seconds", static_cast<double>(microseconds) / 1e6},
+          {"allocations", sample.allocations},
+          {"frees", sample.frees},
+          {"bytes_in_use", sample.bytes_in_use.now},
+          {"bytes_in_use_low", sample.bytes_in_use_low},
+          {"bytes_in_use_peak", sample.bytes_in_use.peak},
+          {"bytes_reserved", sample.bytes_reserved.now},
+          {"bytes_reserved_peak", sample.bytes_reserved.peak},
+          {"bytes_spilled", sample.bytes_spilled.now},
+          {"bytes_spilled_peak", sample.bytes_spilled.peak}};
+}
+
+Json json_of(const PageUse& page, int device) {
+  return {{"device", device},
+          {"pool", pool_names.at(static_cast<size_t>(page.kind))},
+          {"bytes", page.extent.size},
+          {"bytes_used", page.bytes_used},
+          {"map", page.map}};
+}
+
 Json json_of(const Event& event) {
   return {{"seconds", event.seconds},
           {"kind", event.kind},
           {"device", event.device},
           {"bytes", event.bytes},
-          {"message", event.message}};
+          {"message", event.message},
+          {"cause", event.diagnosis.cause.empty() ? Json() : Json(event.diagnosis.cause)},
+          {"explanation", event.diagnosis.lines},
+          {"frames", json_of(event.stack)}};
 }
 
 /// The run comes before the command, which may be long: see `is_report_of_run`.
 Json json_of(const Process& process, double seconds) {
+  const double started = std::chrono::duration<double>(process.started.time_since_epoch()).count();
   return {{"pid", process.pid},         {"host", process.host},
           {"run", process.run},         {"rank", process.rank ? Json(*process.rank) : Json()},
-          {"command", process.command}, {"seconds", seconds}};
+          {"command", process.command}, {"seconds", seconds},
+          {"started", started}};
 }
 
 }  // namespace
@@ -100,18 +160,27 @@ std::string to_json(const Snapshot& snapshot) {
   Json report{{"format", report_format},
               {"reason", reason_names.at(static_cast<size_t>(snapshot.reason))},
               {"process", json_of(snapshot.process, snapshot.seconds)},
-              {"settings", Json::object()}};
-  for (const char* list : {"devices", "streams", "sites", "timeline", "events"}) {
+              {"settings", Json::object()},
+              {"notes", snapshot.notes}};
+  for (const char* list : {"events", "devices", "streams", "sites", "timeline", "pages"}) {
     report[list] = Json::array();
   }
   for (const auto& [name, value] : snapshot.settings) report["settings"][name] = value;
   for (const DeviceSnapshot& device : snapshot.devices) {
     report["devices"].push_back(json_of(device, snapshot.reason));
-    for (const StreamUsage& stream : device.usage.streams) {
-      report["streams"].push_back(json_of(stream, device.identity.ordinal));
-    }
+    const auto list = [&](const char* name, const auto& entries, const auto&... more) {
+      Json& json = report[name];
+      for (const auto& entry : entries)
+        json.push_back(json_of(entry, device.identity.ordinal, more...));
+    };
+    list("streams", device.usage.streams);
+    if (snapshot.detail == Detail::brief) continue;
+    list("sites", device.usage.sites, snapshot);
+    list("timeline", device.usage.timeline, snapshot);
+    list("pages", device.pages);
   }
-  for (const Event& event : snapshot.events) report["events"].push_back(json_of(event));
+  for (const Event& event : snapshot.events.kept) report["events"].push_back(json_of(event));
+  report["events_dropped"] = snapshot.events.dropped;
   return text_of(report) + '\n';
 }
 

@@ -1,18 +1,24 @@
 // Everything that one report says, and its JSON form. docs/reports.md defines the format.
 #pragma once
 
+#include <map>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "pools/page_map.h"
 #include "pools/usage.h"
+#include "report/events.h"
 #include "report/process.h"
 
 namespace spillway {
 
 inline constexpr int report_format = 1;
 
-enum class Reason : std::uint8_t { exit, signal, oom, api };
+enum class Reason : std::uint8_t { exit, signal, interval, spill, oom, term, api };
+
+/// The brief kind has no sites, timeline or pages.
+enum class Detail : std::uint8_t { full, brief };
 
 struct DeviceIdentity {
   int ordinal = 0;
@@ -25,24 +31,20 @@ struct DeviceSnapshot {
   DeviceIdentity identity;
   std::string spill_tier;
   DeviceUsage usage;
-};
-
-/// Something that happened to one request.
-struct Event {
-  double seconds = 0;
-  std::string kind;
-  int device = 0;
-  size_t bytes = 0;
-  std::string message;
+  std::vector<PageUse> pages;
 };
 
 struct Snapshot {
   Reason reason = Reason::exit;
+  Detail detail = Detail::full;
   Process process;
   double seconds = 0;
+  Sample::Clock::time_point time;  ///< The same moment, by the timeline's clock.
   std::vector<std::pair<std::string, std::string>> settings;
   std::vector<DeviceSnapshot> devices;
-  std::vector<Event> events;
+  std::map<SiteId, Stack> stacks;
+  std::vector<std::string> notes;
+  Events events;
 };
 
 std::string to_json(const Snapshot& snapshot);

@@ -1,4 +1,4 @@
-// Small pieces of parsing that settings and the kernel's files share. None depends on the locale.
+// Small pieces of text handling that several parts share. None depends on the locale.
 #pragma once
 
 #include <algorithm>
@@ -24,6 +24,13 @@ inline std::string lower_case(std::string_view text) {
     if (letter >= 'A' && letter <= 'Z') letter = static_cast<char>(letter - 'A' + 'a');
   }
   return lower;
+}
+
+inline std::string hexadecimal(std::string_view bytes) {
+  constexpr std::string_view digits = "0123456789abcdef";
+  std::string text;
+  for (const unsigned char byte : bytes) text += {digits[byte / 16], digits[byte % 16]};
+  return text;
 }
 
 /// A separator at the very end starts no further piece.

@@ -4,6 +4,9 @@
 #include <pthread.h>
 
 #include <csignal>
+#include <cstring>
+
+#include "report/log.h"
 
 namespace spillway {
 
@@ -19,6 +22,14 @@ inline int start_thread(void* (*body)(void*), void* argument) noexcept {
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   if (error == 0) pthread_detach(thread);
   return error;
+}
+
+/// `loss` is what the user must do without if the thread can't start.
+inline bool start_thread_or_warn(void* (*body)(void*), void* argument, const char* loss) noexcept {
+  const int error = start_thread(body, argument);
+  if (error != 0)
+    log(LogLevel::warn, "%s, as a thread can't start: %s", loss, std::strerror(error));
+  return error == 0;
 }
 
 }  // namespace spillway

@@ -16,6 +16,10 @@ class TierChoice {
 
   /// The tier in use, or the one to be tried first. Null if nothing can spill.
   const SpillTier* expected() const noexcept { return expected_; }
+  const char* expected_name() const noexcept {
+    const SpillTier* tier = expected_;
+    return tier != nullptr ? tier->name : "none";
+  }
 
   /// The first tier that passes its probe, or null and the reason. For one thread at a time.
   const SpillTier* settle(std::string& why_not);

@@ -24,7 +24,8 @@ CUresult counted(CUresult result, auto count) {
 void count_in_context(Library& library, NativeAllocations::Key key, size_t bytes, bool on_device) {
   const Route* route = this_thread.route();
   if (route == nullptr) return;
-  library.natives().add(key, route->context->device(), {route->stream, bytes, on_device},
+  library.natives().add(key, route->context->device(),
+                        {route->stream, bytes, on_device, library.call_sites().here()},
                         route->context->pages().context());
 }
 
@@ -46,18 +47,21 @@ std::optional<CUdevice> device_holding(CUdeviceptr pointer) {
 CUresult allocate_in_stream(const auto& real, CUdeviceptr* pointer, size_t bytes, auto... rest) {
   CUstream stream = real.stream(std::get<CUstream>(std::tuple(rest...)));
   const auto find_device = [&] { return device_of(context_of(stream)); };
-  return counted(make_room_for(find_device, real, pointer, bytes, rest...), [&](Library& library) {
-    if (is_capturing(stream)) return;  // It is a node of a graph, and no memory yet.
-    const std::optional<CUdevice> ordinal = device_holding(*pointer);
-    Device* device = ordinal ? library.registry().device_for(*ordinal) : nullptr;
-    if (device == nullptr) return;
-    const NativeAllocations::Key key{Hold::pointer, *pointer};
-    if (stream == CU_STREAM_PER_THREAD) {
-      library.natives().add(key, *device, {&this_thread.stream_on(*device), bytes}, nullptr);
-    } else {
-      library.natives().add_in_stream(key, *device, bytes, stream, context_of(stream));
-    }
-  });
+  return counted(
+      make_room_for(find_device, bytes, real, pointer, bytes, rest...), [&](Library& library) {
+        if (is_capturing(stream)) return;  // It is a node of a graph, and no memory yet.
+        const std::optional<CUdevice> ordinal = device_holding(*pointer);
+        Device* device = ordinal ? library.registry().device_for(*ordinal) : nullptr;
+        if (device == nullptr) return;
+        const NativeAllocations::Key key{Hold::pointer, *pointer};
+        NativeBlock block{.bytes = bytes, .site = library.call_sites().here()};
+        if (stream == CU_STREAM_PER_THREAD) {
+          block.stream = &this_thread.stream_on(*device);
+          library.natives().add(key, *device, block, nullptr);
+        } else {
+          library.natives().add_in_stream(key, *device, block, stream, context_of(stream));
+        }
+      });
 }
 
 CUresult allocate_managed(const auto& real, CUdeviceptr* pointer, size_t bytes, unsigned flags) {
@@ -88,11 +92,13 @@ CUresult create_physical(const auto& real, CUmemGenericAllocationHandle* handle,
     return real(handle, bytes, properties, flags);
   }
   const CUdevice ordinal = properties->location.id;
-  const CUresult result = make_room_on(ordinal, real, handle, bytes, properties, flags);
+  const CUresult result =
+      make_room_for([ordinal] { return ordinal; }, bytes, real, handle, bytes, properties, flags);
   return counted(result, [&](Library& library) {
     if (Device* device = library.registry().device_for(ordinal)) {
-      library.natives().add({Hold::handle, *handle}, *device,
-                            {&this_thread.stream_on(*device), bytes}, nullptr);
+      library.natives().add(
+          {Hold::handle, *handle}, *device,
+          {&this_thread.stream_on(*device), bytes, true, library.call_sites().here()}, nullptr);
     }
   });
 }

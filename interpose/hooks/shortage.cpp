@@ -3,7 +3,7 @@
 #include <set>
 
 #include "interpose/hooks/hook.h"
-#include "interpose/library.h"
+#include "interpose/this_thread.h"
 
 namespace spillway {
 namespace {
@@ -25,14 +25,21 @@ size_t return_idle_pages(std::optional<CUdevice> device) {
   return bytes;
 }
 
-void explain_shortage(const char* call) {
+void explain_shortage(const char* call, std::optional<CUdevice> ordinal, size_t bytes) {
   Library* library = Library::running();
   if (library == nullptr || !is_first_shortage_of(call)) return;
   const bool expandable =
       call == driver().cuMemCreate.name && library->callers().identify() == Caller::pytorch;
-  log(LogLevel::warn, "%s ran out of memory, and what it allocates can't spill; %s", call,
-      expandable ? "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets PyTorch's tensors spill"
-                 : "a larger SPILLWAY_HEADROOM leaves more for such calls");
+  const std::string message =
+      std::string(call) + " ran out of memory, and what it allocates can't spill; " +
+      (expandable ? "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets PyTorch's tensors spill"
+                  : "a larger SPILLWAY_HEADROOM leaves more for such calls");
+  Device* device = ordinal ? library->registry().device_for(*ordinal) : nullptr;
+  if (device == nullptr) return log(LogLevel::warn, "%s", message.c_str());
+  const Route* route = this_thread.route();
+  const bool observed =
+      route != nullptr && &route->context->device() == device && route->context->look_at_device();
+  device->announcer().announce_failed_call(message, bytes, observed);
 }
 
 }  // namespace spillway

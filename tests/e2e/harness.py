@@ -99,6 +99,15 @@ def play(program, folder, *arguments, **options):
     return run(command_for(program, *arguments), folder, **options)
 
 
+def warnings_in(done):
+    """The lines on stderr, less those that go on to explain a shortage."""
+    return [line for line in done.stderr.splitlines() if not line.startswith("spillway:   ")]
+
+
+def reasons_in(folder):
+    return sorted(report["reason"] for report in reports(folder).values())
+
+
 def reports(folder):
     return {path.name: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
 

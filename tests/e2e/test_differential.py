@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from harness import PROGRAMS, exit_report, run
+from harness import PROGRAMS, exit_report, run, warnings_in
 
 CALLS = int(os.environ.get("DIFFERENTIAL_CALLS", 20_000))
 SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
@@ -38,7 +38,7 @@ def assert_same_transcript(folder, threads, setup, calls, **options):
     for number, (expected, seen) in enumerate(zip(alone, done.stdout.splitlines())):
         assert seen == expected, f"call {number}, after {alone[max(number - 10, 0) : number]}"
     assert done.stdout.count("\n") == len(alone) > calls
-    assert all("spills to" in line or "out of memory" in line for line in done.stderr.splitlines())
+    assert all("spills to" in line or "out of memory" in line for line in warnings_in(done))
     assert any(device["bytes_spilled_peak"] for device in exit_report(folder)["devices"]) == spills
     return alone
 

@@ -11,7 +11,8 @@ from harness import DEPS, LIBRARY, PROGRAMS, VARIANTS, exit_report, lacking, run
 
 ROUTES = ["symbol", "dlsym", "default", "next", "cuGetProcAddress"]
 QEMU = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
-LARGE_PAGES = ["-p", "65536"]
+# With these, qemu faults on SVE's loads from the rest of the loader's last page. This CPU has none.
+LARGE_PAGES = ["-p", "65536", "-cpu", "neoverse-n1"]
 
 
 def python(code):
@@ -159,9 +160,8 @@ def test_the_library_needs_only_libc_and_exports_only_its_own_names(tmp_path):
     assert "libc" in needed and needed <= {"libc", "libdl", "libpthread", "ld"}
     assert "GLIBC_PRIVATE" not in dynamic
     symbols = run(["nm", "-Dj", "--defined-only", LIBRARY], tmp_path, preload=False).stdout.split()
-    assert {
-        name for name in symbols if not re.match("cu[A-Z]|spillway_|dlsym@|GLIBC_", name)
-    } == set()
+    others = {name for name in symbols if not re.match("cu[A-Z]|spillway_|dlsym@|GLIBC_", name)}
+    assert others == {"sigaction", "signal"}
 
 
 def test_a_program_that_uses_the_header_runs_without_the_preload(tmp_path):

@@ -95,10 +95,10 @@ def assert_streams_add_up(report):
 
 def test_the_signal_and_the_exit_each_leave_a_whole_report(tmp_path):
     with running(tmp_path) as process:
-        for number in 1, 2:
+        for number in 2, 3:  # The first spill wrote the first.
             process.send_signal(signal.SIGUSR2)
             report = wait_for(tmp_path / f"r.{number}.json")
-    assert sorted(os.listdir(tmp_path)) == ["r.1.json", "r.2.json", "r.json"]
+    assert sorted(os.listdir(tmp_path)) == ["r.1.json", "r.2.json", "r.3.json", "r.json"]
     assert (report["format"], report["reason"]) == (1, "signal")
     assert (report["process"]["pid"], report["process"]["command"]) == (process.pid, process.args)
     assert report["settings"]["SPILLWAY_REPORT"] == "r.json"
@@ -138,7 +138,7 @@ def test_the_signal_and_the_exit_each_leave_a_whole_report(tmp_path):
 def test_another_signal_can_be_chosen(tmp_path):
     with running(tmp_path, signal="hup") as process:
         process.send_signal(signal.SIGHUP)
-        assert wait_for(tmp_path / "r.1.json")["reason"] == "signal"
+        assert wait_for(tmp_path / "r.2.json")["reason"] == "signal"
 
 
 def raise_the_signal(cuda):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from driver import GLOBAL, OUT_OF_MEMORY, RELAXED, ArrayShape, device_report
-from harness import PROGRAMS, MiB, exit_report, play, reports
+from harness import PROGRAMS, MiB, exit_report, play, reasons_in, reports, warnings_in
 
 
 def unpooled_calls(cuda):
@@ -80,7 +80,7 @@ def call_on_a_full_device(cuda):
 
 def test_a_call_that_cannot_spill_says_so_once(tmp_path):
     done = play(call_on_a_full_device, tmp_path, mib=64, headroom=0)
-    lines = done.stderr.splitlines()
+    lines = warnings_in(done)
     assert [line.split()[1] for line in lines] == done.stdout.split()
     assert all("can't spill" in line and "SPILLWAY_HEADROOM" in line for line in lines)
 
@@ -133,9 +133,9 @@ def outgrow_the_device(cuda, name, expected):
     ],
 )
 def test_a_caller_with_a_cache_is_refused_before_it_spills(name, options, refusals, tmp_path):
-    (line,) = play(outgrow_the_device, tmp_path, name, refusals, **options).stderr.splitlines()
+    (line,) = warnings_in(play(outgrow_the_device, tmp_path, name, refusals, **options))
     assert "spills to" in line
-    assert [report["reason"] for report in reports(tmp_path).values()] == ["exit"]
+    assert reasons_in(tmp_path) == ["exit", "spill"]
 
 
 def empty_the_cache(cuda):

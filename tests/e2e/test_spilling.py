@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from driver import OUT_OF_MEMORY
-from harness import TIERS, GiB, MiB, exit_report, play, reports
+from harness import TIERS, GiB, MiB, exit_report, play, reasons_in, reports, warnings_in
 
 POOLS = ["adaptive", "exclusive", "off"]
 
@@ -35,9 +35,9 @@ def fill_and_check(cuda, total):
 @pytest.mark.parametrize("tier", TIERS)
 def test_three_times_the_device_reads_back_and_a_module_still_loads(tier, pool, tmp_path):
     done = play(fill_and_check, tmp_path, 3 * 128 * MiB, mib=128, spill=tier, pool=pool)
-    (line,) = done.stderr.splitlines()
+    (line,) = warnings_in(done)
     assert line.startswith("spillway: device 0 is full") and f"spills to {tier} memory" in line
-    assert "slower" in line and line.endswith("SPILLWAY_SPILL=off refuses instead")
+    assert "slower" in line and "SPILLWAY_SPILL=off refuses instead" in line
     (device,) = exit_report(tmp_path)["devices"]
     assert device["spill_tier"] == tier and device["bytes_spilled_peak"] >= 2 * 128 * MiB
     assert device["bytes_spilled"] == device["bytes_in_use"] == 0
@@ -133,7 +133,7 @@ def allocate_until_refused(cuda, expected):
         blocks.append(cuda.allocate(8 * MiB))
         cuda.write(blocks[-1], content_of(index, 8 * MiB))
     assert cuda.try_allocate(8 * MiB) == OUT_OF_MEMORY
-    (report,) = reports(Path.cwd()).values()  # It is on disk before the refusal returns.
+    *_, report = reports(Path.cwd()).values()  # It is on disk before the refusal returns.
     assert report["reason"] == "oom" and report["devices"][0]["bytes_in_use"] == expected * 8 * MiB
     assert report["events"][-1]["kind"] == "oom" and report["events"][-1]["bytes"] == 8 * MiB
     assert [cuda.try_allocate(8 * MiB) for _ in range(20)] == [OUT_OF_MEMORY] * 20
@@ -163,7 +163,7 @@ def test_a_refusal_is_explained_and_loses_nothing(options, blocks, cause, tmp_pa
     refusals = [line for line in done.stderr.splitlines() if "is out of memory" in line]
     assert len(refusals) == 3 and cause in refusals[0]
     assert Path(refusals[0].rpartition("; see ")[2]).is_file()
-    assert sorted(each["reason"] for each in reports(tmp_path).values()) == ["exit", *["oom"] * 3]
+    assert reasons_in(tmp_path) == ["exit", *["oom"] * 3, *["spill"] * (blocks > 8)]
     assert exit_report(tmp_path)["devices"][0]["refusals"] == 21
 
 

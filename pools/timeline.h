@@ -1,0 +1,47 @@
+// One device's figures over time, in a fixed number of samples. Samples merge as the run grows, and
+// each keeps its extremes, so that no peak is lost.
+#pragma once
+
+#include <array>
+
+#include "pools/usage.h"
+
+namespace spillway {
+
+class Timeline {
+ public:
+  static constexpr size_t most_samples = 256;
+
+  /// Reading the clock would cost a third of a request, so only one that ends a sample does.
+  void allocated(size_t bytes) noexcept {
+    open_.bytes_in_use.add(bytes);
+    if (++open_.allocations == due_) [[unlikely]] {
+      end_sample(Sample::Clock::now());
+    }
+  }
+
+  void freed(size_t bytes) noexcept {
+    open_.bytes_in_use.subtract(bytes);
+    open_.bytes_in_use_low = std::min(open_.bytes_in_use_low, open_.bytes_in_use.now);
+    ++open_.frees;
+  }
+
+  void page_added(const Extent& page) noexcept;
+  void page_removed(const Extent& page) noexcept;
+
+  /// Also for a regular tick, which gives quiet stretches their place in time.
+  void end_sample(Sample::Clock::time_point now) noexcept;
+
+  /// The last one ends `now`.
+  std::vector<Sample> samples(Sample::Clock::time_point now) const;
+
+ private:
+  void merge_the_closest() noexcept;
+
+  Sample open_;
+  std::uint64_t due_ = 1;
+  size_t count_ = 0;
+  std::array<Sample, most_samples> ended_{};  ///< One is spare, for the sample that is open.
+};
+
+}  // namespace spillway

@@ -1,0 +1,174 @@
+#include "report/diagnosis.h"
+
+#include <algorithm>
+
+#include "report/log.h"
+
+namespace spillway {
+namespace {
+
+/// A program that frees less is loading its data, for all that its requests show.
+bool frees_as_it_goes(std::uint64_t allocations, std::uint64_t frees) {
+  return frees * 5 >= allocations;
+}
+
+/// One shortage, with the figures as they were before its request.
+class Case {
+ public:
+  Case(const Shortage& shortage, const DeviceUsage& usage, const AllocatorOptions& options)
+      : shortage_(shortage),
+        usage_(usage),
+        options_(options),
+        live_(left_after(usage.bytes_in_use.now, shortage.spilled > 0 ? shortage.request : 0)),
+        spilled_(left_after(usage.bytes_spilled.now, shortage.spilled)),
+        rise_(steady_rise(usage.timeline)) {
+    for (const PoolUsage& pool : usage.pools) padding_ += pool.blocks.bytes_padding;
+  }
+
+  std::string figures() const {
+    const auto part = [](size_t bytes, const char* what) {
+      return bytes > 0 ? " (" + readable_size(bytes) + what + ')' : "";
+    };
+    return (shortage_.request > 0 ? readable_size(shortage_.request) + " was asked for; " : "") +
+           readable_size(live_) + " was live" + part(spilled_, " of it spilled") + ", " +
+           readable_size(usage_.bytes_idle) + " cached, " + readable_size(usage_.bytes_stranded) +
+           " stranded between slices and " + readable_size(usage_.bytes_outside) +
+           " held outside the pools";
+  }
+
+  /// If the request would have fitted but for what looks avoidable, the largest part of that is
+  /// the cause. A little is always stranded, and a context alone holds some outside the pools.
+  Diagnosis verdict() const {
+    if (shortage_.lacking == 0) return unknown();
+    const size_t room = std::min(options_.limit, usage_.bytes_total);
+    const auto if_over = [room](size_t bytes, size_t percent) {
+      return bytes >= room / 100 * percent ? bytes : 0;
+    };
+    const size_t leaked = if_over(rise_, 2);
+    const size_t wasted = if_over(usage_.bytes_stranded + avoidable_padding(), 10);
+    const size_t taken = if_over(room_beside(0) - room_beside(usage_.bytes_outside), 10);
+    // A rise is measured over half of the run or more, so the leak may be twice as large.
+    if (2 * leaked + wasted + taken < shortage_.lacking + spilled_) return size();
+    if (leaked >= std::max(wasted, taken)) return leak();
+    return wasted >= taken ? fragmentation() : neighbour();
+  }
+
+ private:
+  size_t avoidable_padding() const { return options_.pooling == Pooling::adaptive ? 0 : padding_; }
+
+  size_t room_beside(size_t outside) const {
+    return std::min(options_.limit, left_after(usage_.bytes_total, outside));
+  }
+
+  std::string how_to_find_a_leak() const {
+    return shortage_.has_stacks
+               ? "`spillway show` lists the call sites that hold the most, and `spillway diff` of "
+                 "two reports names the one that grows"
+               : "SPILLWAY_STACKS=16 records the call sites, and `spillway diff` of two reports "
+                 "then names the one that grows";
+  }
+
+  Diagnosis leak() const {
+    return {"leak",
+            {"this looks like a leak, unless the program means to keep it all: while it went on "
+             "freeing, the least that it held rose steadily, by " +
+                 readable_size(rise_),
+             how_to_find_a_leak()}};
+  }
+
+  Diagnosis fragmentation() const {
+    if (avoidable_padding() > usage_.bytes_stranded) {
+      return {"fragmentation",
+              {"this is fragmentation: rounding each block up to a page wastes " +
+                   readable_size(padding_),
+               "SPILLWAY_POOL=adaptive lets blocks share pages"}};
+    }
+    return {"fragmentation",
+            {"this is fragmentation: there is room enough, but in gaps between live blocks, which "
+             "can't move",
+             options_.initial_size > 0
+                 ? "a smaller SPILLWAY_INITIAL_POOL_SIZE lets more pages go back"
+                 : "SPILLWAY_POOL=exclusive gives each block a page that can go back by itself"}};
+  }
+
+  static Diagnosis neighbour() {
+    return {"neighbour",
+            {"a neighbour has the room: another process on the device, or else this one's own "
+             "contexts, modules and graphs",
+             "nvidia-smi lists the processes, and SPILLWAY_DEVICE_LIMIT in each divides the device "
+             "among them"}};
+  }
+
+  Diagnosis size() const {
+    std::string cause = "this is plain size: the program needs more at once than it has room for";
+    const Sample whole = usage_.timeline.empty() ? Sample{} : usage_.timeline.back();
+    if (whole.allocations >= 16 && !frees_as_it_goes(whole.allocations, whole.frees)) {
+      cause += ", unless it forgets to free: it has freed " + std::to_string(whole.frees) + " of " +
+               std::to_string(whole.allocations) + " blocks";
+    }
+    return {"size", {cause, how_to_make_room()}};
+  }
+
+  std::string how_to_make_room() const {
+    const size_t unused = usage_.bytes_total - usage_.bytes_outside - usage_.bytes_native;
+    const size_t headroom = options_.headroom.value_or(0);
+    if (options_.limit < left_after(unused, headroom)) {
+      return "a higher SPILLWAY_DEVICE_LIMIT would help, as the device has room for " +
+             readable_size(unused);
+    }
+    if (headroom >= shortage_.lacking + spilled_) return "a smaller SPILLWAY_HEADROOM would help";
+    return "only a smaller problem or a larger device avoids it; SPILLWAY_SPILL and "
+           "SPILLWAY_SPILL_LIMIT set how much of cudaMalloc's memory may go to the host";
+  }
+
+  static Diagnosis unknown() {
+    return {"unknown",
+            {"these figures don't show why the driver refused",
+             "nvidia-smi shows what else is on the device"}};
+  }
+
+  const Shortage& shortage_;
+  const DeviceUsage& usage_;
+  const AllocatorOptions& options_;
+  size_t live_;
+  size_t spilled_;
+  size_t rise_;
+  size_t padding_ = 0;
+};
+
+}  // namespace
+
+/// The run is cut into parts of equally many allocations. The first is the program's start.
+size_t steady_rise(std::span<const Sample> timeline) {
+  constexpr size_t count = 8;
+  constexpr size_t fewest_rises = 4;
+  if (timeline.empty() || timeline.back().allocations < 8 * count) return 0;
+  struct Part {
+    size_t low = unlimited;
+    const Sample* last = nullptr;
+  };
+  std::array<Part, count> parts{};
+  for (const Sample& sample : timeline) {
+    Part& part = parts[left_after(sample.allocations, 1) * count / timeline.back().allocations];
+    part = {std::min(part.low, sample.bytes_in_use_low), &sample};
+  }
+  const auto rises_into = [&](size_t at) {
+    const Sample* before = parts[at - 1].last;
+    const Sample* last = parts[at].last;
+    return last != nullptr && parts[at - 1].low < parts[at].low &&
+           frees_as_it_goes(last->allocations - before->allocations, last->frees - before->frees);
+  };
+  size_t first = count - 1;
+  while (first > 1 && rises_into(first)) --first;
+  return count - 1 - first >= fewest_rises ? parts.back().low - parts[first].low : 0;
+}
+
+Diagnosis diagnose(const Shortage& shortage, const DeviceUsage& usage,
+                   const AllocatorOptions& options) {
+  const Case facts(shortage, usage, options);
+  Diagnosis diagnosis = facts.verdict();
+  diagnosis.lines.insert(diagnosis.lines.begin(), facts.figures());
+  return diagnosis;
+}
+
+}  // namespace spillway
