@@ -20,12 +20,13 @@ objects = $(patsubst %.cpp,$(BUILD)/obj/%.o,$(1))
 LIBRARY := $(BUILD)/lib/libspillway.so
 LIBRARY_SOURCES := $(wildcard pools/*.cpp report/*.cpp interpose/*.cpp interpose/*/*.cpp)
 LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
-PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.py))
+PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.*))
+SCHEMA := $(BUILD)/share/spillway/report.schema.json
 
 .PHONY: all demo test lint format docs clean
 .DELETE_ON_ERROR:
 
-all: $(LIBRARY) $(BUILD)/bin/spillway $(BUILD)/include/spillway.h
+all: $(LIBRARY) $(BUILD)/bin/spillway $(BUILD)/include/spillway.h $(SCHEMA)
 
 $(DEPS)/cuda-include/cuda.h:
 	@scripts/setup $(DEPS) build
@@ -53,8 +54,18 @@ $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 $(BUILD)/lib/python/%: scripts/%
 	@install -D -m 644 $< $@
 
-$(BUILD)/bin/spillway: scripts/launcher.py $(PACKAGE)
+$(BUILD)/bin/spillway: scripts/launcher.py $(PACKAGE) | $(BUILD)/lib/python/rich
 	@install -D $< $@
+
+# Where these can't be downloaded, the command looks for them among Python's own packages.
+$(BUILD)/lib/python/rich: | $(DEPS)/cuda-include/cuda.h
+	@scripts/setup $(DEPS) command
+	@if [ -d $(DEPS)/command ]; then \
+	    install -D -m 644 -t $(@D)/spillway $(DEPS)/command/plotly/package_data/plotly.min.js && \
+	    cp -r $(DEPS)/command/rich* $(@D); fi
+
+$(SCHEMA): docs/report.schema.json
+	@install -D -m 644 $< $@
 
 $(BUILD)/include/spillway.h: interpose/spillway.h
 	@install -D -m 644 $< $@

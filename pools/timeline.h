@@ -15,6 +15,7 @@ class Timeline {
   /// Reading the clock would cost a third of a request, so only one that ends a sample does.
   void allocated(size_t bytes) noexcept {
     open_.bytes_in_use.add(bytes);
+    open_.bytes_allocated += bytes;
     if (++open_.allocations == due_) [[unlikely]] {
       end_sample(Sample::Clock::now());
     }
@@ -23,7 +24,6 @@ class Timeline {
   void freed(size_t bytes) noexcept {
     open_.bytes_in_use.subtract(bytes);
     open_.bytes_in_use_low = std::min(open_.bytes_in_use_low, open_.bytes_in_use.now);
-    ++open_.frees;
   }
 
   void page_added(const Extent& page) noexcept;

@@ -68,7 +68,7 @@ struct Sample {
   Gauge bytes_in_use;  ///< At the stretch's end, and the most within it.
   size_t bytes_in_use_low = 0;
   std::uint64_t allocations = 0;  ///< These two count from the start of the run.
-  std::uint64_t frees = 0;
+  size_t bytes_allocated = 0;
   Gauge bytes_reserved;
   Gauge bytes_spilled;
   Clock::time_point end;

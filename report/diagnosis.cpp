@@ -7,11 +7,6 @@
 namespace spillway {
 namespace {
 
-/// A program that frees less is loading its data, for all that its requests show.
-bool frees_as_it_goes(std::uint64_t allocations, std::uint64_t frees) {
-  return frees * 5 >= allocations;
-}
-
 /// One shortage, with the figures as they were before its request.
 class Case {
  public:
@@ -44,7 +39,7 @@ class Case {
     const auto if_over = [room](size_t bytes, size_t percent) {
       return bytes >= room / 100 * percent ? bytes : 0;
     };
-    const size_t leaked = if_over(rise_, 2);
+    const size_t leaked = if_over(rise_.leaked(), 2);
     const size_t wasted = if_over(usage_.bytes_stranded + avoidable_padding(), 10);
     const size_t taken = if_over(room_beside(0) - room_beside(usage_.bytes_outside), 10);
     // A rise is measured over half of the run or more, so the leak may be twice as large.
@@ -68,11 +63,16 @@ class Case {
                  "then names the one that grows";
   }
 
+  std::string how_it_rose() const {
+    return "the least that it held rose steadily, by " + readable_size(rise_.bytes) +
+           ", which is " +
+           (rise_.percent_kept == 0 ? "under 1" : std::to_string(rise_.percent_kept)) +
+           "% of what it allocated meanwhile";
+  }
+
   Diagnosis leak() const {
     return {"leak",
-            {"this looks like a leak, unless the program means to keep it all: while it went on "
-             "freeing, the least that it held rose steadily, by " +
-                 readable_size(rise_),
+            {"this looks like a leak, unless the program means to keep it all: " + how_it_rose(),
              how_to_find_a_leak()}};
   }
 
@@ -101,11 +101,8 @@ class Case {
 
   Diagnosis size() const {
     std::string cause = "this is plain size: the program needs more at once than it has room for";
-    const Sample whole = usage_.timeline.empty() ? Sample{} : usage_.timeline.back();
-    if (whole.allocations >= 16 && !frees_as_it_goes(whole.allocations, whole.frees)) {
-      cause += ", unless it forgets to free: it has freed " + std::to_string(whole.frees) + " of " +
-               std::to_string(whole.allocations) + " blocks";
-    }
+    if (2 * rise_.bytes >= shortage_.lacking + spilled_)
+      cause += ", unless it leaks fast: " + how_it_rose();
     return {"size", {cause, how_to_make_room()}};
   }
 
@@ -132,17 +129,17 @@ class Case {
   const AllocatorOptions& options_;
   size_t live_;
   size_t spilled_;
-  size_t rise_;
+  Rise rise_;
   size_t padding_ = 0;
 };
 
 }  // namespace
 
 /// The run is cut into parts of equally many allocations. The first is the program's start.
-size_t steady_rise(std::span<const Sample> timeline) {
+Rise steady_rise(std::span<const Sample> timeline) {
   constexpr size_t count = 8;
   constexpr size_t fewest_rises = 4;
-  if (timeline.empty() || timeline.back().allocations < 8 * count) return 0;
+  if (timeline.empty() || timeline.back().allocations < 2 * count) return {};
   struct Part {
     size_t low = unlimited;
     const Sample* last = nullptr;
@@ -152,15 +149,19 @@ size_t steady_rise(std::span<const Sample> timeline) {
     Part& part = parts[left_after(sample.allocations, 1) * count / timeline.back().allocations];
     part = {std::min(part.low, sample.bytes_in_use_low), &sample};
   }
-  const auto rises_into = [&](size_t at) {
-    const Sample* before = parts[at - 1].last;
-    const Sample* last = parts[at].last;
-    return last != nullptr && parts[at - 1].low < parts[at].low &&
-           frees_as_it_goes(last->allocations - before->allocations, last->frees - before->frees);
-  };
   size_t first = count - 1;
-  while (first > 1 && rises_into(first)) --first;
-  return count - 1 - first >= fewest_rises ? parts.back().low - parts[first].low : 0;
+  while (first > 1 && parts[first].last != nullptr && parts[first - 1].low < parts[first].low)
+    --first;
+  if (count - 1 - first < fewest_rises) return {};
+
+  // A part's low is at its start, so the rise ends where the last part begins.
+  const Sample& from = parts[first - 1].last != nullptr ? *parts[first - 1].last : timeline.front();
+  const Sample& to = *parts[count - 2].last;
+  const size_t bytes = parts.back().low - parts[first].low;
+  const size_t allocated = std::max(to.bytes_allocated - from.bytes_allocated, bytes);
+  return {bytes,
+          static_cast<unsigned>(100 * static_cast<double>(bytes) / static_cast<double>(allocated)),
+          bytes <= allocated / 8 || timeline.back().end - from.end >= std::chrono::minutes(5)};
 }
 
 Diagnosis diagnose(const Shortage& shortage, const DeviceUsage& usage,

@@ -9,9 +9,19 @@
 
 namespace spillway {
 
-/// By how much the least that was live has risen, if it has done so steadily up to the present,
-/// while the program went on freeing. Otherwise 0.
-size_t steady_rise(std::span<const Sample> timeline);
+/// By how much the least that was live has risen, if it has done so steadily up to the present.
+struct Rise {
+  size_t leaked() const noexcept { return is_slow ? bytes : 0; }
+
+  size_t bytes = 0;
+  unsigned percent_kept = 0;  ///< Of the bytes allocated meanwhile.
+
+  /// Loading data, or a first pass through a model's layers, makes a steady rise too. But that
+  /// keeps much of what it allocates, and is soon over.
+  bool is_slow = false;
+};
+
+Rise steady_rise(std::span<const Sample> timeline);
 
 /// A request that the device had no room for.
 struct Shortage {

@@ -69,7 +69,7 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
           {"bytes_spilled", usage.bytes_spilled.now},
           {"bytes_spilled_peak", usage.bytes_spilled.peak},
           {"bytes_leaked", leaked(usage, reason)},
-          {"bytes_risen", steady_rise(usage.timeline)},
+          {"bytes_risen", steady_rise(usage.timeline).leaked()},
           {"largest_free_block", usage.largest_free_block},
           {"pools", json_of(usage.pools)}};
 }
@@ -116,7 +116,7 @@ Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
   return {{"device", device},
           {"seconds", static_cast<double>(microseconds) / 1e6},
           {"allocations", sample.allocations},
-          {"frees", sample.frees},
+          {"bytes_allocated", sample.bytes_allocated},
           {"bytes_in_use", sample.bytes_in_use.now},
           {"bytes_in_use_low", sample.bytes_in_use_low},
           {"bytes_in_use_peak", sample.bytes_in_use.peak},

@@ -13,7 +13,7 @@ HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so
     plugins/liblook_ups.so libnext_link1.so libnext_link2.so libdlsym_from_next.so \
     libdlsym_from_default.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(call built,unit differential lifecycle replay warm_path \
-    uses_header real_runtime liblate_free.so libcaller.so)
+    solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
 
 LINK = mkdir -p $(@D) && echo "  LINK $@" && \
     $(CXX) $(CXXFLAGS) $(LDFLAGS) -pthread $(filter %.o %.so.1,$^) -o $@
@@ -37,6 +37,12 @@ $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp))
 
 $(call built,outgrow replay routes warm_path lifecycle): $(TEST_BUILD)/%: $(CLIENTS)/%.o
 	@$(LINK) -rdynamic -ldl
+# Its frames must have lines, and one copy a build id, whatever the flags and the linker's default.
+$(CLIENTS)/solver.o: OBJECT_FLAGS := -O2 -g
+$(TEST_BUILD)/solver: $(CLIENTS)/solver.o
+	@$(LINK) -ldl -Wl,--build-id
+$(TEST_BUILD)/solver-without-id: $(CLIENTS)/solver.o
+	@$(LINK) -ldl -no-pie -Wl,--build-id=none
 $(call built,libroutes.so liblate_free.so libcaller.so): $(TEST_BUILD)/lib%.so: $(CLIENTS)/%.o
 	@$(LINK) -shared -ldl
 $(TEST_BUILD)/routes $(TEST_BUILD)/libroutes.so: $(SIM)

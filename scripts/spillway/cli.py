@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import io
 import signal
 import sys
 
-from . import replay, run, show
 from .errors import CommandError
 from .text import printable
 
+# Each is a module with a `main`, and only the one that is asked for is imported.
 SUBCOMMANDS = {
-    "run": (run.main, "run a CUDA program under Spillway"),
-    "show": (show.main, "print reports as tables"),
-    "replay": (replay.main, "say what each pool policy would hold for a trace"),
+    "run": "run a CUDA program under Spillway",
+    "show": "print reports as tables and findings",
+    "diff": "say what grew from one report to another",
+    "snapshot": "ask a running process for a report",
+    "html": "draw reports as a page that works offline",
+    "export": "convert a report for flame graph tools or Perfetto",
+    "replay": "say what each pool policy would hold for a trace",
 }
 
 
@@ -24,18 +29,22 @@ def main() -> int:
         description="Pool, spill and account for the GPU memory of unmodified CUDA programs.",
     )
     choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
-    for name, (_, summary) in SUBCOMMANDS.items():
+    for name, summary in SUBCOMMANDS.items():
         choices.add_parser(name, help=summary)
     # Each subcommand parses its own arguments, as `run` needs the library to list its options.
-    subcommand, _ = SUBCOMMANDS[parser.parse_args(sys.argv[1:2]).subcommand]
+    subcommand = importlib.import_module(
+        f".{parser.parse_args(sys.argv[1:2]).subcommand}", __package__
+    )
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `spillway show | head` ends quietly
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        subcommand(sys.argv[2:])
+        subcommand.main(sys.argv[2:])
     except CommandError as error:
         for line in error.args:
             print(f"spillway: {printable(line)}", file=sys.stderr)
         return error.status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return 0

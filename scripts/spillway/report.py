@@ -1,88 +1,269 @@
-"""Reads a report, and checks each field as it is asked for."""
+"""A report's figures, checked as they are read. docs/reports.md defines them."""
 
 from __future__ import annotations
 
-import json
-from pathlib import Path
-from typing import Any, TypeVar
+import contextlib
+import shlex
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
 
-from .errors import CommandError
+from .record import Record, read_record
 
-NEWEST_FORMAT = 1
-LARGEST_REPORT = 256 << 20
-
-T = TypeVar("T")
+Figures = TypeVar("Figures", "Pool", "Stream", "Held")
 
 
-class Record:
-    """A JSON object that knows where it came from, so that an error can say so."""
+class Frame(NamedTuple):
+    module: str
+    build_id: str
+    stamp: str
+    offset: int
+    symbol: str
 
-    def __init__(self, fields: Any, file: str, where: str = "") -> None:
-        self._file = file
-        self._where = where
-        if not isinstance(fields, dict):
-            raise self._error(f"{where.rstrip('.') or 'its top level'} is not an object")
-        self._fields: dict[str, Any] = fields
 
-    def names(self) -> list[str]:
-        return list(self._fields)
+Stack = tuple[Frame, ...]
 
-    def has(self, name: str) -> bool:
-        return self._fields.get(name) is not None
 
-    def count(self, name: str) -> int:
-        value = self._get(name, int, "a whole number")
-        if isinstance(value, bool) or not 0 <= value < 1 << 64:
-            raise self._error(f"{self._where}{name} is out of range")
-        return value
+class Held(NamedTuple):
+    """What a call site has asked for and holds."""
 
-    def seconds(self, name: str) -> float:
-        value = self._fields.get(name)
-        return self.count(name) if isinstance(value, int) else self._get(name, float, "a number")
+    requests: int = 0
+    blocks: int = 0
+    in_use: int = 0
+    peak: int = 0
+    at_peak: int = 0
+    leaked: int = 0
 
-    def text(self, name: str) -> str:
-        return self._get(name, str, "text")
 
-    def texts(self, name: str) -> list[str]:
-        return [str(item) for item in self._get(name, list, "a list")]
+class Pool(NamedTuple):
+    blocks: int = 0
+    in_use: int = 0
+    padding: int = 0
+    reserved: int = 0
+    pages: int = 0
+    pages_peak: int = 0
+    largest: int = 0
 
-    def record(self, name: str) -> Record:
-        return Record(self._get(name, dict, "an object"), self._file, f"{self._where}{name}.")
 
-    def records(self, name: str) -> list[Record]:
-        return [
-            Record(item, self._file, f"{self._where}{name}[{index}].")
-            for index, item in enumerate(self._get(name, list, "a list"))
+class Stream(NamedTuple):
+    requests: int = 0
+    blocks: int = 0
+    in_use: int = 0
+    peak: int = 0
+
+
+def summed(figures: Iterable[Figures], kind: type[Figures]) -> Figures:
+    return kind(*map(sum, zip(*figures)))
+
+
+class StreamName(NamedTuple):
+    kind: str
+    id: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id} ({self.name})"
+
+
+class Sample(NamedTuple):
+    """The three figures after `low` are the most within the sample."""
+
+    seconds: float
+    low: int
+    in_use: int
+    reserved: int
+    spilled: int
+
+
+class Page(NamedTuple):
+    pool: str
+    size: int
+    used: int
+    map: str
+
+
+class Device(NamedTuple):
+    ordinal: int
+    name: str
+    spill_tier: str
+    requests: int
+    refusals: int
+    driver_allocs: int
+    bytes: dict[str, int]  # by the field's name, less its prefix
+    pools: dict[str, Pool]
+    streams: list[tuple[StreamName, Stream]]
+    timeline: list[Sample]
+    pages: list[Page]
+
+
+class Event(NamedTuple):
+    seconds: float
+    kind: str
+    device: int
+    message: str
+    cause: str
+    explanation: list[str]
+    stack: Stack
+
+
+class Report(NamedTuple):
+    reason: str
+    command: str
+    host: str
+    pid: int
+    rank: int | None
+    run: str
+    seconds: float
+    started: float
+    notes: list[str]
+    devices: list[Device]
+    sites: list[tuple[int, Stack, Held]]  # each with its device
+    events: list[Event]
+
+    @property
+    def process(self) -> tuple[str, int, str]:
+        return self.host, self.pid, self.run
+
+    @property
+    def label(self) -> str:
+        where = f"pid {self.pid} on {self.host}"
+        return where if self.rank is None else f"rank {self.rank} ({where})"
+
+    @property
+    def summary(self) -> str:
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return (
+            f"pid {self.pid} on {self.host}{rank}; {self.reason} report after {self.seconds:.1f} s"
+        )
+
+    def total(self, field: str) -> int:
+        return sum(device.bytes[field] for device in self.devices)
+
+
+GAUGES = ["in_use", "reserved", "spilled"]
+BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
+LATER_BYTES = ["native", "idle", "stranded", "risen"]
+
+
+def read_report(file: str, pictures: bool = False) -> Report:
+    """Without `pictures`, the timelines and the pages are left unread."""
+    report = read_record(file)
+    process = report.record("process")
+    return Report(
+        reason=report.text("reason"),
+        command=shlex.join(process.texts("command")),
+        host=process.text("host"),
+        pid=process.count("pid"),
+        rank=process.count("rank") if process.has("rank") else None,
+        run=process.text("run") if process.has("run") else "",
+        seconds=process.seconds("seconds"),
+        started=process.seconds("started") if process.has("started") else 0,
+        notes=report.texts("notes") if report.has("notes") else [],
+        devices=[_device(each, report, pictures) for each in report.records("devices")],
+        sites=[_site(each) for each in report.records("sites")] if report.has("sites") else [],
+        events=[_event(each) for each in report.records("events")],
+    )
+
+
+def _device(device: Record, report: Record, pictures: bool) -> Device:
+    def its(name: str) -> list[Record]:
+        entries = report.records(name) if report.has(name) else []
+        return [each for each in entries if each.count("device") == device.count("ordinal")]
+
+    pools = device.record("pools")
+    return Device(
+        ordinal=device.count("ordinal"),
+        name=device.text("name"),
+        spill_tier=device.text("spill_tier"),
+        requests=device.count("requests"),
+        refusals=device.count_or_zero("refusals"),
+        driver_allocs=device.count("driver_allocs"),
+        bytes={name: device.count(f"bytes_{name}") for name in BYTES}
+        | {name: device.count_or_zero(f"bytes_{name}") for name in LATER_BYTES},
+        pools={name: _pool(pools.record(name)) for name in pools.names()},
+        streams=[_stream(each) for each in its("streams")],
+        timeline=[_sample(each) for each in its("timeline")] if pictures else [],
+        pages=[_page(each) for each in its("pages")] if pictures else [],
+    )
+
+
+def _pool(pool: Record) -> Pool:
+    usage = pool.record("usage")
+    return Pool(
+        *map(usage.count, ["number_allocs", "bytes_in_use", "bytes_padding", "bytes_reserved"]),
+        *map(pool.count, ["pages", "pages_peak", "largest_alloc"]),
+    )
+
+
+def _stream(stream: Record) -> tuple[StreamName, Stream]:
+    pools = stream.record("pools")
+    usages = [pools.record(name).record("usage") for name in pools.names()]
+    return StreamName(stream.text("kind"), stream.count("id"), stream.text("name")), Stream(
+        requests=stream.count("requests"),
+        blocks=sum(usage.count("number_allocs") for usage in usages),
+        in_use=sum(usage.count("bytes_in_use") for usage in usages),
+        peak=stream.count("bytes_in_use_peak"),
+    )
+
+
+def _site(site: Record) -> tuple[int, Stack, Held]:
+    held = Held(
+        requests=site.count("requests"),
+        blocks=site.count("number_allocs"),
+        in_use=site.count("bytes_in_use"),
+        peak=site.count_or_zero("bytes_in_use_peak"),
+        at_peak=site.count("bytes_at_peak"),
+        leaked=site.count("bytes_leaked"),
+    )
+    return site.count_or_zero("device"), _stack(site), held
+
+
+def _sample(sample: Record) -> Sample:
+    fields = ["bytes_in_use_low", *(f"bytes_{name}_peak" for name in GAUGES)]
+    return Sample(sample.seconds("seconds"), *map(sample.count, fields))
+
+
+def _page(page: Record) -> Page:
+    return Page(page.text("pool"), page.count("bytes"), page.count("bytes_used"), page.text("map"))
+
+
+def _event(event: Record) -> Event:
+    return Event(
+        seconds=event.seconds("seconds"),
+        kind=event.text("kind"),
+        device=event.count("device"),
+        message=event.text("message"),
+        cause=event.text("cause") if event.has("cause") else "",
+        explanation=event.texts("explanation") if event.has("explanation") else [],
+        stack=_stack(event) if event.has("frames") else (),
+    )
+
+
+_checked_stacks: dict[tuple[Any, ...], Stack] = {}
+
+
+def _stack(owner: Record) -> Stack:
+    """A job's ranks have the same stacks, and to check each again would be most of the reading."""
+    with contextlib.suppress(AttributeError, KeyError, TypeError):
+        return _checked_stacks[
+            tuple(
+                (
+                    each["module"],
+                    each["build_id"],
+                    each.get("stamp", ""),
+                    each["offset"],
+                    each["symbol"],
+                )
+                for each in owner.items("frames")
+            )
         ]
-
-    def _get(self, name: str, kind: type[T], described: str) -> T:
-        value = self._fields.get(name)
-        if not isinstance(value, kind):
-            fault = f"is not {described}" if name in self._fields else "is missing"
-            raise self._error(f"{self._where}{name} {fault}")
-        return value
-
-    def _error(self, fault: str) -> CommandError:
-        return CommandError(f"{self._file}: not a Spillway report: {fault}")
-
-
-def read_report(file: str) -> Record:
-    try:
-        with Path(file).open("rb") as stream:
-            content = stream.read(LARGEST_REPORT + 1)
-    except OSError as error:
-        raise CommandError(f"{file}: {error.strerror}") from None
-    if len(content) > LARGEST_REPORT:
-        raise CommandError(f"{file}: larger than a report can be ({LARGEST_REPORT >> 20} MiB)")
-    if not content.strip():
-        raise CommandError(f"{file}: the file is empty")
-    try:
-        # Given bytes, json detects byte-order marks and UTF-16.
-        report = Record(json.loads(content), file)
-    except ValueError as error:
-        raise CommandError(f"{file}: not JSON, or cut short: {error}") from None
-    except RecursionError:
-        raise CommandError(f"{file}: not a Spillway report: it is nested too deeply") from None
-    if (version := report.count("format")) > NEWEST_FORMAT:
-        raise CommandError(f"{file}: format {version} needs a newer Spillway than this one")
-    return report
+    stack = tuple(
+        Frame(
+            frame.text("module"),
+            frame.text("build_id"),
+            frame.text("stamp") if frame.has("stamp") else "",
+            frame.count("offset"),
+            frame.text("symbol"),
+        )
+        for frame in owner.records("frames")
+    )
+    return _checked_stacks.setdefault(stack, stack)

@@ -1,125 +1,189 @@
-"""`spillway show`: prints reports as tables."""
+"""`spillway show`: prints reports as tables and findings."""
 
 from __future__ import annotations
 
 import argparse
-import shlex
-import textwrap
+import gc
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import median_low
 
+from . import ranks, terminal
 from .errors import CommandError
-from .report import Record, read_report
-from .text import counted, printable, size, table
+from .findings import Finding, findings
+from .report import GAUGES, Device, Pool, Report, Stream, read_report, summed
+from .sites import Sites
+from .text import counted, size
+
+MEMORY = {
+    "in_use": "in use",
+    "reserved": "reserved on the device",
+    "spilled": "spilled to the host",
+    "idle": "cached in idle pages",
+    "stranded": "stranded between slices",
+    "native": "async, array and virtual",
+    "outside": "used outside the pools",
+    "free": "free on the device",
+    "leaked": "leaked",
+}
+ONLY_IF_ANY = {"idle", "stranded", "native"}
 
 
 def main(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="spillway show", description="Print reports as tables.")
-    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a JSON report")
+    options = _parser().parse_args(arguments)
+    gc.disable()  # Its passes over the many reports already read would double the time.
+    reports: list[Report] = []
     failures: list[str] = []
-    separator = ""
-    for file in parser.parse_args(arguments).reports:
+    for file in options.reports:
         try:
-            print(separator + "\n".join(_report_lines(read_report(file))))
-            separator = "\n"
+            reports.append(read_report(file))
         except CommandError as error:
             failures += error.args
+    if reports and (options.merge or (not options.each and ranks.are_one_job(reports))):
+        reports = ranks.latest_of_each(reports)
+        _show_job(reports, Sites(reports, options.binaries), options)
+    else:
+        sites = Sites(reports, options.binaries)
+        for index, report in enumerate(reports):
+            print(end="\n" if index else "")
+            _show_report(report, sites, options)
     if failures:
         raise CommandError(*failures)
 
 
-def _report_lines(report: Record) -> list[str]:
-    process = report.record("process")
-    rank = f", rank {process.count('rank')}" if process.has("rank") else ""
-    lines = [
-        printable(shlex.join(process.texts("command"))),
-        printable(
-            f"pid {process.count('pid')} on {process.text('host')}{rank}; "
-            f"{report.text('reason')} report after {process.seconds('seconds'):.1f} s"
-        ),
-    ]
-    devices = report.records("devices")
-    if not devices:
-        lines += ["", "The program allocated no device memory through Spillway."]
-    for device in devices:
-        ordinal = device.count("ordinal")
-        streams = [each for each in report.records("streams") if each.count("device") == ordinal]
-        for part in _device_lines(device), _pool_lines(device), _stream_lines(streams):
-            lines += ["", *part] if part else []
-    for event in report.records("events"):
-        sentence = f"At {event.seconds('seconds'):.1f} s, {event.text('message')}."
-        lines += ["", *textwrap.wrap(printable(sentence), 88)]
-    return lines
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spillway show",
+        description="Print reports as tables and findings. Those of one job's ranks are merged.",
+    )
+    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a JSON report")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--each", action="store_true", help="print each in turn, even a job's")
+    how.add_argument("--merge", action="store_true", help="merge them, even if they aren't a job's")
+    terminal.add_table_options(parser)
+    return parser
 
 
-def _device_lines(device: Record) -> list[str]:
-    def now_and_peak(label: str, field: str) -> list[str]:
-        return [label, size(device.count(field)), size(device.count(f"{field}_peak"))]
-
-    def now(label: str, field: str) -> list[str]:
-        return [label, size(device.count(field)), ""]
-
-    requests = device.count("requests")
-    driver_allocs = device.count("driver_allocs")
-    share = f" ({driver_allocs / requests:.1%})" if requests else ""
-    refusals = device.count("refusals") if device.has("refusals") else 0
-    native = device.has("bytes_native") and device.count("bytes_native")
-    return [
-        printable(
-            f"Device {device.count('ordinal')}: {device.text('name')}, "
-            f"{size(device.count('bytes_total'))}, spill tier {device.text('spill_tier')}"
-        ),
-        f"  {counted(requests, 'request')}, {counted(driver_allocs, 'driver allocation')}{share}, "
-        f"{refusals:,} refused",
-        "",
-        *table(
-            ["Memory", "Now", "Peak"],
-            [
-                now_and_peak("in use", "bytes_in_use"),
-                now_and_peak("reserved on the device", "bytes_reserved"),
-                now_and_peak("spilled to the host", "bytes_spilled"),
-                *([now("async, array and virtual", "bytes_native")] if native else []),
-                now("used outside the pools", "bytes_outside"),
-                now("free on the device", "bytes_free"),
-                now("leaked", "bytes_leaked"),
-            ],
-        ),
-    ]
+def _show_report(report: Report, sites: Sites, options: argparse.Namespace) -> None:
+    terminal.line(report.command)
+    terminal.line(report.summary)
+    if not report.devices:
+        print("\nThe program allocated no device memory through Spillway.")
+    for device in report.devices:
+        _show_device(device)
+        _show_pools([device])
+        _show_streams((str(name), stream) for name, stream in device.streams)
+    notes = _show_sites([report], sites, options)
+    terminal.paragraphs(findings(report, sites) + notes)
 
 
-def _pool_lines(device: Record) -> list[str]:
-    pools = device.record("pools")
+def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespace) -> None:
+    terminal.line(reports[0].command)
+    terminal.line(ranks.summary(reports))
     rows = []
-    for name in pools.names():
-        pool = pools.record(name)
-        usage = pool.record("usage")
-        if pool.count("pages_peak") or usage.count("number_allocs"):
-            sizes = (usage.count(f"bytes_{what}") for what in ("in_use", "padding", "reserved"))
+    for name, label in MEMORY.items():
+        field = f"{name}_peak" if name in GAUGES else name
+        values = [report.total(field) for report in reports]
+        if name not in ONLY_IF_ANY or any(values):
+            spread = min(values), median_low(values), max(values), sum(values)
+            rows.append([label + ", peak" * (field != name), *map(size, spread)])
+    terminal.table(["Memory of a rank", "Least", "Median", "Most", "All"], rows)
+
+    fields = ["in_use_peak", "in_use", "spilled_peak", "outside", "leaked"]
+    largest = sorted(reports, key=lambda report: -report.total("in_use_peak"))[: options.top]
+    terminal.table(
+        ["Largest ranks", "Report", "Peak", "In use", "Peak spilled", "Outside", "Leaked"],
+        [
+            [each.label, each.reason, *(size(each.total(name)) for name in fields)]
+            for each in largest
+        ],
+    )
+    devices = [device for report in reports for device in report.devices]
+    _show_pools(devices)
+    # A CUDA stream's name is its handle, which differs from rank to rank.
+    by_name: defaultdict[str, list[Stream]] = defaultdict(list)
+    for name_of_stream, stream in (each for device in devices for each in device.streams):
+        is_cuda = name_of_stream.kind == "cuda"
+        by_name["CUDA streams" if is_cuda else f"threads named {name_of_stream.name}"].append(
+            stream
+        )
+    _show_streams(((name, summed(parts, Stream)) for name, parts in by_name.items()), options.top)
+    notes = _show_sites(reports, sites, options)
+    terminal.paragraphs(ranks.job_findings(reports, sites) + notes)
+
+
+def _show_device(device: Device) -> None:
+    share = f" ({device.driver_allocs / device.requests:.1%})" if device.requests else ""
+    print()
+    terminal.line(
+        f"Device {device.ordinal}: {device.name}, {size(device.bytes['total'])}, "
+        f"spill tier {device.spill_tier}"
+    )
+    print(
+        f"  {counted(device.requests, 'request')}, "
+        f"{counted(device.driver_allocs, 'driver allocation')}{share}, {device.refusals:,} refused"
+    )
+    rows = []
+    for name, label in MEMORY.items():
+        peak = device.bytes.get(f"{name}_peak")
+        if name not in ONLY_IF_ANY or device.bytes[name]:
+            rows.append([label, size(device.bytes[name]), "" if peak is None else size(peak)])
+    terminal.table(["Memory", "Now", "Peak"], rows)
+
+
+def _show_pools(devices: Sequence[Device]) -> None:
+    rows = []
+    for name in dict.fromkeys(name for device in devices for name in device.pools):
+        parts = [device.pools.get(name, Pool()) for device in devices]
+        pool = summed(parts, Pool)
+        if pool.pages_peak or pool.blocks:
+            sizes = map(size, [pool.in_use, pool.padding, pool.reserved])
+            largest = size(max(part.largest for part in parts))
             rows.append(
                 [
                     name,
-                    f"{usage.count('number_allocs'):,}",
-                    *map(size, sizes),
-                    f"{pool.count('pages'):,}",
-                    f"{pool.count('pages_peak'):,}",
-                    size(pool.count("largest_alloc")),
+                    f"{pool.blocks:,}",
+                    *sizes,
+                    f"{pool.pages:,}",
+                    f"{pool.pages_peak:,}",
+                    largest,
                 ]
             )
     header = ["Pool", "Live", "In use", "Padding", "Reserved", "Pages", "Peak pages", "Largest"]
-    return table(header, rows) if rows else []
+    terminal.table(header, rows)
 
 
-def _stream_lines(streams: list[Record]) -> list[str]:
-    def total(stream: Record, field: str) -> int:
-        pools = stream.record("pools")
-        return sum(pools.record(name).record("usage").count(field) for name in pools.names())
-
+def _show_streams(streams: Iterable[tuple[str, Stream]], top: int | None = None) -> None:
     rows = [
-        [
-            f"{stream.text('kind')} {stream.count('id')} ({stream.text('name')})",
-            f"{stream.count('requests'):,}",
-            f"{total(stream, 'number_allocs'):,}",
-            size(total(stream, "bytes_in_use")),
-            size(stream.count("bytes_in_use_peak")),
-        ]
-        for stream in sorted(streams, key=lambda stream: -stream.count("bytes_in_use_peak"))
+        [name, f"{each.requests:,}", f"{each.blocks:,}", size(each.in_use), size(each.peak)]
+        for name, each in sorted(streams, key=lambda pair: -pair[1].peak)[:top]
     ]
-    return table(["Stream", "Requests", "Live", "In use", "Peak"], rows) if rows else []
+    terminal.table(["Stream", "Requests", "Live", "In use", "Peak"], rows)
+
+
+def _show_sites(
+    reports: Sequence[Report], sites: Sites, options: argparse.Namespace
+) -> list[Finding]:
+    """Returns the notes that go with the table."""
+    ranked = sorted(
+        sites.held(reports).items(),
+        key=lambda pair: (-max(pair[1].in_use, pair[1].at_peak, pair[1].leaked), -pair[1].peak),
+    )
+    shown = ranked[: options.top]
+    rows = [
+        (
+            [
+                *map(size, [held.at_peak, held.in_use, held.leaked]),
+                f"{held.blocks:,}",
+                f"{held.requests:,}",
+            ],
+            site,
+        )
+        for site, held in shown
+    ]
+    terminal.site_table(["At peak", "In use", "Leaked", "Live", "Requests"], rows, options.frames)
+    if len(ranked) > len(shown):
+        print(f"  and {counted(len(ranked) - len(shown), 'more site')}; --top lists more")
+    return [
+        Finding(f"{note}.") for note in sites.notes(site[: options.frames] for site, _ in shown)
+    ]

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 def printable(text: str) -> str:
     """Spells out line breaks, terminal escapes and the like."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
@@ -17,15 +19,17 @@ def size(count: int) -> str:
     return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB"
 
 
+def change(count: int) -> str:
+    return f"{'+' if count > 0 else '-' if count else ''}{size(abs(count))}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """The first column is aligned left, and the others right."""
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 0) -> list[str]:
+    """The column numbered `words` is aligned left, and the others right."""
     cells = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells)]
-    return [
-        "  ".join(["", first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]).rstrip()
-        for first, *others in cells
-    ]
+    styles = [f"{'<' if at == words else '>'}{width}" for at, width in enumerate(widths)]
+    return ["  ".join(["", *map(format, row, styles)]).rstrip() for row in cells]

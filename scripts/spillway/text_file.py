@@ -19,12 +19,17 @@ from .errors import CommandError
 
 @contextlib.contextmanager
 def open_text(path: str) -> Iterator[io.TextIOWrapper]:
+    with open_bytes(path) as content:
+        wide = content.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        yield io.TextIOWrapper(content, "utf-16" if wide else "utf-8-sig", errors="replace")
+
+
+@contextlib.contextmanager
+def open_bytes(path: str) -> Iterator[Any]:
     """`-` is stdin. A file that turns out unreadable, at any point, gives a `CommandError`."""
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            content = _unpacked(file, path)
-            wide = content.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            yield io.TextIOWrapper(content, "utf-16" if wide else "utf-8-sig", errors="replace")
+            yield _unpacked(file, path)
     except OSError as error:
         raise CommandError(f"can't read {path}: {error.strerror or error}") from None
     except (EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:

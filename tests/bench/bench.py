@@ -13,6 +13,7 @@ from statistics import geometric_mean
 from typing import Any
 
 import measure
+import reporting
 import workloads
 from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, RMM, SPILLWAY
 from spillway import text
@@ -144,6 +145,14 @@ def parser() -> argparse.ArgumentParser:
         metavar="N",
         help="turns for each time (default: 5)",
     )
+    result.add_argument(
+        "--ranks",
+        type=int,
+        default=256,
+        choices=range(2, 4097),
+        metavar="N",
+        help="reports for `spillway show` to merge (default: 256)",
+    )
     result.add_argument("--chart", type=Path, help="where to draw the chart")
     result.add_argument("--json", type=Path, help="where to write each trace's figures")
     result.add_argument(
@@ -164,7 +173,8 @@ def main() -> None:
 
     if options.installed_driver is None:
         title = "Host-side figures on a simulated driver, not a GPU's"
-        figures, more = on_the_simulator(traces, options.rounds), at_the_extremes(options.rounds)
+        figures = on_the_simulator(traces, options.rounds)
+        more = [*at_the_extremes(options.rounds), "", *reporting.table(options.rounds, options.ranks)]
     else:
         title = "Times on the installed driver, with no kernel running"
         figures, more = on_the_installed_driver(traces, options.installed_driver), []

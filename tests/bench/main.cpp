@@ -3,11 +3,8 @@
 //   contest ALLOCATOR once                        one pass from a cold start
 //   contest ALLOCATOR time THREADS SECONDS        warm passes, each thread replaying all the steps
 //   contest ALLOCATOR crowd BLOCKS ORDER SECONDS  replacements among so many live blocks
-#include <unistd.h>
-
 #include <algorithm>
 #include <barrier>
-#include <chrono>
 #include <cstdio>
 #include <random>
 #include <stdexcept>
@@ -15,11 +12,10 @@
 #include <thread>
 
 #include "tests/bench/contender.h"
+#include "tests/bench/meters.h"
 #include "tests/bench/runtime.h"
 
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 /// No pool, or Spillway where that is preloaded.
 struct Driver {
@@ -79,15 +75,6 @@ std::vector<Slot> slots_for(std::span<const Step> steps) {
   return std::vector<Slot>(std::ranges::max(steps, {}, &Step::slot).slot + 1);
 }
 
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
-
 void replay_once(Contender& contender) {
   const std::vector<Step> steps = read_steps();
   std::vector<Slot> slots = slots_for(steps);
@@ -135,16 +122,6 @@ void time_passes(Contender& contender, int threads, double seconds) {
   workers.clear();
   const double requests = static_cast<double>(steps.size()) / 2 * threads;
   std::printf("{\"nanoseconds\": %g}\n", median(pass_seconds) / requests * 1e9);
-}
-
-size_t resident_bytes() {
-  size_t pages = 0;
-  FILE* file = std::fopen("/proc/self/statm", "r");
-  if (file == nullptr || std::fscanf(file, "%*u %zu", &pages) != 1) {
-    throw std::runtime_error("can't read /proc/self/statm");
-  }
-  std::fclose(file);
-  return pages * static_cast<size_t>(sysconf(_SC_PAGESIZE));
 }
 
 /// Each lap frees a thousand of the blocks in turn, and allocates another for each. `order` is

@@ -1,11 +1,11 @@
-# The benchmark's program, and `make bench`. Included by the top-level Makefile.
+# The benchmark's programs, and `make bench`. Included by the top-level Makefile.
 
 BENCH_BUILD := $(BUILD)/bench
 CONTEST := $(BUILD)/gpu/contest
 RMM := $(DEPS)/rmm
 PEER_FLAGS := -isystem $(RMM)/librmm/include/rapids -isystem $(RMM)/librmm/include \
     -isystem $(RMM)/rapids_logger/include -DNDEBUG -DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
-BENCH_PROGRAMS := $(CONTEST) $(SIM) $(SIM_CUDA11) $(SIM_INSTANT)
+BENCH_PROGRAMS := $(CONTEST) $(BENCH_BUILD)/reporting $(SIM) $(SIM_CUDA11) $(SIM_INSTANT)
 TEST_PROGRAMS += $(BENCH_PROGRAMS)
 
 .PHONY: bench
@@ -20,6 +20,9 @@ bench:
 $(call objects,tests/bench/peers.cpp): OBJECT_FLAGS := $(PEER_FLAGS) -O3 -g0
 
 # It lies with the programs that travel to a GPU's machine, and RMM's two libraries lie beside it.
-$(CONTEST): $(call objects,$(wildcard tests/bench/*.cpp))
+$(CONTEST): $(call objects,$(addprefix tests/bench/,main.cpp peers.cpp runtime.cpp))
 	@install -D -t $(@D) $(RMM)/librmm/lib64/librmm.so $(RMM)/rapids_logger/lib64/librapids_logger.so
 	@$(LINK) -L$(@D) -lrmm -lrapids_logger -ldl -Wl,-rpath,'$$ORIGIN'
+
+$(BENCH_BUILD)/reporting: $(call objects,tests/bench/reporting.cpp)
+	@$(LINK) -ldl

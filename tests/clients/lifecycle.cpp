@@ -183,6 +183,53 @@ bool handle_the_signal_from_after() {
   return !read_is_interrupted() && handled > 0;
 }
 
+bool terminate_while_threads_allocate() {
+  start_churning_threads();
+  kill(getpid(), SIGTERM);
+  for (;;) churn();
+}
+
+/// By default the call would never return, and nothing after it would run.
+bool terminate_while_asleep() {
+  churn();
+  std::thread([sleeper = pthread_self()] {
+    usleep(20'000);
+    pthread_kill(sleeper, SIGTERM);
+  }).detach();
+  sleep(20);
+  return write(STDOUT_FILENO, "woke", 4) < 0;
+}
+
+/// The signal lands anywhere in a loop of requests, and so often inside a lock.
+bool terminate_inside_a_request() {
+  churn();
+  std::thread([busy = pthread_self()] {
+    while (rounds < 1000) std::this_thread::yield();
+    pthread_kill(busy, SIGTERM);
+  }).detach();
+  for (;;) churn();
+}
+
+/// As libraries do that install a handler only over the default action.
+bool find_the_default_action() {
+  churn();
+  struct sigaction before {};
+  return sigaction(SIGTERM, nullptr, &before) == 0 && before.sa_handler == SIG_DFL &&
+         std::signal(SIGTERM, SIG_IGN) == SIG_DFL;
+}
+
+sighandler_t replaced = nullptr;
+
+/// This call isn't hooked, so it does give our handler.
+bool call_the_replaced_handler() {
+  churn();
+  replaced = sysv_signal(SIGTERM, [](int signal) {
+    if (replaced != SIG_DFL) replaced(signal);
+    ++handled;
+  });
+  return raise(SIGTERM) == 0 && handled == 1;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -194,6 +241,8 @@ int main(int argc, char** argv) {
       CASE(count_calls_after_the_teardown), CASE(replace_the_process),
       CASE(exceed_the_file_size_limit),     CASE(spill_with_stderr_closed),
       CASE(read_through_the_signal),        CASE(handle_the_signal_from_before),
-      CASE(handle_the_signal_from_after)};
+      CASE(handle_the_signal_from_after),   CASE(terminate_while_threads_allocate),
+      CASE(terminate_while_asleep),         CASE(terminate_inside_a_request),
+      CASE(find_the_default_action),        CASE(call_the_replaced_handler)};
   return argc == 2 && cases.contains(argv[1]) && cases.find(argv[1])->second() ? 0 : 1;
 }

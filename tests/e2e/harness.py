@@ -1,5 +1,6 @@
 """Runs programs with or without Spillway: on the simulator, or for `make gpu-check` on a GPU."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ VARIANTS = BUILD / "variants"
 PROGRAMS = BUILD / "tests"
 LIBRARY = BUILD / "lib" / "libspillway.so"
 COMMAND = BUILD / "bin" / "spillway"
+SAMPLES = ROOT / "tests" / "samples"
 
 MiB = 1 << 20
 GiB = 1 << 30
@@ -97,6 +99,23 @@ def command_for(program, *arguments):
 def play(program, folder, *arguments, **options):
     """Runs such a function in a process of its own. It checks itself with `assert`."""
     return run(command_for(program, *arguments), folder, **options)
+
+
+def spillway(folder, *arguments, command=COMMAND, **options):
+    # Not through PATH, where `python3` may be a script that changes the environment.
+    return run([sys.executable, command, *arguments], folder, preload=False, **options)
+
+
+@contextlib.contextmanager
+def started(command, folder, **variables):
+    """A process that takes lines on stdin and answers on stdout. It is killed if a test fails."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+    with subprocess.Popen(command, cwd=folder, env=environment(**variables), **pipes) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
 
 
 def warnings_in(done):

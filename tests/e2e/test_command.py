@@ -1,20 +1,12 @@
-"""`spillway run` and `spillway show`."""
+"""`spillway run`."""
 
-import json
 import os
 import shutil
 import sys
 
 import pytest
 
-from harness import BUILD, COMMAND, LIBRARY, PROGRAMS, ROOT, exit_report, run
-
-SAMPLE = ROOT / "tests" / "samples" / "report-format-1.json"
-
-
-def spillway(folder, *arguments, command=COMMAND, **options):
-    # Not through PATH, where `python3` may be a script that changes the environment.
-    return run([sys.executable, command, *arguments], folder, preload=False, **options)
+from harness import BUILD, COMMAND, LIBRARY, PROGRAMS, ROOT, exit_report, run, spillway
 
 
 def test_a_program_that_ran_out_of_memory_finishes(tmp_path):
@@ -84,46 +76,8 @@ def test_help_and_the_docs_list_the_settings_that_a_report_does(tmp_path):
     assert page.read_text() in (ROOT / "docs" / "settings.md").read_text(), "run `make docs`"
 
 
-def test_a_format_1_report_reads_as_tables(tmp_path):
-    assert spillway(tmp_path, "show", SAMPLE).stdout == SAMPLE.with_suffix(".txt").read_text()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_report_saved_on_windows_with_unknown_fields_reads_the_same(encoding, tmp_path):
-    text = json.dumps(json.loads(SAMPLE.read_text()) | {"later": [1]}, indent=2)
-    (tmp_path / "r.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert spillway(tmp_path, "show", "r.json").stdout == spillway(tmp_path, "show", SAMPLE).stdout
-
-
-def test_names_cannot_drive_the_terminal(tmp_path):
-    text = SAMPLE.read_text()
-    for name in "loader", "Simulated GPU", "./solver", "node7", "is full":
-        text = text.replace(name, r"\u001b[2J\ud800")
-    (tmp_path / "r.json").write_text(text)
-    shown = spillway(tmp_path, "show", "r.json").stdout
-    assert "\x1b" not in shown and shown.count(r"\x1b[2J") == 6
-
-
-@pytest.mark.parametrize(
-    ("content", "fault"),
-    [
-        (None, "No such file"),
-        (b"", "empty"),
-        (SAMPLE.read_bytes()[:500], "cut short"),
-        (b"\xff\x00\xfe", "not JSON"),
-        (b"[]", "not an object"),
-        (b"[" * 1_000_000, "nested"),
-        (b'{"format": 2}', "newer"),
-        (b'{"format": 1}', "process is missing"),
-        (SAMPLE.read_bytes().replace(b'"requests": 5', b'"requests": "5"'), "devices[0].requests"),
-        (SAMPLE.read_bytes().replace(b'"requests": 5', b'"requests": -5'), "out of range"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_report_gets_one_line_and_the_others_are_still_shown(content, fault, tmp_path):
-    if content is not None:
-        (tmp_path / "bad.json").write_bytes(content)
-    done = spillway(tmp_path, "show", "bad.json", SAMPLE, status=2)
-    (line,) = done.stderr.splitlines()
-    assert line.startswith("spillway: bad.json: ") and fault in line
-    assert done.stdout == SAMPLE.with_suffix(".txt").read_text()
+def test_running_a_program_needs_only_the_standard_library(tmp_path):
+    done = run(
+        [sys.executable, "-X", "importtime", COMMAND, "run", "true"], tmp_path, preload=False
+    )
+    assert "spillway.library" in done.stderr and "rich" not in done.stderr

@@ -13,8 +13,9 @@ def live_through(case, folder, **options):
     return run([PROGRAMS / "lifecycle", case], folder, **options)
 
 
-def test_a_child_forked_while_threads_allocate_neither_hangs_nor_reports(tmp_path):
-    assert live_through("fork_while_threads_allocate", tmp_path).stderr == ""
+@pytest.mark.parametrize("stacks", [0, 16])
+def test_a_child_forked_while_threads_allocate_neither_hangs_nor_reports(stacks, tmp_path):
+    assert live_through("fork_while_threads_allocate", tmp_path, stacks=stacks).stderr == ""
     assert len(reports(tmp_path)) == 1
 
 
@@ -28,8 +29,9 @@ def test_an_exit_while_threads_allocate_leaves_a_whole_report(options, tmp_path)
         assert done.stderr == "" and exit_report(folder)["devices"][0]["requests"] >= 300
 
 
-def test_an_exit_from_a_signal_handler_never_hangs(tmp_path):
-    lines = live_through("exit_from_a_signal_handler", tmp_path).stderr.splitlines()
+@pytest.mark.parametrize("stacks", [0, 16])
+def test_an_exit_from_a_signal_handler_never_hangs(stacks, tmp_path):
+    lines = live_through("exit_from_a_signal_handler", tmp_path, stacks=stacks).stderr.splitlines()
     assert all("no report, as a signal handler called exit" in line for line in lines)
     assert len(lines) + len(reports(tmp_path)) == 60
 

@@ -10,8 +10,7 @@ from array import array
 
 import pytest
 
-from harness import BUILD, PROGRAMS, ROOT, GiB, MiB, exit_report, run
-from test_command import spillway
+from harness import BUILD, PROGRAMS, ROOT, GiB, MiB, exit_report, run, spillway
 
 SAMPLE = (ROOT / "tests/samples/trace.csv").read_text()
 LINES = SAMPLE.splitlines()

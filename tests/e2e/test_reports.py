@@ -9,7 +9,6 @@ import resource
 import select
 import signal
 import socket
-import subprocess
 import threading
 import time
 from pathlib import Path
@@ -22,7 +21,7 @@ from harness import (
     PROGRAMS,
     MiB,
     command_for,
-    environment,
+    started,
     exit_report,
     play,
     reports,
@@ -67,14 +66,9 @@ def known_figures(cuda):
 
 @contextlib.contextmanager
 def running(folder, **options):
-    with subprocess.Popen(
-        command_for(known_figures),
-        cwd=folder,
-        env=environment(report="r.json", mib=256, devices=2, **options),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-    ) as process:
-        assert process.stdout.readline() == b"ready\n"
+    options |= {"report": "r.json", "mib": 256, "devices": 2}
+    with started(command_for(known_figures), folder, **options) as process:
+        assert process.stdout.readline() == "ready\n"
         yield process
     assert process.returncode == 0
 
@@ -91,6 +85,14 @@ def assert_streams_add_up(report):
                 assert sum(parts) == pool["usage"][field]
         for field in "bytes_in_use", "bytes_reserved":
             assert sum(pool["usage"][field] for pool in device["pools"].values()) == device[field]
+
+
+def assert_sites_add_up(report):
+    for device in report["devices"]:
+        sites = [each for each in report["sites"] if each["device"] == device["ordinal"]]
+        for field in "requests", "bytes_in_use", "bytes_leaked":
+            assert sum(each[field] for each in sites) == device[field]
+        assert sum(each["bytes_at_peak"] for each in sites) == device["bytes_in_use_peak"]
 
 
 def test_the_signal_and_the_exit_each_leave_a_whole_report(tmp_path):
@@ -171,10 +173,11 @@ def report_while_threads_allocate(cuda):
 
 
 def test_reports_add_up_while_threads_allocate(tmp_path):
-    assert play(report_while_threads_allocate, tmp_path, report="r.json").stderr == ""
+    assert play(report_while_threads_allocate, tmp_path, report="r.json", stacks=8).stderr == ""
     assert len(reports(tmp_path)) == 21
     for report in reports(tmp_path).values():
         assert_streams_add_up(report)
+        assert_sites_add_up(report)
 
 
 def allocate_while_a_report_is_stuck(cuda):

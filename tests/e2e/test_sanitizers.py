@@ -3,12 +3,14 @@
 import ctypes
 import functools
 import re
+import signal
 import sys
 
 import pytest
 
 import test_async_frees
 import test_capture
+import test_dumps
 import test_ipc
 import test_native_memory
 import test_reports
@@ -52,6 +54,7 @@ def test_a_random_program_with_resets(sanitized, tmp_path):
     [
         test_async_frees.its_stream_may_end_with_another_context,
         test_capture.end_captures_in_every_way,
+        test_dumps.ask_itself_for_reports,
         test_ipc.export_two_slices,
         test_ipc.withdraw_records,
         test_native_memory.let_go_of_physical_memory_step_by_step,
@@ -63,11 +66,16 @@ def test_a_random_program_with_resets(sanitized, tmp_path):
     ],
 )
 def test_other_programs(program, sanitized, tmp_path):
-    play(program, tmp_path, devices=2, report="r.json", **sanitized)
+    play(program, tmp_path, devices=2, report="r.json", stacks=8, **sanitized)
 
 
 def test_an_exit_while_threads_allocate(sanitized, tmp_path):
     run([PROGRAMS / "lifecycle", "exit_while_threads_allocate"], tmp_path, **sanitized)
+
+
+def test_sigterm_while_threads_allocate(sanitized, tmp_path):
+    command = [PROGRAMS / "lifecycle", "terminate_while_threads_allocate"]
+    run(command, tmp_path, status=-signal.SIGTERM, stacks=8, interval="10ms", **sanitized)
 
 
 def test_a_fault_in_the_library_would_be_found(sanitized, tmp_path):

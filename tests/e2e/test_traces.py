@@ -6,13 +6,14 @@ from statistics import geometric_mean
 
 import pytest
 
-from harness import PROGRAMS, ROOT, MiB, exit_report, run
-from test_command import spillway
+from harness import PROGRAMS, ROOT, MiB, exit_report, reports, run, spillway
 
 TRACES = ROOT.parent / "shared" / "traces"
+pytestmark = pytest.mark.skipif(
+    not TRACES.is_dir(), reason=f"the allocation traces are not in {TRACES}"
+)
 
 
-@pytest.mark.skipif(not TRACES.is_dir(), reason=f"the allocation traces are not in {TRACES}")
 def test_no_blocks_overlap_little_is_held_and_few_requests_reach_the_driver(tmp_path):
     traces = sorted(TRACES.glob("*.csv.xz"))
     assert len(traces) >= 12
@@ -42,3 +43,15 @@ def test_no_blocks_overlap_little_is_held_and_few_requests_reach_the_driver(tmp_
     assert geometric_mean(shares) <= 0.008 and geometric_mean(shares_when_tight) <= 0.05
     assert geometric_mean(held) <= 1.12
     assert geometric_mean(smallest) <= 1.04 and max(smallest) <= 1.10
+
+
+def test_on_a_device_that_is_too_small_each_is_put_down_to_its_size(tmp_path):
+    for trace in TRACES.glob("*.csv.xz"):
+        rows = lzma.decompress(trace.read_bytes())
+        peak = json.loads(
+            run([PROGRAMS / "replay"], tmp_path, stdin=rows, mib=80 * 1024, report="off").stdout
+        )["peak_live"]
+        for percent in 50, 90:
+            options = {"mib": peak * percent // 100 // MiB, "spill": "off", "report": "r.json"}
+            run([PROGRAMS / "replay"], tmp_path, status=1, stdin=rows, **options)
+            assert reports(tmp_path)["r.1.json"]["events"][0]["cause"] == "size", trace

@@ -11,8 +11,7 @@ import threading
 
 import pytest
 
-from harness import PROGRAMS, MiB, command_for, exit_report, play, run
-from test_command import spillway
+from harness import PROGRAMS, MiB, command_for, exit_report, play, run, spillway
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream"
 ROW = r"\d+,\d\d:\d\d:\d\d\.\d{6},(allocate|free|allocate failure),0x[0-9a-f]+,\d+,0x[0-9a-f]+"

@@ -34,6 +34,26 @@ BOOST_AUTO_TEST_CASE(sizes_take_every_spelling) {
   BOOST_TEST(bytes("18446744073709551615") == unlimited);
 }
 
+BOOST_AUTO_TEST_CASE(durations_take_every_spelling_and_bad_ones_are_refused) {
+  const std::map<const char*, long> good{{"30", 30'000},        {"10ms", 10},    {"0.1", 100},
+                                         {" 1.5 MIN ", 90'000}, {"5m", 300'000}, {"2h", 7'200'000},
+                                         {"1d", 86'400'000},    {"3 sec", 3000}};
+  for (const auto& [text, milliseconds] : good)
+    BOOST_TEST(parse_duration(text).value().count() == milliseconds);
+  for (const char* text : {"", "0", "9ms", "-1", "s", "1,5s", "5 parsecs", "1h30m", "366d",
+                           "99999999999999999999999d"}) {
+    BOOST_TEST(!parse_duration(text), text);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_depth_is_a_small_whole_number) {
+  BOOST_TEST(read({"SPILLWAY_STACKS= 128"}).stacks == 128U);
+  BOOST_TEST(read({"SPILLWAY_STACKS=Off"}).problems.empty());
+  for (const char* entry : {"SPILLWAY_STACKS=129", "SPILLWAY_STACKS=-1", "SPILLWAY_STACKS=on"}) {
+    BOOST_TEST((read({entry}).problems.size() == 1 && read({entry}).stacks == 0), entry);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(bad_sizes_are_refused) {
   for (const char* text :
        {"", "-1", "+1", "4Q", "G", ".", "1.2.3G", "1.5", "1,5G", "1e3", "0x10", "4GG", "4 G B",

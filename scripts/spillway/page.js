@@ -1,0 +1,242 @@
+// Draws the page of `spillway html` from the data that html.py has gathered.
+"use strict";
+
+const { stacks, views } = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", free: "#f5d9a8" };
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+const MOST_STREAMS = 20;
+
+const powerFor = (bytes) => Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 6);
+const greatest = (numbers) => numbers.reduce((most, each) => Math.max(most, each), 0);
+
+function size(bytes) {
+  const power = powerFor(bytes);
+  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${UNITS[power]}`;
+}
+
+// Plotly takes some tags in its labels for markup.
+const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const wrapped = (text) => (text.match(/.{1,90}(\s|$)|.{1,90}/gu) ?? []).map(plain).join("<br>");
+
+function paragraph(text) {
+  return Object.assign(document.createElement("p"), { textContent: text });
+}
+
+// A section with no hint is hidden, and one with no traces has only its hint.
+function draw(id, hint, traces = [], layout = {}) {
+  const chart = document.getElementById(id);
+  Plotly.purge(chart);
+  chart.parentElement.hidden = !hint;
+  chart.previousElementSibling.textContent = hint;
+  chart.style.height = `${traces.length ? layout.height : 0}px`;
+  if (!traces.length) return;
+  const common = {
+    font: { family: "system-ui, sans-serif", size: 12 },
+    margin: { l: 60, r: 10, t: 28, b: 40 },
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    hoverlabel: { align: "left" },
+  };
+  const options = { responsive: true, displaylogo: false, showSendToCloud: false };
+  Plotly.newPlot(chart, traces, { ...common, ...layout }, options);
+}
+
+function drawTimeline(view) {
+  const timelines = view.timelines.filter(({ samples }) => samples.length);
+  if (!timelines.length) return draw("timeline", "This report has no timeline.");
+  const peakOf = ({ samples }, columns) => greatest(samples.flatMap((each) => columns.map((at) => each[at])));
+  const top = greatest(timelines.map((each) => peakOf(each, [2, 3, 4])));
+  const unit = 1024 ** powerFor(top);
+  const series = (samples, column, name, line, more) => ({
+    name,
+    x: samples.map((each) => each[0]),
+    y: samples.map((each) => each[column] / unit),
+    text: samples.map((each) => size(each[column])),
+    mode: "lines",
+    line: { shape: "vh", ...line },
+    hovertemplate: "%{text}",
+    hoverlabel: { namelength: -1 },
+    ...more,
+  });
+  const ofRank = (each) => {
+    const isHighest = peakOf(each, [2]) === greatest(timelines.map((other) => peakOf(other, [2])));
+    const line = { color: isHighest ? COLOURS.spilled : `${COLOURS.live}66`, width: isHighest ? 2 : 1 };
+    return [series(each.samples, 2, plain(each.name), line, { showlegend: false })];
+  };
+  const ofDevice = ({ name, samples }, index) => {
+    const on = timelines.length > 1 ? `, ${name}` : "";
+    const dash = ["solid", "dash", "dot", "dashdot"][index % 4];
+    return [
+      series(samples, 3, `reserved${on}`, { color: COLOURS.reserved, dash }),
+      series(samples, 1, `live, least${on}`, { color: COLOURS.live, dash, width: 0.7 }),
+      series(samples, 2, `live, most${on}`, { color: COLOURS.live, dash }, { fill: "tonexty", fillcolor: `${COLOURS.live}26` }),
+      series(samples, 4, `spilled${on}`, { color: COLOURS.spilled, dash }),
+    ];
+  };
+  const traces = timelines.flatMap(view.isJob ? ofRank : ofDevice);
+  if (view.events.length) {
+    traces.push({
+      name: "ran short",
+      x: view.events.map(([seconds]) => seconds),
+      y: view.events.map(() => (1.06 * top) / unit),
+      text: view.events.map(([, , message]) => wrapped(message)),
+      mode: "markers",
+      marker: { symbol: "triangle-down", size: 11, color: COLOURS.spilled },
+      hovertemplate: "%{text}<extra></extra>",
+    });
+  }
+  const what = view.isJob ? "Each rank's live bytes, with the highest in orange." : "Each step shows the extremes of its stretch of time.";
+  draw("timeline", `${what} Drag to zoom, and double-click to go back.`, traces, {
+    height: 300,
+    hovermode: view.isJob ? "closest" : "x unified",
+    xaxis: { title: { text: "seconds" }, zeroline: false },
+    yaxis: { title: { text: UNITS[powerFor(top)] }, rangemode: "tozero" },
+  });
+}
+
+function warmColour(name) {
+  const hash = [...name].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 9973, 7);
+  return `hsl(${12 + (hash % 38)}, 85%, ${66 + (hash % 13)}%)`;
+}
+
+function drawFlames(id, view, column, whenEmpty) {
+  if (!view.sites.length) return draw(id, id === "peak" ? "SPILLWAY_STACKS=16 records call sites." : "");
+  const nodes = [{ name: "all", where: "", parent: "", bytes: 0, children: new Map() }];
+  let depth = 0;
+  for (const site of view.sites.filter((each) => each[column])) {
+    const stack = stacks[site[0]].length ? stacks[site[0]] : [["(other sites)", ""]];
+    depth = Math.max(depth, stack.length);
+    let at = 0;
+    nodes[at].bytes += site[column];
+    for (const [name, where] of stack) {
+      const key = `${name}\n${where}`;
+      if (!nodes[at].children.has(key)) {
+        nodes[at].children.set(key, nodes.length);
+        nodes.push({ name, where, parent: `n${at}`, bytes: 0, children: new Map() });
+      }
+      at = nodes[at].children.get(key);
+      nodes[at].bytes += site[column];
+    }
+  }
+  if (!depth) return draw(id, whenEmpty);
+  const label = ({ name, where }) => `${name.replace(/(.)\(.*/, "$1").slice(0, 60)} ${where.split("/").pop()}`.trim();
+  const flames = {
+    type: "icicle",
+    ids: nodes.map((_, at) => `n${at}`),
+    parents: nodes.map((node) => node.parent),
+    labels: nodes.map((node) => plain(label(node))),
+    values: nodes.map((node) => node.bytes),
+    branchvalues: "total",
+    hovertext: nodes.map(({ name, where, bytes }) =>
+      [wrapped(name), wrapped(where), `${size(bytes)}, ${((100 * bytes) / nodes[0].bytes).toFixed(1)}%`].filter(Boolean).join("<br>")),
+    hoverinfo: "text",
+    marker: { colors: nodes.map((node) => warmColour(node.name || node.where)), line: { color: "#fff", width: 1 } },
+    leaf: { opacity: 1 },
+    tiling: { orientation: "v", flip: "y" },
+    pathbar: { side: "bottom" },
+    textposition: "middle left",
+    textfont: { color: "#1f2933" },
+  };
+  draw(id, `${size(nodes[0].bytes)}. Callers are below what they call. Click a frame to zoom.`, [flames], {
+    height: 24 * (depth + 1) + 34,
+    margin: { l: 0, r: 0, t: 4, b: 30 },
+    uniformtext: { minsize: 10, mode: "hide" },
+  });
+}
+
+function drawPages(view) {
+  if (!view.pages.length) return draw("pages", view.isJob ? "" : "This report lists no pages.");
+  const parts = 64;
+  const pages = [...view.pages].sort((one, other) => one[0].localeCompare(other[0]));
+  const edges = [0];
+  const pools = new Map();
+  for (const [pool, bytes] of pages) {
+    pools.set(pool, [pools.get(pool)?.[0] ?? edges.at(-1), edges.at(-1) + bytes]);
+    edges.push(edges.at(-1) + bytes);
+  }
+  const labelled = [...pools].filter(([, [start, end]]) => end - start > edges.at(-1) / 30);
+  const row = (value) => Array.from({ length: parts }, (_, at) => value(at));
+  const map = {
+    type: "heatmap",
+    x: row((at) => (100 * (at + 0.5)) / parts),
+    y: edges,
+    z: pages.map(([, , , digits]) => row((at) => Number(digits[Math.floor((at * digits.length) / parts)]))),
+    text: pages.map(([pool, bytes, used]) => row(() => `${plain(pool)}: ${size(used)} of ${size(bytes)} in use`)),
+    hoverinfo: "text",
+    zmin: 0,
+    zmax: 9,
+    colorscale: [[0, COLOURS.free], [0.1, "#a6cee6"], [1, COLOURS.live]],
+    showscale: false,
+    ygap: pages.length > 100 ? 0 : 1,
+  };
+  const hint = [
+    "A row for each page, as high as the page is large. Blue is in use, and sand is free.",
+    "What is free in a row with any blue is stranded.",
+    pages.length < view.pagesInAll ? `These are the ${pages.length} most stranded or largest of ${view.pagesInAll}.` : "",
+  ];
+  draw("pages", hint.join(" "), [map], {
+    height: pages.length > 16 ? 480 : 240,
+    margin: { l: 60, r: 10, t: 6, b: 40 },
+    xaxis: { title: { text: "% of the page" }, showgrid: false, zeroline: false },
+    yaxis: {
+      autorange: "reversed",
+      tickvals: labelled.map(([, [start, end]]) => (start + end) / 2),
+      ticktext: labelled.map(([pool]) => plain(pool)),
+      automargin: true,
+      showgrid: false,
+      zeroline: false,
+    },
+  });
+}
+
+function drawStreams(view) {
+  if (!view.streams.length) return draw("streams", "");
+  const streams = [...view.streams].sort((one, other) => other[4] - one[4]).slice(0, MOST_STREAMS);
+  const power = powerFor(streams[0][4]);
+  const bars = (name, column, color) => ({
+    type: "bar",
+    orientation: "h",
+    name,
+    x: streams.map((each) => each[column] / 1024 ** power),
+    y: streams.map((_, at) => at),
+    hovertext: streams.map(([label, requests, blocks, live, peak]) =>
+      `${wrapped(label)}<br>${size(live)} in ${blocks} blocks, ${size(peak)} at most<br>${requests} requests`),
+    hoverinfo: "text",
+    marker: { color },
+  });
+  const which = streams.length < view.streams.length ? `the largest ${streams.length} of ${view.streams.length} threads and CUDA streams` : "each thread and CUDA stream";
+  draw("streams", `The bytes of ${which}.`, [bars("at most", 4, "#c5ccd4"), bars("live", 3, COLOURS.live)], {
+    height: 26 * streams.length + 80,
+    barmode: "overlay",
+    xaxis: { title: { text: UNITS[power] } },
+    yaxis: {
+      autorange: "reversed",
+      tickvals: streams.map((_, at) => at),
+      ticktext: streams.map(([label]) => `${plain(label)} `),
+      automargin: true,
+    },
+  });
+}
+
+function show(view) {
+  document.getElementById("command").textContent = view.command;
+  document.getElementById("notes").replaceChildren(...view.notes.map(paragraph));
+  document.getElementById("findings").replaceChildren(
+    ...view.findings.map(([text, details]) => {
+      const finding = Object.assign(document.createElement("div"), { className: "finding" });
+      finding.append(...[text, ...details].map(paragraph));
+      return finding;
+    }),
+  );
+  drawTimeline(view);
+  drawFlames("peak", view, 1, "Nothing was ever live.");
+  drawFlames("leaks", view, 2, view.hasEnded ? "Nothing leaked." : "");
+  if (view.hasEnded) draw("live", "");
+  else drawFlames("live", view, 3, "Nothing is live.");
+  drawPages(view);
+  drawStreams(view);
+}
+
+const chooser = document.getElementById("view");
+chooser.append(...views.map((view) => new Option(view.title)));
+chooser.addEventListener("change", () => show(views[chooser.selectedIndex]));
+show(views[0]);

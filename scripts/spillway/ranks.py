@@ -1,0 +1,99 @@
+"""The reports of a job's many processes, taken together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from .findings import Finding, explained, sentence
+from .report import Held, Report
+from .sites import Sites, name_of
+from .text import counted, size
+
+# The figures in which a rank can stand out, and the sites' figure that accounts for each.
+MEASURES = [
+    ("in_use_peak", "in use at its peak", "at_peak"),
+    ("leaked", "leaked", "leaked"),
+    ("outside", "held outside its pools", None),
+]
+
+
+def latest_of_each(reports: Sequence[Report]) -> list[Report]:
+    """In the order of their ranks."""
+    latest = {report.process: report for report in sorted(reports, key=lambda each: each.seconds)}
+    return sorted(latest.values(), key=lambda report: (report.rank or 0, report.process))
+
+
+def are_one_job(reports: Sequence[Report]) -> bool:
+    """Several processes that each have a rank of their own, or that one launcher started."""
+    processes = latest_of_each(reports)
+    ranks, runs = {each.rank for each in processes}, {each.run for each in processes}
+    ranked = None not in ranks and len(ranks) == len(processes)
+    return len(processes) > 1 and (ranked or (len(runs) == 1 and "" not in runs))
+
+
+def summary(ranks: Sequence[Report]) -> str:
+    hosts = counted(len({report.host for report in ranks}), "host")
+    return f"{counted(len(ranks), 'rank')} on {hosts}, each by its latest report"
+
+
+def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:
+    found = [each for measure in MEASURES for each in _outlier(ranks, sites, *measure)]
+    found = found or [Finding("No rank stands out from the others.")]
+    for kind, what in ("oom", "ran out of memory"), ("spill", "spilled"):
+        events = [(report, each) for report in ranks for each in report.events if each.kind == kind]
+        if events:
+            report, event = min(events, key=lambda pair: pair[0].started + pair[1].seconds)
+            first = explained(event, sites)
+            count = counted(len({each.process for each, _ in events}), "rank")
+            found.append(
+                Finding(
+                    f"{count} {what}. The first was {report.label}:", [first.text, *first.details]
+                )
+            )
+    if rising := [report for report in ranks if report.total("risen")]:
+        worst = max(rising, key=lambda report: report.total("risen"))
+        text = f"Live bytes have risen steadily on {counted(len(rising), 'rank')}, as with a leak."
+        found.append(
+            Finding(text, [f"It rose most on {worst.label}, by {size(worst.total('risen'))}."])
+        )
+    if ended := sum(report.reason == "term" for report in ranks):
+        found.append(Finding(f"SIGTERM ended {counted(ended, 'rank')}."))
+    notes = dict.fromkeys(itertools.chain.from_iterable(report.notes for report in ranks))
+    return found + [Finding(sentence(note)) for note in notes]
+
+
+def _outlier(
+    ranks: Sequence[Report], sites: Sites, field: str, meaning: str, of_sites: str | None
+) -> Iterator[Finding]:
+    """It exceeds the others' median by a fifth, by 1 MiB, and by five median deviations."""
+    worst, *others = sorted(ranks, key=lambda report: -report.total(field))
+    if not others:
+        return
+    values = [report.total(field) for report in others]
+    usual = int(median(values))
+    bar = usual + max(usual / 5, 1 << 20, 5 * median(abs(value - usual) for value in values))
+    if worst.total(field) <= bar:
+        return
+    details = []
+    if of_sites and (its_own := sites.held([worst])):
+        theirs = sites.held(others)
+        excess = {
+            site: getattr(held, of_sites)
+            - getattr(theirs.get(site, Held()), of_sites) // len(others)
+            for site, held in its_own.items()
+        }
+        site = max(excess, key=excess.__getitem__)
+        details.append(f"{size(max(excess[site], 0))} of the difference is from {name_of(site)}.")
+    if also := [report.label for report in others if report.total(field) > bar]:
+        details.append(
+            f"Also above the rest: {', '.join(also[:3])}"
+            + f" and {len(also) - 3} more" * (len(also) > 3)
+            + "."
+        )
+    yield Finding(
+        f"The outlier is {worst.label}: {size(worst.total(field))} {meaning}, where the others' "
+        f"median is {size(usual)}.",
+        details,
+    )

@@ -1,0 +1,117 @@
+"""What call sites and reports cost. Each figure stands beside another from the same run."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from measure import BUILD, DEVICE_BYTES, INSTANT, LIBRARY
+from spillway import text
+
+SITES, MOST_SITES = 256, 1024
+MILLION = 1_000_000
+PARSE = (
+    "import gc, json, sys; gc.disable()\nfor name in sys.argv[1:]: json.load(open(name, 'rb'))"
+)
+
+# What is measured, its figure, what it stands beside, and that one's figure.
+Row = tuple[str, float, str, float]
+
+
+def table(rounds: int, ranks: int) -> list[str]:
+    rows = [
+        [what, f"{figure:.2f}", f"{other:.2f}", f"{figure / other:.2f}", beside]
+        for what, figure, beside, other in (
+            _stacks(rounds),
+            *_growth(),
+            *_stalls(rounds),
+            *_showing(ranks),
+        )
+    ]
+    return text.table(["Reporting", "figure", "other", "ratio", "the other is"], rows)
+
+
+def _run(arguments: Sequence[object], folder: str, rank: int = 0, **settings: object) -> Any:
+    variables = {
+        "LD_LIBRARY_PATH": str(BUILD / "tests" / INSTANT),
+        "LD_PRELOAD": LIBRARY,
+        "SIMCUDA_MIB": str(DEVICE_BYTES >> 20),
+        "RANK": str(rank),
+        "SPILLWAY_REPORT": "%r.json",
+    } | {f"SPILLWAY_{name.upper()}": str(value) for name, value in settings.items()}
+    command = [str(BUILD / "bench/reporting"), *map(str, arguments)]
+    done = subprocess.run(command, env=variables, cwd=folder, capture_output=True, timeout=300)
+    if done.returncode != 0 or done.stderr:  # A warning means that the slower unwinder is in use.
+        sys.exit(f"bench: {done.stderr.decode(errors='replace').strip() or done.returncode}")
+    return json.loads(done.stdout)
+
+
+def _figures(arguments: Sequence[object], **settings: Any) -> Any:
+    """The program's own, with its reports and the size of the last."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _run(arguments, folder, **settings) | {
+            "reports": [json.loads(path.read_text()) for path in Path(folder).iterdir()],
+            "report_bytes": Path(folder, "0.json").stat().st_size,
+        }
+
+
+def _stacks(rounds: int) -> Row:
+    added, glibc = [], []
+    for _ in range(rounds):
+        recording, bare = (_figures(["stacks", SITES, 100_000], stacks=each) for each in (16, 0))
+        if [len(site["frames"]) for site in recording["reports"][0]["sites"]] != [16] * SITES:
+            raise RuntimeError("the stacks weren't recorded as they should have been")
+        added.append(recording["nanoseconds"] - bare["nanoseconds"])
+        glibc.append(_figures(["glibc", SITES, 100_000])["nanoseconds"])
+    return "us that 16 frames add", median(added) / 1000, "glibc's backtrace", median(glibc) / 1000
+
+
+def _growth() -> Iterator[Row]:
+    many, few = (_figures(["stacks", SITES, each * MILLION], stacks=16) for each in (10, 1))
+    for what, key in ("host memory", "host_bytes"), ("report", "report_bytes"):
+        yield f"KiB of {what}, 10 million requests", many[key] / 1024, "1 million", few[key] / 1024
+
+
+def _stalls(rounds: int) -> Iterator[Row]:
+    """The host pauses a thread now and then, whatever the library does."""
+    for kept, among in (1, ""), (2, " and as many gaps"):
+        arguments = ["stall", kept * MILLION, kept, 1]
+        dumping, quiet = [], []
+        for _ in range(rounds):
+            figures = _figures(arguments, stacks=16, interval="100ms")
+            if not any(
+                report["reason"] == "interval" and report["sites"][0]["number_allocs"] == MILLION
+                for report in figures["reports"]
+            ):
+                raise RuntimeError("no report was written while the blocks were live")
+            dumping.append(figures["milliseconds"])
+            quiet.append(_figures(arguments, stacks=16)["milliseconds"])
+        what = f"ms of the longest request, dumping a million blocks{among}"
+        yield what, max(dumping), "no dump", max(quiet)
+
+
+def _showing(ranks: int) -> Iterator[Row]:
+    for sites in SITES, MOST_SITES:
+        with tempfile.TemporaryDirectory() as folder:
+            for rank in range(ranks):
+                _run(["stacks", sites, 1], folder, rank, stacks=16)
+            reports = list(Path(folder).iterdir())
+            shown = _seconds([BUILD / "bin/spillway", "show", *reports], f"{ranks} ranks on 1 host")
+            parsed = _seconds(["-c", PARSE, *reports], "")
+        yield f"s for show on {ranks} ranks of {sites:,} sites", shown, "Python's json.load", parsed
+
+
+def _seconds(python_arguments: Sequence[str | Path], expected: str) -> float:
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, *python_arguments])
+    if expected not in os.fsdecode(output):
+        raise RuntimeError(f"the output lacks {expected!r}")
+    return time.perf_counter() - start

@@ -1,0 +1,23 @@
+"""Holds every report that any test leaves to the schema."""
+
+import json
+
+import pytest
+
+from harness import ON_INSTALLED_DRIVER
+from schema import faults_in
+
+# Tests give the files that they spoil on purpose this name.
+SPOILT = "bad.json"
+
+
+@pytest.fixture(autouse=True)
+def every_report_keeps_to_the_schema(tmp_path):
+    yield
+    for path in [] if ON_INSTALLED_DRIVER else tmp_path.rglob("*.json"):
+        if (
+            path.name != SPOILT
+            and path.is_file()
+            and path.read_bytes().startswith(b'{\n "format":')
+        ):
+            assert faults_in(json.loads(path.read_bytes())) == [], path

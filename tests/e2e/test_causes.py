@@ -1,0 +1,153 @@
+"""A leak, fragmentation, a neighbour and plain size each get their own explanation."""
+
+import contextlib
+import re
+
+import pytest
+
+from driver import OUT_OF_MEMORY
+from harness import PROGRAMS, MiB, exit_report, play, reasons_in, reports, run, spillway
+from test_sharing import unpooled_calls
+from test_sites import place
+
+WORDS = {
+    "leak": "looks like a leak",
+    "fragmentation": "is fragmentation",
+    "neighbour": "neighbour has the room",
+    "size": "is plain size",
+}
+
+
+def leak(cuda):
+    cuda.allocate(100 * MiB)
+    with contextlib.suppress(AssertionError):  # a refusal
+        for _ in range(160):
+            cuda.allocate(MiB)
+            for size in 3 * MiB, 7 * MiB, 100:
+                cuda.free(cuda.allocate(size))
+
+
+def fragmentation(cuda):
+    for pointer in [cuda.allocate(2 * MiB) for _ in range(100)][::2]:
+        cuda.free(pointer)
+    cuda.try_allocate(100 * MiB)
+
+
+def neighbour(cuda):
+    cuda.allocate(60 * MiB)
+    cuda.simulator("simcuda_occupy")(0, 150)
+    cuda.try_allocate(100 * MiB)
+
+
+def size(cuda):
+    """It has a little of each of the others, which is not why."""
+    cuda.simulator("simcuda_occupy")(0, 8)
+    cuda.allocate(150 * MiB)
+    for _ in range(200):
+        cuda.free(cuda.allocate(5 * MiB))
+        cuda.allocate(1000)
+    cuda.try_allocate(150 * MiB)
+
+
+def load_more_than_fits(cuda):
+    for _ in range(70):
+        cuda.allocate(4 * MiB)
+
+
+def first_shortage(folder):
+    report = reports(folder)["r.1.json"]
+    (event,) = report["events"]
+    assert event["kind"] == report["reason"]
+    return event
+
+
+@pytest.mark.parametrize(("spill", "reason"), [("auto", "spill"), ("off", "oom")])
+@pytest.mark.parametrize("program", [leak, fragmentation, neighbour, size])
+def test_each_cause_is_told_from_the_others(program, spill, reason, tmp_path):
+    done = play(program, tmp_path, mib=256, spill=spill, report="r.json")
+    event = first_shortage(tmp_path)
+    assert (event["kind"], event["cause"]) == (reason, program.__name__)
+    assert done.stderr.splitlines()[1:4] == [f"spillway:   {line}" for line in event["explanation"]]
+    assert "SPILLWAY_" in event["explanation"][2]
+    for text in done.stderr, spillway(tmp_path, "show", "r.1.json").stdout:
+        assert [cause for cause, words in WORDS.items() if words in text] == [program.__name__]
+
+
+@pytest.mark.parametrize(
+    ("program", "figures"),
+    [(fragmentation, (100, 100, 100, 0)), (neighbour, (100, 60, 0, 150))],
+)
+@pytest.mark.parametrize("spill", ["auto", "off"])
+def test_the_figures_are_those_from_before_the_request(program, figures, spill, tmp_path):
+    play(program, tmp_path, mib=256, spill=spill, report="r.json")
+    asked, live, stranded, outside = (f"{each}.0 MiB" if each else "0 B" for each in figures)
+    assert first_shortage(tmp_path)["explanation"][0] == (
+        f"{asked} was asked for; {live} was live, 0 B cached, {stranded} stranded between slices "
+        f"and {outside} held outside the pools"
+    )
+
+
+def pad_each_block(cuda):
+    for _ in range(150):
+        cuda.try_allocate(MiB + 1)
+
+
+def hold_200_mib(cuda):
+    cuda.try_allocate(200 * MiB)
+
+
+@pytest.mark.parametrize(
+    ("program", "before", "advice", "after"),
+    [
+        (fragmentation, {}, "SPILLWAY_POOL=exclusive", {"pool": "exclusive"}),
+        (pad_each_block, {"pool": "exclusive"}, "SPILLWAY_POOL=adaptive", {}),
+        (hold_200_mib, {"device_limit": "128M"}, "a higher SPILLWAY_DEVICE_LIMIT", {}),
+        (hold_200_mib, {"headroom": "100M"}, "a smaller SPILLWAY_HEADROOM", {"headroom": "50M"}),
+    ],
+)
+def test_the_setting_that_it_names_does_help(program, before, advice, after, tmp_path):
+    play(program, tmp_path, mib=256, report="r.json", **before)
+    assert first_shortage(tmp_path)["explanation"][2].startswith(advice)
+    assert play(program, tmp_path, mib=256, report="off", **after).stderr == ""
+
+
+def test_a_program_that_never_frees_is_told_that_it_may_leak(tmp_path):
+    play(load_more_than_fits, tmp_path, mib=256, report="r.json")
+    event = first_shortage(tmp_path)
+    assert event["cause"] == "size" and "unless it leaks fast" in event["explanation"][1]
+
+
+def test_one_report_names_the_request_and_the_likely_leak(tmp_path):
+    options = {"mib": 256, "spill": "off", "stacks": 16, "report": "r.json"}
+    run([PROGRAMS / "solver", "leak", "9000"], tmp_path, status=1, **options)
+    shown = spillway(tmp_path, "show", "r.1.json").stdout
+    assert re.search(
+        rf"The request came from .*({place('assemble_matrix')}|{place('precondition')})", shown
+    )
+    assert re.search(rf"has the most blocks: .*{place('record_residual')}", shown)
+
+
+def fail_in_a_call_that_cannot_spill(cuda):
+    cuda.simulator("simcuda_occupy")(0, 256)
+    assert cuda.result("cuMemCreate", *unpooled_calls(cuda)["cuMemCreate"]) == OUT_OF_MEMORY
+
+
+def test_a_call_that_no_pool_serves_gets_a_report_too(tmp_path):
+    play(fail_in_a_call_that_cannot_spill, tmp_path, mib=256, report="r.json")
+    event = first_shortage(tmp_path)
+    assert (
+        event["cause"] == "neighbour" and event["bytes"] > 0 and "cuMemCreate" in event["message"]
+    )
+
+
+def be_refused_often(cuda):
+    for extra in range(200):
+        cuda.try_allocate(2**40 + extra)
+
+
+def test_the_events_are_bounded_and_keep_the_first_and_the_last(tmp_path):
+    play(be_refused_often, tmp_path, spill="off", report="r.json")
+    report = exit_report(tmp_path)
+    assert [event["bytes"] - 2**40 for event in report["events"]] == [0, 1, 2, *range(139, 200)]
+    assert report["events_dropped"] == 136 and reasons_in(tmp_path) == ["exit", *["oom"] * 3]
+    assert "Further requests were refused" in spillway(tmp_path, "show", "r.json").stdout

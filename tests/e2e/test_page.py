@@ -1,0 +1,128 @@
+"""The page of `spillway html`, in headless Chromium."""
+
+import contextlib
+import shutil
+
+import pytest
+
+from harness import SAMPLES, lacking, play, spillway
+from test_analysis import run_ranks
+from test_causes import fragmentation
+from test_reading import hostile_report
+
+# A GPU's machine collects these tests, and needn't have it.
+with contextlib.suppress(ImportError):
+    from playwright.sync_api import expect, sync_playwright
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("google-chrome") or lacking("no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@contextlib.contextmanager
+def opened(browser, folder, *reports):
+    """Requires that nothing is said on the console, and that nothing but the page is asked for."""
+    spillway(folder, "html", *reports, "-o", "page.html")
+    address, said, requests = (folder / "page.html").as_uri(), [], []
+    with browser.new_page(viewport={"width": 1200, "height": 2400}) as page:
+        page.on("console", lambda message: said.append(message.text))
+        page.on("pageerror", said.append)
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(address)
+        yield page
+    assert said == [] and requests == [address]
+
+
+def point_in(element, across, down):
+    box = element.bounding_box()
+    return box["x"] + across * box["width"], box["y"] + down * box["height"]
+
+
+def hover(page, chart, element, across=0.5, down=0.5):
+    """Gives the chart's label."""
+    page.mouse.move(*point_in(element, across, down), steps=3)
+    return page.locator(f"#{chart} .hoverlayer")
+
+
+def plot_of(page, chart):
+    return page.locator(f"#{chart} .nsewdrag")
+
+
+def frame(page, chart, name):
+    return page.locator(f"#{chart} .slice", has_text=name).first.locator("path")
+
+
+def test_each_chart_answers_a_hover_and_zooms(browser, tmp_path):
+    run_ranks(tmp_path, [4000], mib=256)
+    with opened(browser, tmp_path, "r0.json") as page:
+        expect(page.locator("#findings")).to_contain_text("looks like a leak")
+        label = hover(page, "timeline", plot_of(page, "timeline"))
+        for series in "live, most", "reserved", "spilled":
+            expect(label).to_contain_text(series)
+        expect(hover(page, "peak", frame(page, "peak", "load_mesh"))).to_contain_text("96.0 MiB")
+        expect(hover(page, "leaks", frame(page, "leaks", "record_residual"))).to_contain_text(
+            "125.0 MiB, 100.0%"
+        )
+        expect(hover(page, "streams", plot_of(page, "streams"), 0.1)).to_contain_text(
+            "125.0 MiB in 500 blocks"
+        )
+
+        def seconds_shown():
+            start, end = page.evaluate("document.getElementById('timeline').layout.xaxis.range")
+            return end - start
+
+        whole = seconds_shown()
+        page.mouse.move(*point_in(plot_of(page, "timeline"), 0.4, 0.5))
+        page.mouse.down()
+        page.mouse.move(*point_in(plot_of(page, "timeline"), 0.6, 0.5), steps=5)
+        page.mouse.up()
+        assert seconds_shown() == pytest.approx(0.2 * whole, rel=0.05)
+
+        assert frame(page, "peak", "load_mesh").bounding_box()["width"] < 500
+        hover(page, "peak", frame(page, "peak", "load_mesh"))
+        page.mouse.click(*point_in(frame(page, "peak", "load_mesh"), 0.5, 0.5))
+        expect(page.locator("#peak .iciclelayer")).not_to_contain_text("record_residual")
+        assert frame(page, "peak", "load_mesh").bounding_box()["width"] > 1000
+
+
+def test_the_page_map_shows_fragmentation(browser, tmp_path):
+    play(fragmentation, tmp_path, mib=256, spill="off", report="r.json")
+    with opened(browser, tmp_path, "r.1.json") as page:
+        expect(hover(page, "pages", plot_of(page, "pages"), 0.3, 0.51)).to_contain_text(
+            "adaptive: 2.0 MiB of 4.0 MiB in use"
+        )
+        rows = page.evaluate("document.getElementById('pages').data[0].z")
+        assert rows == [[9] * 32 + [0] * 32] * 50
+        expect(page.get_by_text("SPILLWAY_STACKS=16 records call sites")).to_be_visible()
+
+
+def test_a_job_has_a_view_of_all_its_ranks_and_one_of_each_report(browser, tmp_path):
+    with opened(browser, tmp_path, *run_ranks(tmp_path, [80, 4000, 80], mib=256)) as page:
+        expect(page.locator("#findings")).to_contain_text("The outlier is rank 1")
+        expect(page.locator("#timeline .scatterlayer .trace")).to_have_count(3)
+        expect(page.locator("#view option")).to_have_count(5)
+        page.select_option("#view", index=3)
+        expect(page.locator("#view option:checked")).to_contain_text("rank 1; spill report")
+        expect(page.locator("#live")).to_contain_text("record_residual")
+        expect(page.locator("#leaks")).to_be_hidden()
+
+
+def test_a_report_of_the_first_release_draws_what_it_has(browser, tmp_path):
+    with opened(browser, tmp_path, SAMPLES / "report-format-1.json") as page:
+        expect(page.locator("#streams")).to_contain_text("thread 2 (loader) on device 0")
+        expect(page.get_by_text("This report has no timeline.")).to_be_visible()
+
+
+def test_hostile_names_stay_text(browser, tmp_path):
+    with opened(browser, tmp_path, hostile_report(tmp_path)) as page:
+        start = '</script><img src=x onerror="document.title=1">'
+        for part in "#command", "#findings", "#view", "#peak":
+            expect(page.locator(part)).to_contain_text(start)
+        expect(page.locator("#streams")).to_contain_text(r"</script>\x1b[2J")
+        label = hover(page, "peak", frame(page, "peak", "onerror"))
+        for text in start, r"%{x} @DATA@\x1b[2J", r"<b>\x1b[2J;":
+            expect(label).to_contain_text(text)
+        assert page.title() == "Spillway report" and page.locator("img, b").count() == 0
