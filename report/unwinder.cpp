@@ -21,6 +21,11 @@ std::span<Address> walk_with_libgcc(std::span<Address> frames) noexcept {
 
 /// It exports `_Unwind_*` too, and would take over the program's exceptions if it were global.
 bool Libunwind::open(std::string& why_not) {
+  // It takes a mutex as a thread ends, later than the sanitizer can bear.
+  if (dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr) {
+    why_not = "it would crash ThreadSanitizer";
+    return false;
+  }
   if (void* library = dlopen("libunwind.so.8", RTLD_NOW | RTLD_LOCAL)) {
     backtrace_ = reinterpret_cast<decltype(backtrace_)>(dlsym(library, "unw_backtrace"));
   }

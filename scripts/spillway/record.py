@@ -25,8 +25,9 @@ class Record:
             raise self._error(f"{where.rstrip('.') or 'its top level'} is not an object")
         self._fields: dict[str, Any] = fields
 
-    def names(self) -> list[str]:
-        return list(self._fields)
+    def names_of_objects_with(self, field: str) -> list[str]:
+        members = self._fields.items()
+        return [name for name, each in members if isinstance(each, dict) and field in each]
 
     def has(self, name: str) -> bool:
         return self._fields.get(name) is not None

@@ -139,6 +139,7 @@ class Report(NamedTuple):
         return sum(device.bytes[field] for device in self.devices)
 
 
+POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
 GAUGES = ["in_use", "reserved", "spilled"]
 BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
 LATER_BYTES = ["native", "idle", "stranded", "risen"]
@@ -169,7 +170,6 @@ def _device(device: Record, report: Record, pictures: bool) -> Device:
         entries = report.records(name) if report.has(name) else []
         return [each for each in entries if each.count("device") == device.count("ordinal")]
 
-    pools = device.record("pools")
     return Device(
         ordinal=device.count("ordinal"),
         name=device.text("name"),
@@ -179,11 +179,17 @@ def _device(device: Record, report: Record, pictures: bool) -> Device:
         driver_allocs=device.count("driver_allocs"),
         bytes={name: device.count(f"bytes_{name}") for name in BYTES}
         | {name: device.count_or_zero(f"bytes_{name}") for name in LATER_BYTES},
-        pools={name: _pool(pools.record(name)) for name in pools.names()},
+        pools={name: _pool(pool) for name, pool in _pools(device).items()},
         streams=[_stream(each) for each in its("streams")],
         timeline=[_sample(each) for each in its("timeline")] if pictures else [],
         pages=[_page(each) for each in its("pages")] if pictures else [],
     )
+
+
+def _pools(owner: Record) -> dict[str, Record]:
+    """Later releases may add pools, and fields that are none."""
+    pools = owner.record("pools")
+    return {name: pools.record(name) for name in [*POOLS, *pools.names_of_objects_with("usage")]}
 
 
 def _pool(pool: Record) -> Pool:
@@ -195,8 +201,7 @@ def _pool(pool: Record) -> Pool:
 
 
 def _stream(stream: Record) -> tuple[StreamName, Stream]:
-    pools = stream.record("pools")
-    usages = [pools.record(name).record("usage") for name in pools.names()]
+    usages = [pool.record("usage") for pool in _pools(stream).values()]
     return StreamName(stream.text("kind"), stream.count("id"), stream.text("name")), Stream(
         requests=stream.count("requests"),
         blocks=sum(usage.count("number_allocs") for usage in usages),

@@ -38,7 +38,7 @@ def add_binaries_option(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=folder,
         metavar="FOLDER",
-        help="also look here for the program and its libraries; may be repeated",
+        help="look here first for the program and its libraries; may be repeated",
     )
 
 

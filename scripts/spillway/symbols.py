@@ -66,7 +66,8 @@ class Symbols:
             self.notes[module] = f"{module} {lack}; build it with -g, and don't strip it"
 
     def _find(self, frame: Frame) -> Path | None:
-        paths = [Path(frame.module), *(each / Path(frame.module).name for each in self._folders)]
+        """The folders come first, as the file that ran may be a stripped copy of theirs."""
+        paths = [*(each / Path(frame.module).name for each in self._folders), Path(frame.module)]
         present = [path.absolute() for path in paths if os.path.isfile(path)]
         if not self._has_tools:
             why = "can't be read without binutils, which is not installed"

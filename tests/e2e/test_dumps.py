@@ -133,8 +133,9 @@ def test_the_timeline_keeps_a_single_requests_peak_and_goes_on_while_the_program
     report = exit_report(tmp_path)
     timeline, (device,) = report["timeline"], report["devices"]
     assert len(timeline) == 256
-    (spike,) = (each for each in timeline if each["bytes_in_use_peak"] > 2 * MiB)
-    assert 1234 < spike["allocations"] < 1500
+    # A sample may end while the block is live, and then the next starts with it.
+    spike, *next_one = (each for each in timeline if each["bytes_in_use_peak"] > 2 * MiB)
+    assert 1234 < spike["allocations"] < 1500 and len(next_one) == (spike["bytes_in_use"] > 2 * MiB)
     for field in "bytes_in_use_peak", "bytes_reserved_peak", "bytes_spilled_peak":
         assert spike[field] == device[field] > 0
     seconds = [each["seconds"] for each in timeline]

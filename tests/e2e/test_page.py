@@ -95,7 +95,7 @@ def test_the_page_map_shows_fragmentation(browser, tmp_path):
             "adaptive: 2.0 MiB of 4.0 MiB in use"
         )
         rows = page.evaluate("document.getElementById('pages').data[0].z")
-        assert rows == [[9] * 32 + [0] * 32] * 50
+        assert rows == [[0] * 32 + [9] * 32] * 50
         expect(page.get_by_text("SPILLWAY_STACKS=16 records call sites")).to_be_visible()
 
 

@@ -127,6 +127,7 @@ FAULTS = {
     "out of range": spoilt(b'"requests": ', b'"requests": -'),
     "seconds is out of range": spoilt(b'"seconds": ', b'"seconds": NaN, "was": '),
     "frames[0].offset is not": spoilt(b'"offset": ', b'"offset": [], "was": '),
+    "pools.small is not": spoilt(b'"small": ', b'"small": 5, "was": '),
     "list of texts": spoilt(b'"command": [', b'"command": [[],'),
 }
 
