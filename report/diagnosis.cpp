@@ -86,9 +86,22 @@ class Case {
     return {"fragmentation",
             {"this is fragmentation: there is room enough, but in gaps between live blocks, which "
              "can't move",
-             options_.initial_size > 0
-                 ? "a smaller SPILLWAY_INITIAL_POOL_SIZE lets more pages go back"
-                 : "SPILLWAY_POOL=exclusive gives each block a page that can go back by itself"}};
+             how_to_close_gaps()}};
+  }
+
+  std::string how_to_close_gaps() const {
+    if (options_.initial_size > 0)
+      return "a smaller SPILLWAY_INITIAL_POOL_SIZE lets more pages go back";
+    std::string advice =
+        "SPILLWAY_POOL=exclusive gives each block a page that can go back by itself";
+    // The driver rounds each of them up by half a granule, on average.
+    const size_t rounding =
+        usage_.pools.of(PoolKind::adaptive).blocks.number_allocs * (sizing::granule / 2);
+    if (usage_.bytes_stranded < shortage_.lacking + spilled_ + rounding) {
+      advice += ", but its rounding may take about " + readable_size(rounding) +
+                "; allocating the blocks that last before those that don't leaves fewer gaps";
+    }
+    return advice;
   }
 
   static Diagnosis neighbour() {

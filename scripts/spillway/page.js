@@ -9,9 +9,12 @@ const MOST_STREAMS = 20;
 const powerFor = (bytes) => Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 6);
 const greatest = (numbers) => numbers.reduce((most, each) => Math.max(most, each), 0);
 
+// It rounds as the findings do, which come with their figures written.
+const TENTHS = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven", useGrouping: false });
+
 function size(bytes) {
   const power = powerFor(bytes);
-  return `${(bytes / 1024 ** power).toFixed(power ? 1 : 0)} ${UNITS[power]}`;
+  return `${power ? TENTHS.format(bytes / 1024 ** power) : bytes} ${UNITS[power]}`;
 }
 
 // Plotly takes some tags in its labels for markup.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 from typing import Any, TypeVar
 
@@ -33,6 +35,9 @@ class Record:
         return self._fields.get(name) is not None
 
     def count(self, name: str) -> int:
+        value = self._fields.get(name)
+        if type(value) is int and 0 <= value < 1 << 64:  # A job's reports have millions.
+            return value
         return self._in_range(name, self._get(name, int, "a whole number"))
 
     def count_or_zero(self, name: str) -> int:
@@ -89,7 +94,7 @@ def read_record(file: str) -> Record:
         raise CommandError(f"{file}: the file is empty")
     try:
         text = content.decode(json.detect_encoding(content), errors="replace")
-        report = Record(json.loads(text), file)
+        report = Record(_parse(text), file)
     except ValueError as error:
         raise CommandError(f"{file}: not JSON, or cut short: {error}") from None
     except RecursionError:
@@ -97,3 +102,23 @@ def read_record(file: str) -> Record:
     if (version := report.count("format")) > NEWEST_FORMAT:
         raise CommandError(f"{file}: format {version} needs a newer Spillway than this one")
     return report
+
+
+def _parse(text: str) -> Any:
+    """Stacks are most of a report, and a job's ranks have the same ones. So each is parsed once.
+
+    They are cut out by the library's own layout, which no string can imitate, as none holds a raw
+    line break. With another layout, a fault or a NaN of its own, the text is parsed as it is.
+    """
+    first, *pieces = text.split('\n   "frames": [\n')
+    cut = [piece.partition("\n   ]") for piece in pieces]
+    with contextlib.suppress(ValueError, IndexError):
+        stacks = [_parse_items(frames) for frames, _, _ in reversed(cut)]
+        rest = '"frames": NaN'.join([first, *(after for _, _, after in cut)])
+        return json.loads(rest, parse_constant=lambda _: stacks.pop())
+    return json.loads(text)
+
+
+@functools.cache
+def _parse_items(text: str) -> Any:
+    return json.loads(f"[{text}]")

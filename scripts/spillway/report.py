@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -243,32 +242,22 @@ def _event(event: Record) -> Event:
     )
 
 
-_checked_stacks: dict[tuple[Any, ...], Stack] = {}
+# By the id of a parsed list, which reports share. It is kept so that the id stays its own.
+_checked_stacks: dict[int, tuple[list[Any], Stack]] = {}
 
 
 def _stack(owner: Record) -> Stack:
-    """A job's ranks have the same stacks, and to check each again would be most of the reading."""
-    with contextlib.suppress(AttributeError, KeyError, TypeError):
-        return _checked_stacks[
-            tuple(
-                (
-                    each["module"],
-                    each["build_id"],
-                    each.get("stamp", ""),
-                    each["offset"],
-                    each["symbol"],
-                )
-                for each in owner.items("frames")
-            )
-        ]
-    stack = tuple(
-        Frame(
-            frame.text("module"),
-            frame.text("build_id"),
-            frame.text("stamp") if frame.has("stamp") else "",
-            frame.count("offset"),
-            frame.text("symbol"),
-        )
-        for frame in owner.records("frames")
+    parsed = owner.items("frames")
+    if id(parsed) not in _checked_stacks:
+        _checked_stacks[id(parsed)] = parsed, tuple(map(_frame, owner.records("frames")))
+    return _checked_stacks[id(parsed)][1]
+
+
+def _frame(frame: Record) -> Frame:
+    return Frame(
+        frame.text("module"),
+        frame.text("build_id"),
+        frame.text("stamp") if frame.has("stamp") else "",
+        frame.count("offset"),
+        frame.text("symbol"),
     )
-    return _checked_stacks.setdefault(stack, stack)

@@ -135,7 +135,8 @@ def _are_alike(full: str, maybe_bare: str) -> bool:
 
 
 def _tidy(function: str) -> str:
-    return re.sub(r"\(anonymous namespace\)::| \[clone [^]]*\]|^\?\?$", "", function)
+    """Each symboliser has its own way to mark a function that the compiler has cloned."""
+    return re.sub(r"\(anonymous namespace\)::| \[clone [^]]*\]| \(\.[\w.]+\)$|^\?\?$", "", function)
 
 
 class _Functions:

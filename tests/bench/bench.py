@@ -174,7 +174,11 @@ def main() -> None:
     if options.installed_driver is None:
         title = "Host-side figures on a simulated driver, not a GPU's"
         figures = on_the_simulator(traces, options.rounds)
-        more = [*at_the_extremes(options.rounds), "", *reporting.table(options.rounds, options.ranks)]
+        more = [
+            *at_the_extremes(options.rounds),
+            "",
+            *reporting.table(options.rounds, options.ranks),
+        ]
     else:
         title = "Times on the installed driver, with no kernel running"
         figures, more = on_the_installed_driver(traces, options.installed_driver), []

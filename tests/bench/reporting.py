@@ -18,9 +18,7 @@ from spillway import text
 
 SITES, MOST_SITES = 256, 1024
 MILLION = 1_000_000
-PARSE = (
-    "import gc, json, sys; gc.disable()\nfor name in sys.argv[1:]: json.load(open(name, 'rb'))"
-)
+PARSE = "import gc, json, sys; gc.disable()\nfor name in sys.argv[1:]: json.load(open(name, 'rb'))"
 
 # What is measured, its figure, what it stands beside, and that one's figure.
 Row = tuple[str, float, str, float]

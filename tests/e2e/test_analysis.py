@@ -25,7 +25,8 @@ def test_a_jobs_ranks_are_merged_and_the_outlier_is_named_with_its_site(tmp_path
     assert re.search(r"leaked +2\.2 MiB +2\.5 MiB +125\.0 MiB +135\.0 MiB", shown)
     assert re.search(rf"135\.0 MiB +540 +540 +{place('device_array')}", shown)
     assert re.search(
-        r"The outlier is rank 2 \(pid \d+ on .*\): 125\.0 MiB leaked, where the others' median is 2\.5 MiB\.\n"
+        r"The outlier is rank 2 \(pid \d+ on .*\): 125\.0 MiB leaked, "
+        r"where the others' median is 2\.5 MiB\.\n"
         rf"  122\.5 MiB of the difference is from .*{place('record_residual')}",
         shown,
     )
@@ -74,7 +75,7 @@ def test_show_lists_as_many_sites_and_frames_as_it_is_asked_to(tmp_path):
 
 
 def diff_of_sites(folder, *pairs):
-    """Each site has (requests, live blocks, live MiB, peak MiB) in the old report and in the new."""
+    """Each site has (requests, live blocks, live MiB, peak MiB) in the old and new reports."""
     report = json.loads((SAMPLES / "report-format-1-sites.json").read_text())
     model = report["sites"][0]
     for name, figures in zip(["old.json", "new.json"], zip(*pairs)):

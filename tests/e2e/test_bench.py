@@ -12,7 +12,12 @@ OPTIONS = {"preload": False, "PYTHONPATH": BUILD / "lib/python", "timeout": 300}
 def test_it_prints_tables_and_draws_a_chart(tmp_path):
     rows = [f"1,t,{action},0x1,{3 * MiB},0" for _ in range(500) for action in ("allocate", "free")]
     (tmp_path / "loop.csv").write_text("\n".join(["Thread,Time,Action,Pointer,Size,Stream", *rows]))
-    done = run([*BENCH, "--ranks=2", "--chart=c.png", "loop.csv"], tmp_path, MPLCONFIGDIR=tmp_path, **OPTIONS)
+    done = run(
+        [*BENCH, "--ranks=2", "--chart=c.png", "loop.csv"],
+        tmp_path,
+        MPLCONFIGDIR=tmp_path,
+        **OPTIONS,
+    )
     assert "simulated driver" in done.stdout and "A million live blocks" in done.stdout
     assert "show on 2 ranks of 1,024 sites" in done.stdout
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")

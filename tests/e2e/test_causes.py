@@ -108,7 +108,20 @@ def hold_200_mib(cuda):
 def test_the_setting_that_it_names_does_help(program, before, advice, after, tmp_path):
     play(program, tmp_path, mib=256, report="r.json", **before)
     assert first_shortage(tmp_path)["explanation"][2].startswith(advice)
+    assert "but" not in first_shortage(tmp_path)["explanation"][2]
     assert play(program, tmp_path, mib=256, report="off", **after).stderr == ""
+
+
+def fragment_with_awkward_sizes(cuda):
+    for pointer in [cuda.allocate(5 * MiB // 2) for _ in range(90)][::2]:
+        cuda.free(pointer)
+    cuda.try_allocate(120 * MiB)
+
+
+def test_a_setting_that_may_not_be_enough_is_named_with_its_price(tmp_path):
+    play(fragment_with_awkward_sizes, tmp_path, mib=256, report="r.json")
+    assert "its rounding may take about 45.0 MiB" in first_shortage(tmp_path)["explanation"][2]
+    assert "spills" in play(fragment_with_awkward_sizes, tmp_path, mib=256, pool="exclusive").stderr
 
 
 def test_a_program_that_never_frees_is_told_that_it_may_leak(tmp_path):

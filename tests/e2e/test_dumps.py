@@ -13,7 +13,6 @@ import pytest
 
 from driver import spillway_report
 from harness import (
-    PROGRAMS,
     MiB,
     command_for,
     exit_report,

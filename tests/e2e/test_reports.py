@@ -21,11 +21,11 @@ from harness import (
     PROGRAMS,
     MiB,
     command_for,
-    started,
     exit_report,
     play,
     reports,
     run,
+    started,
 )
 
 POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]

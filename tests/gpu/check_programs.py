@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, TIERS, MiB, play, reports, run
+from harness import BUILD, ROOT, TIERS, MiB, play, reports, run, spillway
 
 PROGRAMS = BUILD / "gpu"
 FRAMEWORKS = Path(__file__).with_name("frameworks.py")
@@ -48,6 +48,15 @@ def test_pooled(name, pool, tmp_path):
 def test_spilled(name, tier, tmp_path):
     device = assert_same_output((PROGRAMS / name,), tmp_path, spill=tier, device_limit="16M")
     assert device["spill_tier"] == tier and device["bytes_spilled_peak"] > 0
+
+
+def test_call_sites_pass_through_the_real_runtime(tmp_path):
+    if shutil.which("addr2line") is None:
+        pytest.skip("binutils is not installed")
+    assert_same_output((PROGRAMS / "kernels",), tmp_path, stacks=16, report="r.json")
+    done = spillway(tmp_path, "export", "r.json", "--format=folded", "--weight=requests")
+    stacks = [line.split(";") for line in done.stdout.splitlines()]
+    assert stacks and all("main at" in each[0] and "common.h" in each[-1] for each in stacks)
 
 
 def framework(job):

@@ -24,7 +24,7 @@ gpu-check:
 $(GPU_BUILD)/%: tests/gpu/%.cu tests/gpu/common.h
 	@mkdir -p $(@D)
 	@echo "  NVCC $<"
-	@$(GPU_CUDA)/bin/nvcc -std=c++17 -O1 -I. -gencode arch=compute_75,code=compute_75 $< \
+	@$(GPU_CUDA)/bin/nvcc -std=c++17 -O1 -g -I. -gencode arch=compute_75,code=compute_75 $< \
 	    $(foreach folder,$(abspath $(GPU_CUDA)/lib $(GPU_CUDA)/lib64),-L$(folder) \
 	    -Xlinker -rpath=$(folder)) $(GPU_LIBRARY) -o $@
 $(GPU_BUILD)/cublas: GPU_LIBRARY := -l:libcublas.so.13
