@@ -74,12 +74,12 @@ void Accounts::page_removed(const Page& page) noexcept {
 }
 
 void Accounts::describe(DeviceUsage& usage) {
-  usage.bytes_in_use = bytes_in_use_;
+  usage.bytes_in_use = timeline_.bytes_in_use();
   usage.bytes_leaked = bytes_leaked_;
   usage.refusals = refusals_;
   usage.driver_allocs = driver_allocs_;
   usage.pools = pools_;
-  usage.sites = sites_.describe(bytes_in_use_.peak);
+  usage.sites = sites_.describe(timeline_.bytes_in_use().peak);
   usage.timeline = timeline_.samples(Sample::Clock::now());
   usage.streams.reserve(streams_.size());
   for (const auto& [id, stream] : streams_) {

@@ -60,7 +60,7 @@ class Accounts {
  private:
   void add(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
     if (site != no_site) [[unlikely]] {
-      sites_.allocated(site, bytes, bytes_in_use_.peak);
+      sites_.allocated(site, bytes, timeline_.bytes_in_use().peak);
     }
     BlockUsage& usage = stream.pools.of(kind);
     ++usage.number_allocs;
@@ -68,7 +68,6 @@ class Accounts {
     usage.bytes_padding += padding;
     ++stream.requests;
     stream.bytes_in_use.add(bytes);
-    bytes_in_use_.add(bytes);
     size_t& largest = pools_.of(kind).largest_alloc;
     largest = std::max(largest, bytes);
     timeline_.allocated(bytes);
@@ -77,14 +76,13 @@ class Accounts {
   void subtract(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes,
                 size_t padding) noexcept {
     if (site != no_site) [[unlikely]] {
-      sites_.freed(site, bytes, bytes_in_use_.peak);
+      sites_.freed(site, bytes, timeline_.bytes_in_use().peak);
     }
     BlockUsage& usage = stream.pools.of(kind);
     --usage.number_allocs;
     usage.bytes_in_use -= bytes;
     usage.bytes_padding -= padding;
     stream.bytes_in_use.subtract(bytes);
-    bytes_in_use_.subtract(bytes);
     timeline_.freed(bytes);
   }
 
@@ -98,7 +96,6 @@ class Accounts {
   void fold_ended_streams();
 
   Journal* journal_;
-  Gauge bytes_in_use_;
   Gauge pooled_bytes_;
   PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.
   size_t bytes_leaked_ = 0;

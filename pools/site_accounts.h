@@ -11,7 +11,7 @@ namespace spillway {
 class SiteAccounts {
  public:
   /// Makes room for a site. Only this call can throw.
-  void prepare(SiteId site) {
+  [[gnu::noinline]] void prepare(SiteId site) {
     if (site >= entries_.size()) entries_.resize(size_t{site} + 1);
   }
 

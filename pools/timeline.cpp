@@ -14,6 +14,7 @@ void Timeline::page_removed(const Extent& page) noexcept {
 
 [[gnu::noinline]] void Timeline::end_sample(Sample::Clock::time_point now) noexcept {
   open_.end = now;
+  earlier_peak_ = bytes_in_use().peak;
   ended_[count_++] = open_;
   if (count_ == most_samples) merge_the_closest();
   for (Gauge* gauge : {&open_.bytes_in_use, &open_.bytes_reserved, &open_.bytes_spilled}) {

@@ -26,6 +26,11 @@ class Timeline {
     open_.bytes_in_use_low = std::min(open_.bytes_in_use_low, open_.bytes_in_use.now);
   }
 
+  /// With the peak of the whole run.
+  Gauge bytes_in_use() const noexcept {
+    return {open_.bytes_in_use.now, std::max(open_.bytes_in_use.peak, earlier_peak_)};
+  }
+
   void page_added(const Extent& page) noexcept;
   void page_removed(const Extent& page) noexcept;
 
@@ -40,6 +45,7 @@ class Timeline {
 
   Sample open_;
   std::uint64_t due_ = 1;
+  size_t earlier_peak_ = 0;
   size_t count_ = 0;
   std::array<Sample, most_samples> ended_{};  ///< One is spare, for the sample that is open.
 };

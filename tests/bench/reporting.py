@@ -73,13 +73,13 @@ def _stacks(rounds: int) -> Row:
 
 
 def _growth() -> Iterator[Row]:
-    many, few = (_figures(["stacks", SITES, each * MILLION], stacks=16) for each in (10, 1))
+    many, few = (_figures(["stacks", SITES, each], stacks=16) for each in (MILLION, 100_000))
     for what, key in ("host memory", "host_bytes"), ("report", "report_bytes"):
-        yield f"KiB of {what}, 10 million requests", many[key] / 1024, "1 million", few[key] / 1024
+        yield f"KiB of {what}, a million requests", many[key] / 1024, "a tenth", few[key] / 1024
 
 
 def _stalls(rounds: int) -> Iterator[Row]:
-    """The host pauses a thread now and then, whatever the library does."""
+    """A host pauses a thread now and then, whatever the library does. Hence the median run."""
     for kept, among in (1, ""), (2, " and as many gaps"):
         arguments = ["stall", kept * MILLION, kept, 1]
         dumping, quiet = [], []
@@ -93,7 +93,7 @@ def _stalls(rounds: int) -> Iterator[Row]:
             dumping.append(figures["milliseconds"])
             quiet.append(_figures(arguments, stacks=16)["milliseconds"])
         what = f"ms of the longest request, dumping a million blocks{among}"
-        yield what, max(dumping), "no dump", max(quiet)
+        yield what, median(dumping), "no dump", median(quiet)
 
 
 def _showing(ranks: int) -> Iterator[Row]:
