@@ -19,6 +19,7 @@ struct ModuleFile {
   /// Without a build id, "SIZE:SECONDS" of the file's last change tells it from a later build.
   std::string stamp;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): the 0 is in the comparison that the compiler writes.
   auto operator<=>(const ModuleFile&) const = default;
 };
 

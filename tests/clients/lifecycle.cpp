@@ -189,12 +189,15 @@ bool terminate_while_threads_allocate() {
   for (;;) churn();
 }
 
+// NOLINTNEXTLINE(bugprone-bad-signal-to-kill-thread): it is meant to end the whole process.
+void send_sigterm_to(pthread_t thread) { pthread_kill(thread, SIGTERM); }
+
 /// By default the call would never return, and nothing after it would run.
 bool terminate_while_asleep() {
   churn();
   std::thread([sleeper = pthread_self()] {
     usleep(20'000);
-    pthread_kill(sleeper, SIGTERM);
+    send_sigterm_to(sleeper);
   }).detach();
   sleep(20);
   return write(STDOUT_FILENO, "woke", 4) < 0;
@@ -205,7 +208,7 @@ bool terminate_inside_a_request() {
   churn();
   std::thread([busy = pthread_self()] {
     while (rounds < 1000) std::this_thread::yield();
-    pthread_kill(busy, SIGTERM);
+    send_sigterm_to(busy);
   }).detach();
   for (;;) churn();
 }

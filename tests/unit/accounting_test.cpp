@@ -131,7 +131,8 @@ BOOST_AUTO_TEST_CASE(of_too_many_pages_the_most_stranded_and_the_largest_are_lis
     rig.ask(page == 2500 ? 8 * MiB : 2 * MiB, {.unpooled = true});
   const std::vector<PageUse> pages = rig.allocator.map_pages();
   BOOST_REQUIRE(pages.size() == PageMap::most_pages);
-  BOOST_TEST(std::ranges::count(pages, (5000 * 512) % (2 * MiB), &PageUse::bytes_used) == 1);
+  BOOST_TEST(std::ranges::count(pages, (size_t{5000} * 512) % (2 * MiB), &PageUse::bytes_used) ==
+             1);
   BOOST_TEST(std::ranges::count(pages, 8 * MiB, &PageUse::bytes_used) == 1);
 }
 
