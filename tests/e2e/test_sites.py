@@ -82,6 +82,16 @@ def test_each_site_has_its_figures(tmp_path):
     assert innermost == {(str(SOLVER), build_id)} and report["notes"] == []
 
 
+def test_an_offset_is_the_last_byte_of_its_call(tmp_path):
+    """The return address itself may belong to the next line, or the next function."""
+    run([SOLVER, "leak", "8"], tmp_path, **RECORDING)
+    code = run(["objdump", "-d", "--no-show-raw-insn", SOLVER], tmp_path).stdout
+    returns = {int(at, 16) for at in re.findall(r"\t(?:call|bl).*\n +(\w+):", code)}
+    frames = [frame for site in exit_report(tmp_path)["sites"] for frame in site["frames"]]
+    offsets = {frame["offset"] for frame in frames if frame["module"] == str(SOLVER)}
+    assert offsets and {offset + 1 for offset in offsets} <= returns
+
+
 def test_the_depth_is_kept_and_none_loads_no_unwinder(tmp_path):
     run([SOLVER, "tree", "6"], tmp_path, stacks=3, report="r.json")
     assert [len(site["frames"]) for site in exit_report(tmp_path)["sites"]] == [3] * 4
