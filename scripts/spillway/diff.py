@@ -9,7 +9,7 @@ from . import terminal
 from .findings import Finding
 from .report import Held, Report, read_report
 from .sites import Site, Sites, name_of
-from .text import change, counted, size
+from .text import change, size
 
 
 class Growth(NamedTuple):
@@ -40,17 +40,14 @@ def main(arguments: list[str]) -> None:
     terminal.line(f"New: {new.summary}")
     terminal.paragraphs([_verdict(old, new, grown, comparable)])
 
-    shown = grown[: options.top]
     rows = [
         (
             [change(each.lasting), change(each.in_use), f"{each.blocks:+,}", f"{each.requests:+,}"],
             each.site,
         )
-        for each in shown
+        for each in grown
     ]
-    terminal.site_table(["Lasting", "In use", "Live", "Requests"], rows, options.frames)
-    if len(grown) > len(shown):
-        print(f"  and {counted(len(grown) - len(shown), 'more site')}; --top lists more")
+    shown = terminal.site_table(["Lasting", "In use", "Live", "Requests"], rows, options)
     for title, before, after in zip(["Memory", "Pool", "Stream"], _figures(old), _figures(new)):
         pairs = {name: (before.get(name, 0), after.get(name, 0)) for name in before | after}
         changed = sorted(
@@ -60,8 +57,7 @@ def main(arguments: list[str]) -> None:
             [title, "Change", "Old", "New"],
             [[name, change(now - was), size(was), size(now)] for _, name, was, now in changed],
         )
-    notes = sites.notes(each.site[: options.frames] for each in shown)
-    terminal.paragraphs([Finding(f"{note}.") for note in [*notes, *new.notes]])
+    terminal.paragraphs([Finding(f"{note}.") for note in [*sites.notes(shown), *new.notes]])
 
 
 def lasting_growth(old: Held, new: Held) -> int:

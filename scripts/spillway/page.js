@@ -60,8 +60,9 @@ function drawTimeline(view) {
     hoverlabel: { namelength: -1 },
     ...more,
   });
+  const mostLive = greatest(timelines.map((each) => peakOf(each, [2])));
   const ofRank = (each) => {
-    const isHighest = peakOf(each, [2]) === greatest(timelines.map((other) => peakOf(other, [2])));
+    const isHighest = peakOf(each, [2]) === mostLive;
     const line = { color: isHighest ? COLOURS.spilled : `${COLOURS.live}66`, width: isHighest ? 2 : 1 };
     return [series(each.samples, 2, plain(each.name), line, { showlegend: false })];
   };

@@ -169,7 +169,6 @@ def _show_sites(
         sites.held(reports).items(),
         key=lambda pair: (-max(pair[1].in_use, pair[1].at_peak, pair[1].leaked), -pair[1].peak),
     )
-    shown = ranked[: options.top]
     rows = [
         (
             [
@@ -179,11 +178,7 @@ def _show_sites(
             ],
             site,
         )
-        for site, held in shown
+        for site, held in ranked
     ]
-    terminal.site_table(["At peak", "In use", "Leaked", "Live", "Requests"], rows, options.frames)
-    if len(ranked) > len(shown):
-        print(f"  and {counted(len(ranked) - len(shown), 'more site')}; --top lists more")
-    return [
-        Finding(f"{note}.") for note in sites.notes(site[: options.frames] for site, _ in shown)
-    ]
+    shown = terminal.site_table(["At peak", "In use", "Leaked", "Live", "Requests"], rows, options)
+    return [Finding(f"{note}.") for note in sites.notes(shown)]

@@ -69,19 +69,23 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 0) 
 
 
 def site_table(
-    header: Sequence[str], sites: Sequence[tuple[Sequence[str], Site]], frames: int
-) -> None:
-    """Each site has its figures, and then a line for each frame."""
+    header: Sequence[str], ranked: Sequence[tuple[Sequence[str], Site]], options: argparse.Namespace
+) -> list[Site]:
+    """Each of the top sites has its figures, and a line for each frame. Returns what it showed."""
+    shown = [(figures, site[: options.frames]) for figures, site in ranked[: options.top]]
     rows = []
-    for figures, site in sites:
+    for figures, site in shown:
         first, *callers = [
             describe(place._replace(function=place.function[: LONGEST_FUNCTION - 3] + "..."))
             if len(place.function) > LONGEST_FUNCTION
             else describe(place)
-            for place in site[:frames]
+            for place in site
         ] or [OTHER_SITES]
         rows += [[*figures, first], *([*[""] * len(figures), f"  from {each}"] for each in callers)]
     table([*header, "Call site"], rows, words=len(header))
+    if len(ranked) > len(shown):
+        print(f"  and {text.counted(len(ranked) - len(shown), 'more site')}; --top lists more")
+    return [site for _, site in shown]
 
 
 def paragraphs(findings: Sequence[Finding]) -> None:

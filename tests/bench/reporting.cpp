@@ -50,16 +50,14 @@ template <int Depth>
 
 void act_from_deep_stacks(void (*action)(), size_t sites, size_t requests) {
   constexpr size_t lap_length = 4096;
-  std::vector<double> laps(1024);  // Its size mustn't depend on the requests.
-  const size_t count = std::max<size_t>(requests / lap_length, 1);
+  std::vector<double> laps(std::max<size_t>(requests / lap_length, 1));
   const size_t before = resident_bytes();
-  for (size_t lap = 0; lap < count; ++lap) {
+  for (double& lap : laps) {
     const auto start = Clock::now();
     for (size_t at = 0; at < lap_length; ++at) descend<frames + 4>(at % sites, action);
-    laps[lap % laps.size()] = seconds_since(start);
+    lap = seconds_since(start);
   }
   const size_t grown = resident_bytes() - before;
-  laps.resize(std::min(count, laps.size()));
   std::printf("{\"nanoseconds\": %g, \"host_bytes\": %zu}\n", median(laps) / lap_length * 1e9,
               grown);
 }
