@@ -21,6 +21,7 @@ void end(Context& context) {
   for (Context& other : machine().contexts) other.reachable.erase(&context);
   context.reachable.clear();
   context.active = false;
+  context.flags = 0;
 }
 
 void destroy(CUcontext handle) {
@@ -154,6 +155,8 @@ SIM_CALL(cuCtxPopCurrent_v2, 4000, (CUcontext * handle), {
 });
 
 SIM_CALL(cuCtxGetDevice, 2000, (CUdevice * device), { *device = current_context().device; });
+SIM_CALL(cuCtxGetFlags, 7000, (unsigned* flags), { *flags = current_context().flags; });
+SIM_CALL(cuCtxSetFlags, 12010, (unsigned flags), { current_context().flags = flags; });
 SIM_CALL(cuCtxSynchronize, 2000, (), { synchronize(current_context()); });
 SIM_CALL(cuCtxSynchronize_v2, 13000, (CUcontext handle),
          { synchronize(handle != nullptr ? machine().context(handle) : current_context()); });

@@ -23,6 +23,11 @@ Side either(CUdeviceptr address) { return {address, allocation_around(address) !
 /// Empty for a synchronous call.
 using Queue = std::optional<CUstream>;
 
+/// A graph may yet be launched on any device.
+std::optional<CUdevice> device_of(const Stream& stream) {
+  return stream.capture ? std::nullopt : std::optional(stream.context->device);
+}
+
 /// A test can have one call do nothing to pageable memory, and still report success.
 bool is_dropped(CUdeviceptr address) {
   return allocation_around(address) == nullptr &&
@@ -35,7 +40,7 @@ void copy(Side to, Side from, size_t width, Queue queue, size_t height = 1) {
   const auto span = [=](const Side& side) { return side.pitch * (height - 1) + width; };
   for (const Side& side : {to, from}) {
     if (!side.must_be_addressable) continue;
-    require_addressable(side.address, span(side));
+    require_addressable(side.address, span(side), device_of(stream));
     if (is_dropped(side.address)) return;
   }
   enqueue(stream, [=] {
@@ -85,7 +90,7 @@ void set(CUdeviceptr to, Element value, size_t count, CUstream queue, size_t pit
   if (count == 0 || height == 0) return;
   const size_t span = pitch * (height - 1) + count * sizeof value;
   require(to % sizeof value == 0);
-  require_addressable(to, span);
+  require_addressable(to, span, device_of(stream));
   if (is_dropped(to)) return;
   enqueue(stream, [=] {
     touch(to, span);

@@ -27,6 +27,7 @@ const char* name_of(CUresult result) {
     NAMED(CUDA_ERROR_NOT_INITIALIZED);
     NAMED(CUDA_ERROR_INVALID_CONTEXT);
     NAMED(CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    NAMED(CUDA_ERROR_NOT_PERMITTED);
     NAMED(CUDA_ERROR_NOT_SUPPORTED);
     NAMED(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
 #undef NAMED
@@ -40,8 +41,15 @@ int attribute(CUdevice_attribute which) {
     case CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT:
       return 512;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
-    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return 1;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
+      return !machine().has("no-pools");
+    case CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES:
+      return machine().pool_handle_types();
+    case CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK:
+      return machine().has("decompress");
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      return !machine().has("no-mappings");
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
       return machine().has("sam");
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:

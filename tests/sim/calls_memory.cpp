@@ -6,31 +6,6 @@
 using namespace sim;
 using Kind = Allocation::Kind;
 
-namespace {
-
-void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle) {
-  Stream& stream = stream_of(handle);
-  require(pointer != nullptr);
-  enqueue(stream, [] { return true; });
-  // A real pool would reuse what was freed earlier in the stream.
-  if (round_up(size, granule) > free_bytes(stream.context->device)) advance(stream.last);
-  *pointer =
-      allocate(size, stream.capture ? Kind::in_graph : Kind::stream_ordered, *stream.context).base;
-}
-
-void free_in_stream(CUdeviceptr base, CUstream handle) {
-  Stream& stream = stream_of(handle);
-  if (base == 0) return;
-  const Allocation& allocation = freeable(base, false);
-  require(!stream.capture || allocation.kind == Kind::in_graph);
-  enqueue(stream, [base, id = allocation.id] {
-    deallocate(base, id);
-    return true;
-  });
-}
-
-}  // namespace
-
 SIM_CALL(cuMemAlloc_v2, 3020, (CUdeviceptr * pointer, size_t size),
          { *pointer = allocate_now(pointer, size, Kind::device); });
 
@@ -51,25 +26,6 @@ SIM_CALL(cuMemAllocManaged, 6000, (CUdeviceptr * pointer, size_t size, unsigned 
 
 SIM_CALL(cuMemFree_v2, 3020, (CUdeviceptr base), { free_now(base, false); });
 
-// Each device has one stream-ordered pool, which keeps nothing back.
-
-SIM_CALL(cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool * pool, CUdevice device),
-         { *pool = reinterpret_cast<CUmemoryPool>(&machine().device(device)); });
-SIM_CALL(cuMemPoolSetAttribute, 11020,
-         (CUmemoryPool /*pool*/, CUmemPool_attribute attribute, void* value),
-         { require(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD && value != nullptr); });
-SIM_CALL(cuMemAllocAsync, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
-         { allocate_in_stream(pointer, size, stream); });
-SIM_CALL(cuMemAllocAsync_ptsz, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
-         { allocate_in_stream(pointer, size, per_thread(stream)); });
-SIM_CALL(cuMemAllocFromPoolAsync, 11020,
-         (CUdeviceptr * pointer, size_t size, CUmemoryPool /*pool*/, CUstream stream),
-         { allocate_in_stream(pointer, size, stream); });
-SIM_CALL(cuMemFreeAsync, 11020, (CUdeviceptr base, CUstream stream),
-         { free_in_stream(base, stream); });
-SIM_CALL(cuMemFreeAsync_ptsz, 11020, (CUdeviceptr base, CUstream stream),
-         { free_in_stream(base, per_thread(stream)); });
-
 SIM_CALL(cuMemGetInfo_v2, 3020, (size_t * free, size_t* total), {
   const CUdevice device = current_context().device;
   if (free != nullptr) *free = free_bytes(device);
@@ -83,17 +39,17 @@ SIM_CALL(cuMemAdvise, 8000, (CUdeviceptr base, size_t bytes, CUmem_advise advice
   if (where != CU_DEVICE_CPU) machine().device(where);
   if (advice != CU_MEM_ADVISE_SET_PREFERRED_LOCATION) return;
   if (where == CU_DEVICE_CPU) {
-    forget_advice(base, bytes);
+    prefer_host(base, bytes);
   } else {
     prefer_device(base, bytes, where);
   }
 });
 
 SIM_CALL(cuMemPrefetchAsync, 8000,
-         (CUdeviceptr base, size_t bytes, CUdevice /*where*/, CUstream stream), {
+         (CUdeviceptr base, size_t bytes, CUdevice where, CUstream stream), {
            require_addressable(base, bytes);
            enqueue(stream_of(stream), [=] {
-             touch(base, bytes);
+             where == CU_DEVICE_CPU ? move_to_host(base, bytes) : touch(base, bytes);
              return true;
            });
          });

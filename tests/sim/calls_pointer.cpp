@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "tests/sim/memory.h"
+#include "tests/sim/pool.h"
 
 using namespace sim;
 using Kind = Allocation::Kind;
@@ -48,6 +49,14 @@ void describe(CUpointer_attribute attribute, void* answer, CUdeviceptr address) 
       return put(answer, memory.size);
     case CU_POINTER_ATTRIBUTE_MAPPED:
       return put(answer, unsigned{found != nullptr});
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+      return put(answer, memory.pool);
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      return put(answer, memory.pool != nullptr ? memory.pool->properties.handleTypes
+                                                : CU_MEM_HANDLE_TYPE_NONE);
+    case CU_POINTER_ATTRIBUTE_IS_HW_DECOMPRESS_CAPABLE:
+      return put(answer,
+                 memory.pool != nullptr ? unsigned{memory.pool->properties.usage != 0} : 0U);
     case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
       return put(answer, found != nullptr ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE
                                           : CU_POINTER_ATTRIBUTE_ACCESS_FLAG_NONE);
@@ -83,5 +92,7 @@ SIM_CALL(cuPointerSetAttribute, 6000,
            Allocation* allocation = allocation_around(address);
            require(value != nullptr && allocation != nullptr &&
                    attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+           require(allocation->kind != Kind::mapped && allocation->pool == nullptr,
+                   CUDA_ERROR_NOT_SUPPORTED);
            allocation->synchronous = *static_cast<const unsigned*>(value) != 0;
          });

@@ -35,6 +35,33 @@ Allocation& mapped_at(CUdeviceptr address) {
   return *allocation;
 }
 
+Gaps& reservations() {
+  static auto* all = new Gaps;
+  return *all;
+}
+
+/// The bytes are lost, and work that still uses them crashes.
+void close_range(CUdeviceptr base, size_t size) {
+  require(mmap(bytes_at(base), size, PROT_NONE,
+               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED,
+          CUDA_ERROR_OUT_OF_MEMORY);
+}
+
+bool holds_no_mapping(CUdeviceptr base, size_t size) {
+  return allocation_around(base) == nullptr &&
+         allocations().lower_bound(base) == allocations().lower_bound(base + size);
+}
+
+/// The range must be made of whole mappings.
+std::vector<Allocation*> mappings_in(CUdeviceptr base, size_t size) {
+  std::vector<Allocation*> mappings;
+  for (CUdeviceptr at = base; at < base + size; at += mappings.back()->size) {
+    mappings.push_back(&mapped_at(at));
+    require(mappings.back()->base == at && at + mappings.back()->size <= base + size);
+  }
+  return mappings;
+}
+
 /// Every channel takes four bytes here.
 template <class Array>
 void create_array(Array* array, size_t width, size_t height, size_t depth, unsigned channels) {
@@ -55,6 +82,7 @@ SIM_CALL(cuMemCreate, 10020,
           unsigned long long /*flags*/),
          {
            require(handle != nullptr && properties != nullptr && size > 0 && size % granule == 0);
+           require(properties->allocFlags.usage == 0 || machine().has("decompress"));
            *handle = add_reference(map_on_device(properties->location.id, size));
          });
 
@@ -66,17 +94,41 @@ SIM_CALL(cuMemRetainAllocationHandle, 11000, (Handle * handle, void* address),
 SIM_CALL(cuMemAddressReserve, 10020,
          (CUdeviceptr * base, size_t size, size_t /*alignment*/, CUdeviceptr /*wish*/,
           unsigned long long /*flags*/),
-         { *base = map_granules(size); });
+         {
+           *base = map_granules(size);
+           close_range(*base, size);
+           reservations()[*base] = size;
+         });
 
-SIM_CALL(cuMemAddressFree, 10020, (CUdeviceptr base, size_t size),
-         { munmap(bytes_at(base), size); });
+SIM_CALL(cuMemAddressFree, 10020, (CUdeviceptr base, size_t size), {
+  require(reservations().contains(base) && reservations()[base] == size &&
+          holds_no_mapping(base, size));
+  reservations().erase(base);
+  munmap(bytes_at(base), size);
+});
+
+SIM_CALL(cuMemGetAllocationGranularity, 10020,
+         (size_t * bytes, const CUmemAllocationProp* /*properties*/,
+          CUmemAllocationGranularity_flags /*which*/),
+         { *bytes = machine().has("coarse-mappings") ? 8 * granule : granule; });
+
+SIM_CALL(cuMemSetAccess, 10020,
+         (CUdeviceptr base, size_t size, const CUmemAccessDesc* access, size_t count), {
+           for (Allocation* mapping : mappings_in(base, size))
+             set_access(mapping->access, {access, count});
+           require(mprotect(bytes_at(base), size, PROT_READ | PROT_WRITE) == 0,
+                   CUDA_ERROR_OUT_OF_MEMORY);
+         });
 
 SIM_CALL(cuMemMap, 10020,
          (CUdeviceptr base, size_t size, size_t offset, Handle handle,
           unsigned long long /*flags*/),
          {
            const std::shared_ptr<Mapping>& physical = find_handle(handle)->second;
-           require(offset == 0 && size == physical->size && allocation_around(base) == nullptr);
+           require(offset == 0 && size == physical->size && holds_no_mapping(base, size));
+           const auto above = reservations().upper_bound(base);
+           require(base % granule == 0 && above != reservations().begin() &&
+                   base + size <= std::prev(above)->first + std::prev(above)->second);
            allocations()[base] = {
                .base = base,
                .size = size,
@@ -86,9 +138,10 @@ SIM_CALL(cuMemMap, 10020,
                .device = static_cast<CUdevice>(physical->charged - machine().devices.data())};
          });
 
+// It waits for nothing.
 SIM_CALL(cuMemUnmap, 10020, (CUdeviceptr base, size_t size), {
-  require(mapped_at(base).base == base);
-  allocations().erase(allocations().find(base), allocations().lower_bound(base + size));
+  for (const Allocation* mapping : mappings_in(base, size)) deallocate(mapping->base, mapping->id);
+  close_range(base, size);
 });
 
 SIM_CALL(cuArrayCreate_v2, 3020, (CUarray * array, const CUDA_ARRAY_DESCRIPTOR* shape),

@@ -33,6 +33,7 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
   if (figure == "peak") return machine().device(device).peak;
   if (figure == "free") return free_bytes(device);
   if (figure == "advised") return advice_for(device).preferring;
+  if (figure == "migrated") return advice_for(device).migrated;
   if (figure == "allocations") return allocations().size();
   if (figure == "calls") return machine().any_call.count;
   if (figure == "events") return events().size();

@@ -26,6 +26,11 @@ bool Machine::has(std::string_view feature) const {
   return features.find(',' + std::string(feature) + ',') != std::string::npos;
 }
 
+int Machine::pool_handle_types() const {
+  return (has("no-export") ? 0 : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) |
+         (has("fabric") ? CU_MEM_HANDLE_TYPE_FABRIC : 0);
+}
+
 Device& Machine::device(CUdevice ordinal) {
   require(ordinal >= 0 && static_cast<size_t>(ordinal) < devices.size(), CUDA_ERROR_INVALID_DEVICE);
   return devices[ordinal];

@@ -28,6 +28,7 @@ struct Context {
   bool primary = false;
   bool active = false;
   int references = 0;
+  unsigned flags = 0;
   size_t module_bytes = 0;
   std::set<Context*> reachable{};  ///< The contexts whose memory this one's work may touch.
   Context* parent = nullptr;       ///< For a green context, the primary one.
@@ -51,6 +52,7 @@ struct Machine {
   Machine();
 
   bool has(std::string_view feature) const;
+  int pool_handle_types() const;
   Device& device(CUdevice ordinal);
 
   /// Requires a live context.

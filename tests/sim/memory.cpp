@@ -6,13 +6,13 @@
 #include <algorithm>
 
 #include "tests/sim/migration.h"
+#include "tests/sim/pool.h"
 #include "tests/sim/work.h"
 
 namespace sim {
 namespace {
 
 constexpr size_t largest_packed = size_t{1} << 20;
-constexpr size_t packing = 512;
 
 bool is_packed(const Allocation& allocation) {
   return allocation.kind == Allocation::Kind::device && allocation.size <= largest_packed;
@@ -31,8 +31,7 @@ bool take_gap(const std::shared_ptr<Mapping>& mapping, Allocation& allocation) {
   if (gap == gaps.end()) return false;
   allocation.base = gap->first;
   allocation.mapping = mapping;
-  if (gap->second > size) gaps[gap->first + size] = gap->second - size;
-  gaps.erase(gap);
+  cut_gap(gaps, allocation.base, size);
   return true;
 }
 
@@ -50,16 +49,33 @@ void pack(Allocation& allocation) {
 void unpack(const Allocation& allocation) {
   const size_t size = round_up(allocation.size, packing);
   std::fill_n(bytes_at(allocation.base), size, 0);  // The driver scrubs what is freed.
-  auto& gaps = allocation.mapping->gaps;
-  auto gap = gaps.emplace(allocation.base, size).first;
-  if (auto above = gaps.extract(allocation.base + size)) gap->second += above.mapped();
+  add_gap(allocation.mapping->gaps, allocation.base, size);
+}
+
+}  // namespace
+
+void cut_gap(Gaps& gaps, CUdeviceptr base, size_t size) {
+  const size_t whole = gaps.extract(base).mapped();
+  if (whole > size) gaps[base + size] = whole - size;
+}
+
+void add_gap(Gaps& gaps, CUdeviceptr base, size_t size) {
+  auto gap = gaps.emplace(base, size).first;
+  if (auto above = gaps.extract(base + size)) gap->second += above.mapped();
   if (gap != gaps.begin() && std::prev(gap)->first + std::prev(gap)->second == gap->first) {
     std::prev(gap)->second += gap->second;
     gaps.erase(gap);
   }
 }
 
-}  // namespace
+void set_access(std::set<CUdevice>& devices, std::span<const CUmemAccessDesc> changes) {
+  for (const CUmemAccessDesc& change : changes) {
+    require(change.location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+    machine().device(change.location.id);
+    devices.erase(change.location.id);
+    if (change.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE) devices.insert(change.location.id);
+  }
+}
 
 CUdeviceptr map_granules(size_t size) {
   void* padded = mmap(nullptr, size + granule, PROT_READ | PROT_WRITE,
@@ -149,6 +165,7 @@ void deallocate(CUdeviceptr base, std::uint64_t id) {
   const auto found = allocations().find(base);
   if (found == allocations().end() || found->second.id != id) return;
   if (is_packed(found->second)) unpack(found->second);
+  if (found->second.pool != nullptr) found->second.pool->free(base, found->second.size);
   allocations().erase(found);
 }
 
@@ -171,10 +188,16 @@ void charge(CUdevice device, size_t bytes) {
   state.peak = std::max(state.peak, state.used);
 }
 
-void require_addressable(CUdeviceptr address, size_t bytes) {
-  if (const Allocation* allocation = allocation_around(address)) {
-    require(bytes <= allocation->base + allocation->size - address);
-    return;
+void require_addressable(CUdeviceptr address, size_t bytes, std::optional<CUdevice> device) {
+  for (const Allocation* allocation = allocation_around(address); allocation != nullptr;) {
+    const bool mapped = allocation->kind == Allocation::Kind::mapped;
+    if (device && (mapped || allocation->pool != nullptr)) {
+      require((mapped ? allocation->access : allocation->pool->access).contains(*device));
+    }
+    const CUdeviceptr end = allocation->base + allocation->size;
+    if (bytes <= end - address) return;
+    allocation = allocation_around(end);  // Only mappings run on into each other.
+    require(mapped && allocation != nullptr && allocation->kind == Allocation::Kind::mapped);
   }
   const size_t into_page = address % static_cast<size_t>(sysconf(_SC_PAGESIZE));
   require(machine().has("sam") && !machine().has("sam-refuses-" + std::string(current_call())));

@@ -3,10 +3,22 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "tests/sim/machine.h"
 
 namespace sim {
+
+class Pool;
+
+inline constexpr size_t packing = 512;
+
+using Gaps = std::map<CUdeviceptr, size_t>;
+
+/// `cut_gap` takes from the start of one.
+void cut_gap(Gaps& gaps, CUdeviceptr base, size_t size);
+void add_gap(Gaps& gaps, CUdeviceptr base, size_t size);
 
 /// Whole granules of memory. Small device allocations share one.
 struct Mapping {
@@ -17,9 +29,9 @@ struct Mapping {
 
   CUdeviceptr base = 0;
   size_t size;
-  Device* charged = nullptr;           ///< Null if it isn't on a device.
-  std::map<CUdeviceptr, size_t> gaps;  ///< Where small allocations can go.
-  int shared_file = -1;                ///< Set once it is exported.
+  Device* charged = nullptr;  ///< Null if it isn't on a device.
+  Gaps gaps;                  ///< Where small allocations can go.
+  int shared_file = -1;       ///< Set once it is exported.
 };
 
 struct Allocation {
@@ -34,7 +46,11 @@ struct Allocation {
   CUdevice device = 0;
   int references = 1;
   bool synchronous = false;
+  Pool* pool = nullptr;         ///< Only one that the program has made.
+  std::set<CUdevice> access{};  ///< For a mapping.
 };
+
+void set_access(std::set<CUdevice>& devices, std::span<const CUmemAccessDesc> changes);
 
 std::map<CUdeviceptr, Allocation>& allocations();
 
@@ -63,8 +79,8 @@ size_t free_bytes(CUdevice device);
 /// Takes whole granules from a device, or fails as out of memory.
 void charge(CUdevice device, size_t bytes);
 
-/// Requires that the current device can address the range.
-void require_addressable(CUdeviceptr address, size_t bytes);
+/// Requires that devices can address the range. `device` needs access to a pool's or mapped memory.
+void require_addressable(CUdeviceptr address, size_t bytes, std::optional<CUdevice> device = {});
 
 inline unsigned char* bytes_at(CUdeviceptr address) {
   return reinterpret_cast<unsigned char*>(address);

@@ -13,6 +13,7 @@ namespace {
 struct Granule {
   CUdevice device = 0;
   bool migrated = false;
+  bool preferred = true;
 };
 
 std::map<CUdeviceptr, Granule>& granules() {
@@ -49,7 +50,28 @@ void forget_unmapped() {
 void prefer_device(CUdeviceptr base, size_t bytes, CUdevice device) {
   forget_unmapped();
   require(madvise(bytes_at(base), bytes, MADV_DONTDUMP) == 0);
-  for (size_t offset = 0; offset < bytes; offset += granule) granules()[base + offset] = {device};
+  for (size_t offset = 0; offset < bytes; offset += granule) {
+    Granule& state = granules()[base + offset];
+    state = {device, state.migrated && state.device == device};
+  }
+}
+
+void prefer_host(CUdeviceptr base, size_t bytes) {
+  if (granules().lower_bound(base) == granules().lower_bound(base + bytes)) return;
+  forget_unmapped();
+  const auto end = granules().lower_bound(base + bytes);
+  for (auto next = granules().lower_bound(base); next != end;) {
+    next->second.preferred = false;
+    next = next->second.migrated ? std::next(next) : granules().erase(next);
+  }
+}
+
+void move_to_host(CUdeviceptr base, size_t bytes) {
+  const auto end = granules().lower_bound(base + bytes);
+  for (auto next = granules().lower_bound(base); next != end;) {
+    next->second.migrated = false;
+    next = next->second.preferred ? std::next(next) : granules().erase(next);
+  }
 }
 
 void forget_advice(CUdeviceptr base, size_t bytes) {
@@ -73,7 +95,7 @@ Advice advice_for(CUdevice device) {
   Advice advice;
   for (const auto& [address, state] : granules()) {
     if (state.device != device) continue;
-    advice.preferring += granule;
+    if (state.preferred) advice.preferring += granule;
     if (state.migrated) advice.migrated += granule;
   }
   return advice;

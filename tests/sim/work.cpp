@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "tests/sim/pool.h"
+
 namespace sim {
 namespace {
 
@@ -105,6 +107,7 @@ void finish(const Tasks& tasks) {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
     big_lock().lock();
   }
+  Pool::release_excess();
 }
 
 Tasks all_work(const Context& context) {

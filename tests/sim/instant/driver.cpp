@@ -35,6 +35,7 @@ Device& device() {
 
 [[gnu::tls_model("initial-exec")]] thread_local CUcontext current = nullptr;
 std::atomic<std::uintptr_t> last_event{0};
+std::atomic<CUdeviceptr> next_range{CUdeviceptr{1} << 62};
 
 void allocate(CUdeviceptr& base, size_t bytes, CUresult& result) {
   const size_t unit = bytes <= granule / 2 ? 512 : granule;
@@ -48,6 +49,16 @@ void allocate(CUdeviceptr& base, size_t bytes, CUresult& result) {
   base = (here.next + unit - 1) / unit * unit;
   here.next = base + size;
   here.used += here.sizes[base] = size;
+}
+
+void map(CUdeviceptr base, size_t size, CUresult& result) {
+  Device& here = device();
+  const std::lock_guard locked(here.mutex);
+  if (size > here.capacity - here.used) {
+    result = CUDA_ERROR_OUT_OF_MEMORY;
+  } else {
+    here.used += here.sizes[base] = size;
+  }
 }
 
 void deallocate(CUdeviceptr base, CUresult& result) {
@@ -103,4 +114,23 @@ INSTANT(cuEventSynchronize, (CUevent))
 INSTANT(cuEventDestroy_v2, (CUevent))
 INSTANT(cuStreamWaitEvent, (CUstream, CUevent, unsigned))
 INSTANT(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*))
+INSTANT(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(&device()))
+INSTANT(cuStreamSynchronize, (CUstream))
+INSTANT(cuDeviceGetAttribute, (int* value, CUdevice_attribute which, CUdevice), *value = which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED || which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+
+// Its pool keeps nothing back.
+INSTANT(cuMemPoolCreate, (CUmemoryPool* pool, const CUmemPoolProps*), *pool = reinterpret_cast<CUmemoryPool>(&device()))
+INSTANT(cuMemPoolSetAttribute, (CUmemoryPool, CUmemPool_attribute, void*))
+INSTANT(cuMemPoolGetAttribute, (CUmemoryPool, CUmemPool_attribute, void* bytes), *static_cast<cuuint64_t*>(bytes) = device().capacity - free_bytes())
+INSTANT(cuMemPoolTrimTo, (CUmemoryPool, size_t))
+INSTANT(cuMemAllocFromPoolAsync, (CUdeviceptr* base, size_t bytes, CUmemoryPool, CUstream), allocate(*base, bytes, result))
+
+// Memory takes room only while it is mapped.
+INSTANT(cuMemGetAllocationGranularity, (size_t* bytes, const CUmemAllocationProp*, CUmemAllocationGranularity_flags), *bytes = granule)
+INSTANT(cuMemAddressReserve, (CUdeviceptr* base, size_t bytes, size_t, CUdeviceptr, unsigned long long), *base = next_range.fetch_add(bytes))
+INSTANT(cuMemCreate, (CUmemGenericAllocationHandle*, size_t, const CUmemAllocationProp*, unsigned long long))
+INSTANT(cuMemRelease, (CUmemGenericAllocationHandle))
+INSTANT(cuMemMap, (CUdeviceptr base, size_t bytes, size_t, CUmemGenericAllocationHandle, unsigned long long), map(base, bytes, result))
+INSTANT(cuMemSetAccess, (CUdeviceptr, size_t, const CUmemAccessDesc*, size_t))
+INSTANT(cuMemUnmap, (CUdeviceptr base, size_t), deallocate(base, result))
 // clang-format on

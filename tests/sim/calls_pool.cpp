@@ -1,0 +1,117 @@
+// Stream-ordered memory and its pools.
+#include <span>
+
+#include "tests/sim/memory.h"
+#include "tests/sim/pool.h"
+#include "tests/sim/work.h"
+
+using namespace sim;
+using Kind = Allocation::Kind;
+
+namespace {
+
+Pool& pool_of(CUmemoryPool handle) {
+  Pool* pool = Pool::find(handle);
+  require(pool != nullptr);
+  return *pool;
+}
+
+/// Its first byte is spoilt when the stream gets there, so a use that doesn't wait for that shows.
+CUdeviceptr allocate_from(Pool& pool, size_t size, Stream& stream) {
+  require(size > 0);
+  const CUdeviceptr base = pool.allocate(size);
+  allocations()[base] = {.base = base,
+                         .size = size,
+                         .kind = Kind::stream_ordered,
+                         .id = new_allocation_id(),
+                         .device = pool.properties.location.id,
+                         .pool = &pool};
+  enqueue(stream, [base] {
+    *bytes_at(base) = 0xA5;
+    return true;
+  });
+  return base;
+}
+
+void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle, Pool* pool = nullptr) {
+  Stream& stream = stream_of(handle);
+  require(pointer != nullptr);
+  if (pool != nullptr && !stream.capture) {
+    *pointer = allocate_from(*pool, size, stream);
+    return;
+  }
+  enqueue(stream, [] { return true; });
+  // A real pool would reuse what was freed earlier in the stream.
+  if (round_up(size, granule) > free_bytes(stream.context->device)) advance(stream.last);
+  *pointer =
+      allocate(size, stream.capture ? Kind::in_graph : Kind::stream_ordered, *stream.context).base;
+}
+
+void free_in_stream(CUdeviceptr base, CUstream handle) {
+  Stream& stream = stream_of(handle);
+  if (base == 0) return;
+  const Allocation& allocation = freeable(base, false);
+  require(!stream.capture || allocation.kind == Kind::in_graph);
+  enqueue(stream, [base, id = allocation.id] {
+    deallocate(base, id);
+    return true;
+  });
+}
+
+}  // namespace
+
+SIM_CALL(cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool * pool, CUdevice device),
+         { *pool = reinterpret_cast<CUmemoryPool>(&machine().device(device)); });
+
+SIM_CALL(cuMemPoolCreate, 11020, (CUmemoryPool * pool, const CUmemPoolProps* properties), {
+  require(!machine().has("no-pools"), CUDA_ERROR_NOT_SUPPORTED);
+  require(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
+          properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE);
+  require((properties->handleTypes & ~machine().pool_handle_types()) == 0,
+          CUDA_ERROR_NOT_SUPPORTED);
+  require(properties->usage == 0 || machine().has("decompress"), CUDA_ERROR_NOT_SUPPORTED);
+  require(properties->handleTypes != CU_MEM_HANDLE_TYPE_FABRIC || machine().has("imex"),
+          CUDA_ERROR_NOT_PERMITTED);
+  *pool = reinterpret_cast<CUmemoryPool>(&Pool::create(*properties));
+});
+
+SIM_CALL(cuMemPoolSetAttribute, 11020,
+         (CUmemoryPool handle, CUmemPool_attribute attribute, void* value), {
+           require(value != nullptr && attribute <= CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
+           Pool* pool = Pool::find(handle);
+           if (pool == nullptr || attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return;
+           pool->threshold = *static_cast<cuuint64_t*>(value);
+         });
+
+SIM_CALL(cuMemPoolGetAttribute, 11020,
+         (CUmemoryPool handle, CUmemPool_attribute attribute, void* value), {
+           const Pool& pool = pool_of(handle);
+           auto& answer = *static_cast<cuuint64_t*>(value);
+           if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
+             answer = pool.threshold;
+           } else if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) {
+             answer = pool.reserved();
+           } else {
+             require(attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
+             answer = pool.used;
+           }
+         });
+
+SIM_CALL(cuMemPoolSetAccess, 11020,
+         (CUmemoryPool pool, const CUmemAccessDesc* access, size_t count),
+         { set_access(pool_of(pool).access, std::span(access, count)); });
+
+SIM_CALL(cuMemPoolTrimTo, 11020, (CUmemoryPool pool, size_t bytes),
+         { pool_of(pool).trim_to(bytes); });
+
+SIM_CALL(cuMemAllocAsync, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
+         { allocate_in_stream(pointer, size, stream); });
+SIM_CALL(cuMemAllocAsync_ptsz, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
+         { allocate_in_stream(pointer, size, per_thread(stream)); });
+SIM_CALL(cuMemAllocFromPoolAsync, 11020,
+         (CUdeviceptr * pointer, size_t size, CUmemoryPool pool, CUstream stream),
+         { allocate_in_stream(pointer, size, stream, Pool::find(pool)); });
+SIM_CALL(cuMemFreeAsync, 11020, (CUdeviceptr base, CUstream stream),
+         { free_in_stream(base, stream); });
+SIM_CALL(cuMemFreeAsync_ptsz, 11020, (CUdeviceptr base, CUstream stream),
+         { free_in_stream(base, per_thread(stream)); });
