@@ -4,7 +4,6 @@
 #include <nlohmann/json.hpp>
 
 #include "interpose/hooks/hook.h"
-#include "interpose/hooks/shortage.h"
 #include "interpose/this_thread.h"
 #include "pools/what_if.h"
 
@@ -42,6 +41,16 @@ std::string report(int scope) {
   return to_json(snapshot);
 }
 
+/// A window may come before anything has read SPILLWAY_LOG.
+template <class... Arguments>
+void warn_of_misuse(Once& once, const char* format, Arguments... arguments) {
+  guarded([&] {
+    Library::start();
+    once.warn(format, arguments...);
+    return CUDA_SUCCESS;
+  });
+}
+
 std::string describe_settings() {
   using Json = nlohmann::ordered_json;
   Json json{{"settings", Json::array()}, {"problems", Json::array()}};
@@ -64,6 +73,40 @@ using namespace spillway;
 
 #define SPILLWAY_EXPORT extern "C" __attribute__((visibility("default")))
 
+SPILLWAY_EXPORT void spillway_push_mode(int mode) {
+  static Once no_mode;
+  static Once too_deep;
+  const bool valid = mode >= 0 && mode <= static_cast<int>(Mode::dedicated);
+  if (!valid) {
+    warn_of_misuse(no_mode,
+                   "spillway_push_mode(%d) changes nothing, as the modes are 0 auto, 1 persistent "
+                   "and 2 dedicated",
+                   mode);
+  }
+  if (!windows.open(valid ? std::optional(static_cast<Mode>(mode)) : std::nullopt)) {
+    warn_of_misuse(too_deep,
+                   "spillway_push_mode changes nothing inside %zu windows; is a spillway_pop_mode "
+                   "missing?",
+                   Windows::deepest);
+  }
+}
+
+SPILLWAY_EXPORT void spillway_pop_mode() {
+  static Once once;
+  if (!windows.close()) warn_of_misuse(once, "%s has no window of this thread to close", __func__);
+}
+
+SPILLWAY_EXPORT void* spillway_pool_handle() {
+  CUmemoryPool handle = nullptr;
+  guarded([&] {
+    const Route* route = this_thread.route();
+    AsyncPool* pool = route != nullptr ? route->context->device().async_pool() : nullptr;
+    if (pool != nullptr) handle = pool->lend_handle();
+    return CUDA_SUCCESS;
+  });
+  return handle;
+}
+
 SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
   return print_to(buffer, size, [scope] { return report(scope); });
 }
@@ -71,7 +114,7 @@ SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
 SPILLWAY_EXPORT size_t spillway_trim() {
   size_t bytes = 0;
   guarded([&] {
-    bytes = return_idle_pages(std::nullopt);
+    for_each_device([&](Device& device) { bytes += device.allocator().trim(); });
     return CUDA_SUCCESS;
   });
   return bytes;

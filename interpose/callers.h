@@ -19,14 +19,23 @@ std::set<std::string> frameworks_among(const std::vector<std::string>& modules);
 
 class Callers {
  public:
-  explicit Callers(RefuseFirst refuse_first);
+  /// What the libraries on a stack mean for a request.
+  struct Identity {
+    Caller caller = Caller::other;  ///< The innermost one that is known.
+    std::optional<Mode> mode;       ///< By the innermost rule that has one.
+    bool resident = false;
+  };
 
-  /// Whether a library with a cache of its own was loaded at the last `identify`. Every request
-  /// then needs its terms.
-  bool any_has_a_cache() const noexcept { return any_has_a_cache_.load(std::memory_order_relaxed); }
+  explicit Callers(const Settings& settings);
 
-  /// The innermost known library on this thread's stack. Walks it only if one is loaded.
-  Caller identify();
+  /// Whether a request needs its terms even if cached memory could serve it: for the settings, or
+  /// as a library with a cache of its own was loaded at the last `identify`.
+  bool always_matter() const noexcept { return always_matter_.load(std::memory_order_relaxed); }
+
+  /// Walks this thread's stack only if a library that is known, or has a rule, is loaded.
+  Identity identify();
+
+  std::vector<std::string> unmatched_patterns() const;
 
   /// `note` must follow a request that may be refused first, so that its retry can be known.
   Terms terms_for(int device, size_t bytes);
@@ -39,22 +48,27 @@ class Callers {
   struct Code {
     Address start = 0;
     size_t size = 0;
-    Caller caller{};
+    Identity identity;
   };
 
   void find_modules();
+  Identity identity_of(const Module& module);
+  bool settings_name_callers() const noexcept;
 
   /// How often the caller empties a cache and asks again.
   unsigned retries_of(Caller caller) const noexcept;
 
-  RefuseFirst refuse_first_;
+  const Settings& settings_;
+  std::vector<std::atomic<bool>> matched_;  ///< For each rule.
   bool pytorch_has_a_cache_;
-  std::atomic<bool> any_has_a_cache_{false};
+  std::atomic<bool> always_matter_;
 
   std::mutex mutex_;
   Modules modules_;
   bool is_up_to_date_ = false;
   std::vector<Code> known_code_;
+  Code program_;
+  bool any_is_built_in_ = false;
 };
 
 }  // namespace spillway

@@ -11,15 +11,30 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
       filler_(handle),
       pages_(handle, events, settings.free == Freeing::deferred),
       spills_(pages_, device.tiers(), budget),
-      heap_(device.allocator().add_heap(pages_, spills_)) {}
+      mapped_(device.pooling() == Pooling::mapped
+                  ? std::make_unique<MappedPages>(pages_, device.ordinal())
+                  : nullptr),
+      async_(device.async_pool() != nullptr
+                 ? std::make_unique<AsyncPages>(pages_, *device.async_pool())
+                 : nullptr),
+      heap_(device.allocator().add_heap({pages_, spills_, mapped_.get(), async_.get()})) {}
 
 void Context::end() {
   filler_.end();
+  spills_.end();
   pages_.end();
+  if (mapped_) mapped_->end();
+  if (async_) async_->end();
   device_.allocator().drop(heap_);
 }
 
-CUresult Context::allocate_fresh(StreamUsage& stream, SiteId site, size_t bytes, Address& address) {
+CUresult Context::grant_access(CUdevice peer) {
+  if (mapped_) return mapped_->grant_access(peer);
+  return async_ ? device_.async_pool()->grant_access(peer) : CUDA_SUCCESS;
+}
+
+CUresult Context::allocate_on_terms(StreamUsage& stream, SiteId site, size_t bytes, bool has_missed,
+                                    Address& address) {
   Terms terms = callers_.terms_for(device_.ordinal(), bytes);
   terms.site = site;
   if (Captures::any()) {
@@ -27,6 +42,8 @@ CUresult Context::allocate_fresh(StreamUsage& stream, SiteId site, size_t bytes,
     terms.unpooled = terms.needs_leave = true;
     terms.refusal = Refusal::never;
   }
+  if (!has_missed) address = device_.allocator().allocate_cached(heap_, stream, bytes, terms);
+  if (address != 0) return CUDA_SUCCESS;
   const Outcome outcome = device_.allocator().allocate_fresh(heap_, stream, bytes, terms);
   if (terms.refusal != Refusal::never) Callers::note(outcome, device_.ordinal(), bytes);
   device_.announcer().announce(outcome, bytes, site);

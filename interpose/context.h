@@ -3,10 +3,13 @@
 
 #include "interpose/callers.h"
 #include "interpose/device.h"
+#include "interpose/driver/async_pages.h"
 #include "interpose/driver/captures.h"
 #include "interpose/driver/device_pages.h"
 #include "interpose/driver/filler.h"
+#include "interpose/driver/mapped_pages.h"
 #include "interpose/driver/spill_pages.h"
+#include "interpose/windows.h"
 
 namespace spillway {
 
@@ -19,11 +22,12 @@ class Context {
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
     const SiteId site = call_sites_.here();
-    const bool ordinary = !Captures::any() && !callers_.any_has_a_cache();
+    const bool ordinary = !Captures::any() && !callers_.always_matter() && !windows.any();
     Address address =
         ordinary ? device_.allocator().allocate_cached(heap_, stream, bytes, site) : 0;
     if (address == 0) [[unlikely]] {
-      if (const CUresult result = allocate_fresh(stream, site, bytes, address)) return result;
+      if (const CUresult result = allocate_on_terms(stream, site, bytes, ordinary, address))
+        return result;
     }
     if (fill_ != Fill::off) [[unlikely]] {
       if (const CUresult result = fill(address, bytes)) return result;
@@ -42,11 +46,15 @@ class Context {
   void finish_deferred_frees() { device_.allocator().finish_deferred_frees(heap_); }
   void end();
 
+  /// Peer access covers neither async nor mapped memory by itself. Needs `context_lifetimes`.
+  CUresult grant_access(CUdevice peer);
+
   Device& device() const noexcept { return device_; }
   DevicePages& pages() noexcept { return pages_; }
 
  private:
-  CUresult allocate_fresh(StreamUsage& stream, SiteId site, size_t bytes, Address& address);
+  CUresult allocate_on_terms(StreamUsage& stream, SiteId site, size_t bytes, bool has_missed,
+                             Address& address);
 
   /// Frees the block if it fails.
   CUresult fill(Address address, size_t bytes);
@@ -58,6 +66,8 @@ class Context {
   Filler filler_;
   DevicePages pages_;
   SpillPages spills_;
+  std::unique_ptr<MappedPages> mapped_;
+  std::unique_ptr<AsyncPages> async_;
   Heap& heap_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "interpose/driver/mapped_pages.h"
 #include "report/text.h"
 
 namespace spillway {
@@ -11,11 +12,6 @@ std::unique_ptr<TraceFile> open_trace(const Settings& settings, const Process& p
                                       std::optional<int> further_device) {
   if (!settings.trace) return nullptr;
   return std::make_unique<TraceFile>(*settings.trace, process, further_device);
-}
-
-AllocatorOptions with_journal(AllocatorOptions options, Journal* journal) {
-  options.journal = journal;
-  return options;
 }
 
 /// As nvidia-smi prints it.
@@ -47,7 +43,7 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
                Device* next)
     : trace_(open_trace(settings, reporter.process(),
                         next != nullptr ? std::optional(ordinal) : std::nullopt)),
-      options_(with_journal(settings.options_for(total_bytes), trace_.get())),
+      options_(settle_options(ordinal, total_bytes, settings)),
       allocator_(options_),
       identity_(identify(ordinal)),
       tiers_(ordinal, settings.spill),
@@ -61,6 +57,24 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
     log(LogLevel::warn, "device %d can't spill (%s); SPILLWAY_SPILL=auto takes any tier that works",
         ordinal, tiers_.obstacles().c_str());
   }
+}
+
+AllocatorOptions Device::settle_options(CUdevice ordinal, size_t total_bytes,
+                                        const Settings& settings) {
+  AllocatorOptions options = settings.options_for(total_bytes);
+  options.journal = trace_.get();
+  std::string obstacle;
+  if (options.pooling == Pooling::mapped) obstacle = MappedPages::obstacle(ordinal);
+  if (options.pooling == Pooling::async) {
+    async_pool_ =
+        AsyncPool::create(ordinal, settings.export_handle, options.release_threshold, obstacle);
+  }
+  if (!obstacle.empty()) {
+    log(LogLevel::warn, "device %d can't have SPILLWAY_POOL=%s (%s), so it uses adaptive", ordinal,
+        options.pooling == Pooling::async ? "async" : "mapped", obstacle.c_str());
+    options.pooling = Pooling::adaptive;
+  }
+  return options;
 }
 
 DeviceSnapshot Device::snapshot(Detail detail) {

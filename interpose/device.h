@@ -2,6 +2,7 @@
 #pragma once
 
 #include "interpose/announcer.h"
+#include "interpose/driver/async_pool.h"
 #include "interpose/driver/tier_choice.h"
 #include "interpose/settings.h"
 #include "pools/allocator.h"
@@ -20,6 +21,8 @@ class Device {
 
   CUdevice ordinal() const noexcept { return identity_.ordinal; }
   Allocator& allocator() noexcept { return allocator_; }
+  Pooling pooling() const noexcept { return options_.pooling; }
+  AsyncPool* async_pool() noexcept { return async_pool_.get(); }
   TierChoice& tiers() noexcept { return tiers_; }
   CallSites& call_sites() noexcept { return call_sites_; }
   Announcer& announcer() noexcept { return announcer_; }
@@ -33,7 +36,11 @@ class Device {
   DeviceSnapshot snapshot(Detail detail);
 
  private:
+  /// Makes the async pool, if that is wanted. A device that can't do as asked pools adaptively.
+  AllocatorOptions settle_options(CUdevice ordinal, size_t total_bytes, const Settings& settings);
+
   std::unique_ptr<TraceFile> trace_;
+  std::unique_ptr<AsyncPool> async_pool_;
   AllocatorOptions options_;
   Allocator allocator_;
   DeviceIdentity identity_;

@@ -1,5 +1,7 @@
 #include "interpose/host_budget.h"
 
+#include <utility>
+
 #include "report/log.h"
 
 namespace spillway {
@@ -35,8 +37,18 @@ void HostBudget::placed(const Extent& extent) {
 
 void HostBudget::removed(const Extent& extent) noexcept {
   const std::lock_guard locked(mutex_);
-  extents_.erase(extent.base);
-  reserved_ -= extent.host_bytes;
+  if (const auto entry = extents_.extract(extent.base)) reserved_ -= entry.mapped().host_bytes;
+}
+
+bool HostBudget::holds(const Extent& extent) noexcept {
+  const std::lock_guard locked(mutex_);
+  return extents_.contains(extent.base);
+}
+
+void HostBudget::moved(const Extent& extent, size_t host_bytes) noexcept {
+  const std::lock_guard locked(mutex_);
+  reserved_ +=
+      host_bytes - std::exchange(extents_.find(extent.base)->second.host_bytes, host_bytes);
 }
 
 size_t HostBudget::promised_but_untouched() const {

@@ -22,6 +22,10 @@ class HostBudget {
   void cancel(size_t bytes) noexcept;
   void placed(const Extent& extent);
 
+  /// Whether it has been placed and not removed, as it must be for `moved`.
+  bool holds(const Extent& extent) noexcept;
+  void moved(const Extent& extent, size_t host_bytes) noexcept;
+
   /// Comes before the extent is unmapped, since its address may be used again at once.
   void removed(const Extent& extent) noexcept;
 

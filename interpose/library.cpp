@@ -30,7 +30,7 @@ Library::Library()
     : settings_(Settings::read(environ)),
       reporter_(settings_.report, settings_.stacks,
                 [this](Snapshot& snapshot) { describe(snapshot); }),
-      callers_(settings_.refuse_first),
+      callers_(settings_),
       registry_(settings_, reporter_, callers_) {
   set_log_level(settings_.log);
   for (const Settings::Problem& problem : settings_.problems) {
@@ -46,9 +46,13 @@ Library::Library()
         "pooling is off under compute-sanitizer, as slices would hide overruns from it; "
         "SPILLWAY_POOL=adaptive keeps it on");
   }
-  if (settings_.pool != Pooling::adaptive && settings_.initial_pool_size.of(GiB) > 0) {
+  if (!settings_.can_have_initial_size() && settings_.initial_pool_size.of(GiB) > 0) {
     log(LogLevel::warn,
-        "SPILLWAY_INITIAL_POOL_SIZE is ignored, as only SPILLWAY_POOL=adaptive can divide it");
+        "SPILLWAY_INITIAL_POOL_SIZE is ignored, as only SPILLWAY_POOL=adaptive, async or mapped "
+        "can divide it");
+  }
+  if (settings_.pool != Pooling::async && settings_.export_handle != ExportHandle::none) {
+    log(LogLevel::warn, "SPILLWAY_EXPORT_HANDLE is ignored, as it is for SPILLWAY_POOL=async");
   }
 }
 
@@ -113,6 +117,10 @@ void Library::describe(Snapshot& snapshot) {
     snapshot.notes.push_back(framework +
                              " is loaded and has a cache of its own, so its sites are where that "
                              "cache took a segment, and not where each array or tensor was made");
+  }
+  for (const std::string& pattern : callers_.unmatched_patterns()) {
+    snapshot.notes.push_back("no library that was loaded at any request has matched '" + pattern +
+                             "' of SPILLWAY_RULES");
   }
   for_each_device(
       [&](Device& device) { snapshot.devices.push_back(device.snapshot(snapshot.detail)); });

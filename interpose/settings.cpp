@@ -44,12 +44,34 @@ std::optional<std::string> parse_pattern(std::string_view value) {
   return std::string(value);
 }
 
+bool set_mode(Mode& field, std::string_view value) {
+  return choose(field, value, {"auto", "persistent", "dedicated"});
+}
+
+bool set_rules(std::vector<Rule>& field, std::string_view value) {
+  field.clear();
+  if (lower_case(value) == "none") return true;
+  for (const std::string_view part : split(value, ',')) {
+    if (trimmed(part).empty()) continue;
+    const size_t colon = part.find(':');
+    if (colon == std::string_view::npos) return false;
+    const std::string_view word = trimmed(part.substr(0, colon));
+    Rule& rule = field.emplace_back(Rule{.pattern = std::string(trimmed(part.substr(colon + 1)))});
+    // A second colon means that the comma between two rules was forgotten.
+    if (rule.pattern.empty() || rule.pattern.find(':') != std::string::npos) return false;
+    if (lower_case(word) != "resident" && !set_mode(rule.mode.emplace(), word)) return false;
+  }
+  return !field.empty();
+}
+
 constexpr Setting table[] = {
-    {"SPILLWAY_POOL", "adaptive", "adaptive, exclusive or off",
+    {"SPILLWAY_POOL", "adaptive", "adaptive, exclusive, async, mapped or off",
      "How requests are pooled. adaptive picks a pool by size. exclusive gives every allocation a "
-     "cached page of its own. off pools nothing, and still reports and spills.",
+     "cached page of its own. async uses a stream-ordered pool of the driver's. mapped uses "
+     "virtual memory, so that gaps between blocks can go back. off pools nothing, and still "
+     "reports and spills.",
      [](std::string_view value, Settings& settings) {
-       return choose(settings.pool, value, {"adaptive", "exclusive", "off"});
+       return choose(settings.pool, value, {"adaptive", "exclusive", "off", "async", "mapped"});
      }},
     {"SPILLWAY_FREE", "sync", "sync or deferred",
      "Whether a free waits for the device, as cudaFree does. deferred returns at once, and keeps "
@@ -57,8 +79,17 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return choose(settings.free, value, {"sync", "deferred"});
      }},
+    {"SPILLWAY_MODE", "auto", "auto, persistent or dedicated",
+     "The mode of requests that no window or rule covers. persistent gives each a cached page of "
+     "its exact size, and dedicated a driver allocation that goes back when it is freed.",
+     [](std::string_view value, Settings& settings) { return set_mode(settings.mode, value); }},
+    {"SPILLWAY_RULES", "none",
+     "none, or a list such as persistent:libcudnn*,resident:libmine* in which each word is auto, "
+     "persistent, dedicated or resident",
+     "The mode by calling library, for binaries that can't be changed. resident never spills.",
+     [](std::string_view value, Settings& settings) { return set_rules(settings.rules, value); }},
     {"SPILLWAY_INITIAL_POOL_SIZE", "0", "a size such as 4G or 50%",
-     "Reserved in one piece at the first request on each device, and kept until the device is "
+     "Reserved at the first request on each device, and kept until the device is "
      "short.",
      [](std::string_view value, Settings& settings) {
        return set_size(settings.initial_pool_size, value);
@@ -68,6 +99,12 @@ constexpr Setting table[] = {
      "needed at once, and returns a page that has been idle for about eight seconds.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.release_threshold, value, "auto", parse_size);
+     }},
+    {"SPILLWAY_EXPORT_HANDLE", "none", "none, posix_fd or fabric",
+     "The kind of handle by which the pool of SPILLWAY_POOL=async can be shared with other "
+     "processes.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.export_handle, value, {"none", "posix_fd", "fabric"});
      }},
     {"SPILLWAY_DEVICE_LIMIT", "none", "none, or a size such as 8G or 50%",
      "The most device memory that this process's allocations may hold, on each device. Requests "
@@ -176,7 +213,7 @@ AllocatorOptions Settings::options_for(size_t device_bytes) const {
   if (device_limit) options.limit = device_limit->of(device_bytes);
   if (headroom) options.headroom = headroom->of(device_bytes);
   if (release_threshold) options.release_threshold = release_threshold->of(device_bytes);
-  if (pool == Pooling::adaptive) {
+  if (can_have_initial_size()) {
     options.initial_size = std::min(initial_pool_size.of(device_bytes), sizing::largest_request);
   }
   return options;

@@ -17,13 +17,23 @@ namespace spillway {
 enum class SpillChoice : std::uint8_t { automatic, sam, managed, pinned, off };
 enum class RefuseFirst : std::uint8_t { automatic, on, off };
 enum class Fill : std::uint8_t { off, zero, poison };
+enum class ExportHandle : std::uint8_t { none, posix_fd, fabric };
+
+/// One part of SPILLWAY_RULES.
+struct Rule {
+  std::optional<Mode> mode;  ///< Empty for `resident`.
+  std::string pattern;
+};
 
 struct Settings {
   Pooling pool{};
   bool pool_yields_to_sanitizer = false;  ///< It is off, although the user hasn't said so.
   Freeing free{};
+  Mode mode{};
+  std::vector<Rule> rules;
   Size initial_pool_size;
   std::optional<Size> release_threshold;  ///< Automatic if empty.
+  ExportHandle export_handle{};
   std::optional<Size> device_limit;
   SpillChoice spill{};
   std::optional<Size> headroom;  ///< Automatic if empty.
@@ -46,6 +56,8 @@ struct Settings {
     std::string consequence;
   };
   std::vector<Problem> problems;
+
+  bool can_have_initial_size() const { return pool != Pooling::exclusive && pool != Pooling::off; }
 
   /// What these settings mean on a device of this size.
   AllocatorOptions options_for(size_t device_bytes) const;

@@ -9,6 +9,7 @@
 #include <string.h>
 
 enum { SPILLWAY_SCOPE_PROCESS = 0, SPILLWAY_SCOPE_THREAD = 1 };
+enum { SPILLWAY_MODE_AUTO = 0, SPILLWAY_MODE_PERSISTENT = 1, SPILLWAY_MODE_DEDICATED = 2 };
 
 /* Not part of the interface. Stores the library's function, or null, in the pointer at `function`.
  * The null handle is RTLD_DEFAULT, which strict C modes hide. */
@@ -16,6 +17,21 @@ static inline void spillway_internal_find(const char* name, void* function) {
   void* address = dlsym(NULL, name);
   if (address == NULL) dlerror();
   memcpy(function, &address, sizeof address);
+}
+
+/* Opens a window in which the calling thread's allocations have one of the modes above. Windows
+ * nest, and may open before the first CUDA call. */
+static inline void spillway_push_mode(int mode) {
+  void (*push)(int) = NULL;
+  spillway_internal_find("spillway_push_mode", &push);
+  if (push != NULL) push(mode);
+}
+
+/* Closes the calling thread's innermost window. */
+static inline void spillway_pop_mode(void) {
+  void (*pop)(void) = NULL;
+  spillway_internal_find("spillway_pop_mode", &pop);
+  if (pop != NULL) pop();
 }
 
 /* Writes a JSON report as snprintf would, and returns its full length. SPILLWAY_SCOPE_THREAD lists
@@ -33,6 +49,14 @@ static inline size_t spillway_trim(void) {
   size_t (*trim)(void) = NULL;
   spillway_internal_find("spillway_trim", &trim);
   return trim != NULL ? trim() : 0;
+}
+
+/* The current device's CUmemoryPool under SPILLWAY_POOL=async. Null under any other pool, or with
+ * no current context. The program mustn't destroy it. */
+static inline void* spillway_pool_handle(void) {
+  void* (*pool_handle)(void) = NULL;
+  spillway_internal_find("spillway_pool_handle", &pool_handle);
+  return pool_handle != NULL ? pool_handle() : NULL;
 }
 
 #endif

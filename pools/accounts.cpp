@@ -62,15 +62,23 @@ void Accounts::refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept 
 
 void Accounts::page_added(const Page& page) noexcept {
   pools_.of(page.kind).pages.add(1);
-  pools_.of(page.kind).bytes_reserved += page.extent.device_bytes();
   ++driver_allocs_;
-  timeline_.page_added(page.extent);
+  if (page.kind == PoolKind::dedicated) pooled_bytes_.peak += page.extent.size;
+  page_changed(page.kind, {}, page.extent);
 }
 
 void Accounts::page_removed(const Page& page) noexcept {
   pools_.of(page.kind).pages.subtract(1);
-  pools_.of(page.kind).bytes_reserved -= page.extent.device_bytes();
-  timeline_.page_removed(page.extent);
+  if (page.kind == PoolKind::dedicated) {
+    pooled_bytes_.peak =
+        std::max(pooled_bytes_.now, left_after(pooled_bytes_.peak, page.extent.size));
+  }
+  page_changed(page.kind, page.extent, {});
+}
+
+void Accounts::page_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept {
+  pools_.of(kind).bytes_reserved += after.device_bytes() - before.device_bytes();
+  timeline_.page_changed(before, after);
 }
 
 void Accounts::describe(DeviceUsage& usage) {

@@ -51,9 +51,11 @@ class Accounts {
   void refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept;
   void page_added(const Page& page) noexcept;
   void page_removed(const Page& page) noexcept;
+  void page_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept;
   void tick() noexcept { timeline_.end_sample(Sample::Clock::now()); }
 
   /// The live bytes without the native ones, which no rule of the pools' should follow.
+  /// A dedicated page raises the peak by its size for just as long as it is there.
   const Gauge& pooled_bytes() const noexcept { return pooled_bytes_; }
   void describe(DeviceUsage& usage);
 

@@ -1,7 +1,8 @@
 // One device's allocator: the heaps of its contexts, under one lock and one ledger.
 //
-// allocator.cpp serves blocks. ladder.cpp gets new pages, and decides what happens when the device
+// allocator.cpp serves blocks. ladder.h gets new pages, and decides what happens when the device
 // is short. freeing.cpp frees, unbinding.cpp ends bindings, returning.cpp gives pages back,
+// coming_back.cpp moves spilled pages, reservoir.cpp keeps up with a source's own pool,
 // locating.cpp answers for an address, and page_map.cpp draws the pages.
 #pragma once
 
@@ -40,7 +41,7 @@ struct AllocatorOptions {
 struct Location {
   Extent page;
   PageSource* source = nullptr;
-  bool spilled = false;
+  PoolKind kind{};
   bool shared = false;  ///< Whether the page may hold other blocks.
 
   // The block that the program holds there. All zero if it holds none.
@@ -48,6 +49,13 @@ struct Location {
   size_t size = 0;  ///< As requested.
   std::uint64_t id = 0;
   bool synchronous = false;
+
+  bool is_spilled() const noexcept { return kind == PoolKind::spill; }
+
+  /// To the source, such memory belongs to a device and to no context.
+  bool is_async_or_mapped() const noexcept {
+    return kind == PoolKind::async || kind == PoolKind::mapped;
+  }
 };
 
 class Allocator {
@@ -55,7 +63,7 @@ class Allocator {
   explicit Allocator(const AllocatorOptions& options);
 
   /// The heap lives as long as the allocator, and so must its sources.
-  Heap& add_heap(PageSource& pages, SpillSource& spills);
+  Heap& add_heap(const Sources& sources);
 
   /// For a context that has ended: its live blocks count as leaked, and its device pages are
   /// forgotten, since they went with it. The heap can then serve a new context.
@@ -66,6 +74,7 @@ class Allocator {
 
   /// Serves 1 to `sizing::largest_request` bytes from cached memory, or returns 0.
   Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site = no_site);
+  Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes, const Terms& terms);
 
   /// Serves a request that `allocate_cached` could not, by whatever it takes.
   Outcome allocate_fresh(Heap& heap, StreamUsage& stream, size_t bytes, const Terms& terms = {});
@@ -87,9 +96,12 @@ class Allocator {
   /// blocks.
   size_t trim();
 
-  /// Ends a sample of the timeline, ages the idle pages by one step, and returns those that should
-  /// go if their context is quiet. It stops when `go_on` says so. Never waits for work that was
-  /// queued before it looked.
+  /// The same for a call that has run out of memory. What has come back from the host leaves too.
+  size_t make_room();
+
+  /// Ends a sample of the timeline, ages the idle pages by one step, returns those that should go
+  /// if their context is quiet, and brings back what fits. It stops when `go_on` says so. Never
+  /// waits for work that was queued before it looked.
   void sweep(bool (*go_on)());
 
   /// Empty if the address is in none of our pages.
@@ -139,8 +151,16 @@ class Allocator {
     accounts_.prepare(site);
   }
   sizing::Pressure pressure() const noexcept {
-    return {ledger_.capacity(), ledger_.reserved().now, ledger_.reserved().peak,
-            frees_until_quote_ends_ > 0};
+    return ledger_.pressure(frees_until_quote_ends_ > 0);
+  }
+  void enter(const Page& page) noexcept;
+  void change(PoolKind kind, const Extent& before, const Extent& after) noexcept;
+  size_t idle_bytes() const noexcept {
+    return occupancy_.idle + reservoir_.spare - reservoir_.stuck;
+  }
+  size_t reserve_budget(size_t request = 0) const noexcept {
+    const Gauge& live = accounts_.pooled_bytes();
+    return sizing::reserve_budget(std::max(live.peak, live.now + request), occupancy_.busy.peak);
   }
   Address hand_out(Block* block, StreamUsage& stream, SiteId site, size_t bytes) noexcept;
   Status not_held(Address address) const noexcept;
@@ -155,7 +175,18 @@ class Allocator {
 
   /// The idle page that should go back next, if any should.
   Page* surplus_page(Heap& heap, Growth growth) const noexcept;
-  Page* surplus_spill_page(Heap& heap) const noexcept;
+  Page* surplus_page_while_spilled(Heap& heap) const noexcept;
+
+  /// Whether spilled memory could come back, were the idle pages gone.
+  bool may_come_back(const Heap& heap) const noexcept;
+
+  /// How many of the idle bytes should go to make room for that.
+  size_t wanted_for_coming_back(const Heap& heap) const noexcept;
+
+  void hold_off_coming_back(unsigned sweeps) noexcept;
+
+  void follow_reservoir(const Heap& heap) noexcept;
+  size_t reservoir_surplus(const Heap& heap) const noexcept;
 
   // These take the lock themselves.
   Status free_after_wait(const Claim& claim);
@@ -163,7 +194,22 @@ class Allocator {
   Status free_unwaited(const Claim& claim, Status status);
   void give_back(const std::list<Page>& leaving);
   void strike_off(const Page& page);
-  Status observe(Heap& heap);
+
+  /// `page` is for a look from outside the context's own calls. Needs `growth_`.
+  Status observe(Heap& heap, const Extent* page = nullptr);
+
+  /// Moves spilled pages to the device, as far as there is room. Never waits for the program's
+  /// work.
+  void bring_back();
+
+  /// Undoes that for at least `wanted` bytes if it can, and says for how many. Needs `growth_`.
+  size_t send_back(size_t wanted);
+  bool move(Heap& heap, const Extent& before, size_t host_bytes);
+
+  /// Says how many bytes went. Treated as a wait for the device, like returning a page.
+  size_t trim_reservoir(Heap& heap, size_t wanted);
+  void trim_reservoir_if_quiet(Heap& heap, size_t wanted);
+  void sweep_reservoir(Heap& heap);
 
   /// Visits without the lock, so that `visit` may call the heap's sources.
   template <class Visit>
@@ -213,12 +259,31 @@ class Allocator {
   std::list<Heap> heaps_;
   std::optional<size_t> spilled_after_refusal_;
   const Heap* initial_heap_ = nullptr;  ///< The one that has had its chance of the initial page.
+  size_t kept_ = 0;  ///< The initial size of an async or mapped pool, until the device is short.
+
+  struct {
+    size_t drawn = 0;
+    size_t spare = 0;               ///< What it holds beyond that.
+    size_t stuck = 0;               ///< The part of that which the last trim couldn't get.
+    size_t least_spare = 0;         ///< Since the sweep `since`.
+    size_t least_spare_before = 0;  ///< In as many sweeps before that one.
+    std::uint64_t since = 0;
+  } reservoir_;
+
+  struct {
+    size_t now = 0;  ///< In live pages.
+    size_t brought = 0;
+    size_t sent = 0;
+    unsigned times_sent = 0;
+    std::uint64_t next_sweep = 0;  ///< Nothing comes back before it.
+  } coming_back_;
 
   /// Held from a look at the ledger until the page is in it, so that no room is given out twice.
   std::mutex growth_;
   std::mutex settling_;  ///< Held while the bindings are out of their list, to be looked at.
   std::atomic<unsigned> pages_leaving_{0};  ///< Evicted, but still in the ledger.
   std::atomic<std::uint64_t> pages_left_{0};
+  size_t bytes_leaving_ = 0;
   Accounts accounts_;
 };
 
@@ -226,16 +291,14 @@ class Allocator {
 inline Page* Allocator::surplus_page(Heap& heap, Growth growth) const noexcept {
   if (Page* page = heap.next_to_go()) {
     const size_t idle = occupancy_.idle - occupancy_.initial_idle;
-    const Gauge& live = accounts_.pooled_bytes();
-    const size_t budget = sizing::reserve_budget(std::max(live.peak, live.now + growth.request),
-                                                 occupancy_.busy.peak);
+    const size_t budget = reserve_budget(growth.request);
     const bool too_old = occupancy_.sweeps - page->idle_since >= sizing::sweeps_that_outdate_a_page;
     const bool too_much = options_.release_threshold
                               ? idle > *options_.release_threshold
                               : too_old || occupancy_.busy.now + idle + growth.page > budget;
-    if (too_much || !page->cached) return page;
+    if (!page->cached || (too_much && occupancy_.busy.now + idle > kept_)) return page;
   }
-  return heap.spare_spill_pages().empty() ? nullptr : surplus_spill_page(heap);
+  return ledger_.spilled().now == 0 ? nullptr : surplus_page_while_spilled(heap);
 }
 
 }  // namespace spillway

@@ -20,11 +20,13 @@ enum class PoolKind : std::uint8_t {
   dedicated,
   async,
   spill,
-  unpooled
+  unpooled,
+  mapped
 };
 
-inline constexpr std::array<std::string_view, 8> pool_names{
-    "small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"};
+inline constexpr std::array<std::string_view, 9> pool_names{"small",      "adaptive",  "exclusive",
+                                                            "persistent", "dedicated", "async",
+                                                            "spill",      "unpooled",  "mapped"};
 
 /// One `T` for each kind of pool.
 template <class T>
@@ -49,10 +51,12 @@ struct Page {
   bool handle_is_out = false;  ///< Another process may know the page as one of its blocks.
   Heap* heap = nullptr;
   Pool* pool = nullptr;
-  Block* first = nullptr;  ///< The block at its base.
+  Block* first = nullptr;  ///< The lowest block that starts in it.
   size_t blocks_in_use = 0;
   std::uint64_t idle_since = 0;       ///< In sweeps.
   std::list<Page>::iterator place{};  ///< In its heap's list of busy or of idle pages.
+  Page* next = nullptr;  ///< For a granule of a mapped pool, the one that adjoins it above.
+  size_t came_back = 0;  ///< For a spilled page, the bytes that have moved to the device since.
 };
 
 /// One cache line, since among very many blocks each line that is touched comes from memory.
@@ -65,6 +69,7 @@ struct alignas(64) Block {
   };
 
   size_t requested() const noexcept { return size - padding; }
+  Address end() const noexcept { return address + size; }
 
   Address address = 0;
   size_t size = 0;

@@ -38,6 +38,10 @@ class BlockStore {
     ++spare_count_;
   }
 
+  /// Keeps some of the prepared records for later, when nothing may throw.
+  void set_aside(size_t records) noexcept { spare_count_ -= records; }
+  void put_back(size_t records) noexcept { spare_count_ += records; }
+
   struct Cursor {
     size_t chunk = 0;
     size_t record = 0;

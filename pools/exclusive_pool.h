@@ -11,12 +11,13 @@ class ExclusivePool final : public Pool {
   using Pool::Pool;
 
   Block* take(size_t request, const sizing::Pressure& device = {}) noexcept {
-    Block* block =
-        free_.find(sizing::footprint(request), sizing::largest_exclusive_page(request, device),
-                   FreeIndex::Search::quick);
-    if (block == nullptr) return nullptr;
-    free_.erase(*block);
-    return &occupy(*block, request);
+    return take_up_to(sizing::largest_exclusive_page(request, device), request,
+                      FreeIndex::Search::quick);
+  }
+
+  /// Only a page that would have been made for this request.
+  Block* take_exact(size_t request) noexcept {
+    return take_up_to(sizing::footprint(request), request, FreeIndex::Search::thorough);
   }
 
   void release(Block& block) noexcept override {
@@ -25,6 +26,13 @@ class ExclusivePool final : public Pool {
   }
 
  private:
+  Block* take_up_to(size_t most, size_t request, FreeIndex::Search search) noexcept {
+    Block* block = free_.find(sizing::footprint(request), most, search);
+    if (block == nullptr) return nullptr;
+    free_.erase(*block);
+    return &occupy(*block, request);
+  }
+
   Block& occupy(Block& block, size_t /*request*/) noexcept override {
     block.state = Block::State::held;
     return block;

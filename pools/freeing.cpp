@@ -38,7 +38,8 @@ Status Allocator::free_after_wait(const Claim& claim) {
   }
   let_go(*block);
   claim.heap.release(*block);
-  if (bindings_.empty() && surplus_page(claim.heap, {}) == nullptr) [[likely]] {
+  if (bindings_.empty() && ledger_.spilled().now == 0 && surplus_page(claim.heap, {}) == nullptr)
+      [[likely]] {
     return Status::ok;
   }
   locked.unlock();
@@ -88,11 +89,11 @@ Status Allocator::free_after_wait(const Claim& claim) {
   Bindings& queue = claim.heap.deferred();
   queue.splice(queue.end(), binding);
 
-  // The next request looks at the fences. It can't be left to that if they are piling up, or if the
-  // user wants pages to go back at once.
+  // The next request looks at the fences. It can't be left to that if they are piling up, if the
+  // user wants pages to go back at once, or if spilled memory is waiting for the room.
   constexpr size_t long_queue = 64;
-  const bool urgent =
-      queue.size() >= long_queue || !block->page->cached || options_.release_threshold;
+  const bool urgent = queue.size() >= long_queue || !block->page->cached ||
+                      options_.release_threshold || ledger_.spilled().now > 0;
   locked.unlock();
   if (urgent && collect_deferred(claim.heap)) return_surplus(claim.heap);
   return Status::ok;

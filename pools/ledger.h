@@ -24,18 +24,18 @@ class Ledger {
                           left_after(used, reserved_.now - promised_));
   }
 
-  void add(const Page& page) noexcept {
-    reserved_.add(page.extent.device_bytes());
-    spilled_.add(page.extent.host_bytes);
-    if (page.kind == PoolKind::spill) promised_ += page.extent.device_bytes();
-    if (page.extent.size < sizing::granule) packed_ += page.extent.size;
-  }
-
-  void remove(const Page& page) noexcept {
-    reserved_.subtract(page.extent.device_bytes());
-    spilled_.subtract(page.extent.host_bytes);
-    if (page.kind == PoolKind::spill) promised_ -= page.extent.device_bytes();
-    if (page.extent.size < sizing::granule) packed_ -= page.extent.size;
+  /// A page that comes or goes is empty on one side.
+  void change(PoolKind kind, const Extent& before, const Extent& after) noexcept {
+    const auto packed = [](const Extent& page) {
+      return page.size < sizing::granule ? page.size : 0;
+    };
+    reserved_.replace(before.device_bytes(), after.device_bytes());
+    spilled_.replace(before.host_bytes, after.host_bytes);
+    if (kind != PoolKind::persistent && kind != PoolKind::dedicated) {
+      shaping_.replace(before.device_bytes(), after.device_bytes());
+    }
+    if (kind == PoolKind::spill) promised_ += after.device_bytes() - before.device_bytes();
+    if (kind != PoolKind::async) packed_ += packed(after) - packed(before);
   }
 
   /// Native blocks are among the bytes outside the pools. Until the next `observe`, they are taken
@@ -65,6 +65,10 @@ class Ledger {
     return (headroom == 0 && promised_ == 0) || cost(bytes) <= left_after(free(), headroom);
   }
 
+  sizing::Pressure pressure(bool quoted) const noexcept {
+    return {capacity(), shaping_.now, shaping_.peak + reserved_.now - shaping_.now, quoted};
+  }
+
   size_t total() const noexcept { return total_; }
   size_t limit() const noexcept { return limit_; }
   size_t outside() const noexcept { return outside_; }
@@ -86,6 +90,7 @@ class Ledger {
   size_t outside_ = 0;  ///< Used by other processes, and by calls that no pool serves.
   size_t native_ = 0;
   Gauge reserved_;       ///< Includes the promised bytes.
+  Gauge shaping_;        ///< Without persistent and dedicated pages.
   size_t promised_ = 0;  ///< The parts of spilled pages that prefer the device.
   size_t packed_ = 0;    ///< In pages smaller than a granule.
   Gauge spilled_;

@@ -9,7 +9,7 @@ std::optional<Location> Allocator::locate(Address address) {
   if (page == nullptr) return std::nullopt;
   Location location{.page = page->extent,
                     .source = &page->heap->page_source(),
-                    .spilled = page->kind == PoolKind::spill,
+                    .kind = page->kind,
                     .shared = page->heap->is_shared(*page)};
   if (const Block* block = held_block_around(*page, address)) {
     location.base = block->address;
@@ -23,7 +23,7 @@ std::optional<Location> Allocator::locate(Address address) {
 /// Walking up the page is quick among large blocks, and stepping down from the address is quick
 /// among small ones, so the two take turns.
 const Block* Allocator::held_block_around(const Page& page, Address address) const noexcept {
-  const Block* block = page.first;
+  const Block* block = page.pool->block_up_to(page, address);
   for (Address step = round_down(address, sizing::small_alignment);
        address - block->address >= block->size; step -= sizing::small_alignment) {
     const Block* found = table_.find(step);

@@ -33,13 +33,17 @@ PageMap::PageMap(std::vector<PageFacts> pages) : whole_(std::move(pages)) {
 }
 
 void PageMap::mark(Range block) noexcept {
-  const auto above = std::ranges::upper_bound(shared_, block.start, {}, base_of<PageFacts>);
-  if (above == shared_.begin()) return;
-  const Extent& page = std::prev(above)->extent;
-  Parts& used = used_[static_cast<size_t>(above - shared_.begin()) - 1];
+  auto page = std::ranges::upper_bound(shared_, block.start, {},
+                                       [](const PageFacts& each) { return each.extent.end(); });
+  for (; page != shared_.end() && page->extent.base < block.start + block.size; ++page) {
+    mark(block, page->extent, used_[static_cast<size_t>(page - shared_.begin())]);
+  }
+}
+
+void PageMap::mark(Range block, const Extent& page, Parts& used) noexcept {
   const size_t part_size = page.size / used.size();
-  const size_t end = std::min(block.start - page.base + block.size, part_size * used.size());
-  for (size_t at = block.start - page.base; at < end;) {
+  const size_t end = std::min(block.start + block.size - page.base, part_size * used.size());
+  for (size_t at = left_after(block.start, page.base); at < end;) {
     const size_t part = at / part_size;
     const size_t next = std::min(end, (part + 1) * part_size);
     used[part] = std::min(part_size, used[part] + next - at);

@@ -48,6 +48,8 @@ class PageMap {
  private:
   using Parts = std::array<size_t, parts_of_a_shared_page>;
 
+  static void mark(Range block, const Extent& page, Parts& used) noexcept;
+
   std::vector<PageFacts> whole_;
   std::vector<PageFacts> shared_;  ///< By address.
   std::vector<Parts> used_;        ///< The bytes in use in each part of those.

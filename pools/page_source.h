@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 
 #include "pools/sizes.h"
@@ -27,6 +28,7 @@ struct Extent {
   size_t host_bytes = 0;       ///< How much of it, at its end, lies on the host.
   std::uint64_t lifetime = 0;  ///< The source's own mark; see `PageSource::still_owns`.
 
+  Address end() const { return base + size; }
   size_t device_bytes() const { return size - host_bytes; }
 };
 
@@ -79,6 +81,11 @@ class PageSource {
 
   virtual Status free_bytes(size_t& bytes) = 0;
 
+  /// The same outside the context's own calls. Fails if it has ended since `page` was made.
+  virtual Status free_bytes_beside(const Extent& /*page*/, size_t& bytes) {
+    return free_bytes(bytes);
+  }
+
   /// False if the context has ended since the extent was made. Called under the pool lock.
   virtual bool still_owns(const Extent& extent) const noexcept = 0;
 };
@@ -96,6 +103,60 @@ class SpillSource {
 
   /// Also takes the extents of a context that has ended, since some memory outlives it.
   virtual void remove(const Extent& extent) noexcept = 0;
+
+  /// Whether what has been placed can move. Called under the pool lock.
+  virtual bool can_move() const noexcept { return false; }
+
+  /// Moves the border between an extent's two parts. Memory that leaves the device has left when
+  /// this returns. False if nothing moved, as when the extent has just been removed.
+  virtual bool move(const Extent& /*extent*/, size_t /*host_bytes*/) noexcept { return false; }
+};
+
+/// Virtual memory for one context. When that ends, the source takes everything back by itself.
+class GranuleSource {
+ public:
+  virtual ~GranuleSource() = default;
+
+  /// Addresses, with no memory behind them.
+  virtual Status reserve(size_t bytes, Extent& range) = 0;
+
+  /// All of them or none. They are in order, in one range, and have its lifetime.
+  virtual Status map(std::span<const Extent> granules) = 0;
+
+  /// May wait for the device, but vouches for nothing.
+  virtual void unmap(const Extent& granule) noexcept = 0;
+};
+
+/// One context's way to a pool of the source's own, which its device's contexts share. That pool
+/// keeps what is put back. When the context ends, the source puts back all that it has drawn.
+class Reservoir {
+ public:
+  virtual ~Reservoir() = default;
+
+  /// Out of memory too if the pool would grow to hold more than `most_held`.
+  virtual Status draw(size_t bytes, size_t most_held, Extent& extent) = 0;
+
+  /// For memory that no work can use any more. Never waits.
+  virtual void put_back(const Extent& extent) noexcept = 0;
+
+  /// May wait for the device. How far it gets depends on where the live blocks lie.
+  virtual void trim_to(size_t bytes) noexcept = 0;
+
+  /// Whether a trim would find no work to wait for. False once the context has ended.
+  virtual bool is_quiet() noexcept = 0;
+
+  /// What the pool held after the last of these calls or `refresh`. Called under the pool lock.
+  virtual size_t held() const noexcept = 0;
+  virtual void refresh() noexcept = 0;
+};
+
+/// All that one context's memory comes from. Only the value of SPILLWAY_POOL that uses one of the
+/// last two needs it.
+struct Sources {
+  PageSource& pages;
+  SpillSource& spills;
+  GranuleSource* granules = nullptr;
+  Reservoir* reservoir = nullptr;
 };
 
 }  // namespace spillway

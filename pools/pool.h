@@ -26,11 +26,22 @@ class Pool {
   virtual void release(Block& block) noexcept = 0;
 
   /// Forgets a page and all its blocks, free or not.
-  void evict(Page& page) noexcept {
+  virtual void evict(Page& page) noexcept {
     for (Block* block = page.first; block != nullptr; block = block->above) {
       if (block->state == Block::State::free) free_.erase(*block);
       store_.recycle(*block);
     }
+  }
+
+  /// A block from which the one that holds `address` can be found by going up.
+  virtual const Block* block_up_to(const Page& page, Address /*address*/) const noexcept {
+    return page.first;
+  }
+
+  /// Whether the block above is where it should be, and the two shouldn't have merged.
+  static bool adjoins(const Block& block) noexcept {
+    return block.above->address == block.end() && block.above->below == &block &&
+           !(is_free(&block) && is_free(block.above));
   }
 
   size_t largest_free_block() const noexcept { return free_.largest(); }
@@ -38,6 +49,45 @@ class Pool {
  protected:
   /// Puts a free block that is in no list to use for `request`.
   virtual Block& occupy(Block& block, size_t request) noexcept = 0;
+
+  static bool is_free(const Block* block) noexcept {
+    return block != nullptr && block->state == Block::State::free;
+  }
+
+  /// Leaves `block` with `size` bytes, and returns the rest.
+  Block& split(Block& block, size_t size) noexcept {
+    Block& rest = store_.make(*block.page, block.address + size, block.size - size);
+    rest.below = &block;
+    rest.above = block.above;
+    if (rest.above != nullptr) rest.above->below = &rest;
+    block.above = &rest;
+    block.size = size;
+    return rest;
+  }
+
+  void absorb_above(Block& block) noexcept {
+    Block& gone = *block.above;
+    block.size += gone.size;
+    block.above = gone.above;
+    if (block.above != nullptr) block.above->below = &block;
+    store_.recycle(gone);
+  }
+
+  /// Frees a block. `merge` has a block absorb the one above it.
+  void coalesce(Block& block, auto merge) noexcept {
+    Block* merged = &block;
+    if (is_free(block.above)) {
+      free_.erase(*block.above);
+      merge(block);
+    }
+    if (is_free(block.below)) {
+      merged = block.below;
+      free_.erase(*merged);
+      merge(*merged);
+    }
+    merged->state = Block::State::free;
+    free_.insert(*merged);
+  }
 
   BlockStore& store_;
   FreeIndex free_;

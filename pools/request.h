@@ -16,7 +16,12 @@ enum class Refusal : std::uint8_t {
   done     ///< This is the last retry.
 };
 
+/// How long the caller says that a block will live. The values are those of spillway.h.
+enum class Mode : std::uint8_t { automatic, persistent, dedicated };
+
 struct Terms {
+  Mode mode = Mode::automatic;
+
   /// A source allocation of its own, which goes back when it is freed.
   bool unpooled = false;
 

@@ -10,11 +10,26 @@ size_t Allocator::trim() {
   return return_idle_pages(unlimited);
 }
 
+size_t Allocator::make_room() {
+  const size_t bytes = trim();
+  {
+    const std::lock_guard locked(lock_);
+    if (coming_back_.now == 0) return bytes;
+  }
+  // The thread that ends a context may get here, while another that is growing waits for it.
+  std::unique_lock growing(growth_, std::defer_lock);
+  for (int tries = 0; tries < 1000 && !growing.try_lock(); ++tries) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return bytes + (growing ? send_back(unlimited) : 0);
+}
+
 size_t Allocator::return_idle_pages(size_t wanted) {
   std::list<Page> leaving;
   size_t bytes = 0;
   {
     const std::lock_guard locked(lock_);
+    if (wanted > 0) kept_ = 0;
     for (const auto next : {&Heap::next_to_go, &Heap::idle_initial_page}) {
       for (Heap& heap : heaps_) {
         while (Page* page = (heap.*next)()) {
@@ -26,23 +41,33 @@ size_t Allocator::return_idle_pages(size_t wanted) {
     }
   }
   give_back(leaving);
+  for_each_heap([&](Heap& heap) { bytes += trim_reservoir(heap, left_after(wanted, bytes)); });
   return bytes;
 }
 
 /// While the device stays full one spare is kept, or each small temporary would map a new page.
-Page* Allocator::surplus_spill_page(Heap& heap) const noexcept {
+Page* Allocator::surplus_page_while_spilled(Heap& heap) const noexcept {
   std::list<Page>& spares = heap.spare_spill_pages();
-  const size_t kept = ledger_.room(headroom(heap), occupancy_.idle) < sizing::granule ? 1 : 0;
-  return spares.size() > kept ? &spares.front() : nullptr;
+  const size_t kept = ledger_.room(headroom(heap), idle_bytes()) < sizing::granule ? 1 : 0;
+  if (spares.size() > kept) return &spares.front();
+  if (wanted_for_coming_back(heap) == 0) return nullptr;
+  Page* page = heap.next_to_go();
+  return page != nullptr ? page : heap.idle_initial_page();
 }
 
 void Allocator::return_surplus(Heap& heap) {
   std::list<Page> leaving;
-  {
-    const std::lock_guard locked(lock_);
-    while (Page* page = surplus_page(heap, {})) evict(*page, leaving);
-  }
+  std::unique_lock locked(lock_);
+  while (Page* page = surplus_page(heap, {})) evict(*page, leaving);
+  locked.unlock();
   give_back(leaving);
+
+  locked.lock();
+  const size_t surplus = reservoir_surplus(heap);
+  const bool may_bring_back = may_come_back(heap);
+  locked.unlock();
+  trim_reservoir(heap, surplus);
+  if (may_bring_back) bring_back();
 }
 
 /// One at a time, as work may be queued while a page is going back.
@@ -75,11 +100,15 @@ void Allocator::sweep(bool (*go_on)()) {
     if (go_on()) collect_if_quiet(heap);
     while (go_on() && return_one_if_quiet(heap, {})) {
     }
+    if (go_on()) sweep_reservoir(heap);
   });
+  if (go_on()) bring_back();
 }
 
 void Allocator::evict(Page& page, std::list<Page>& leaving) noexcept {
   ++pages_leaving_;
+  bytes_leaving_ += page.extent.device_bytes();
+  coming_back_.now -= page.came_back;
   page.heap->evict(page, leaving);
 }
 
@@ -92,8 +121,14 @@ void Allocator::give_back(const std::list<Page>& leaving) {
 
 void Allocator::strike_off(const Page& page) {
   const std::lock_guard locked(lock_);
-  ledger_.remove(page);
+  page.heap->vacate(page);
+  ledger_.change(page.kind, page.extent, {});
   accounts_.page_removed(page);
+  if (page.kind == PoolKind::async) {
+    reservoir_.drawn -= page.extent.size;
+    follow_reservoir(*page.heap);
+  }
+  bytes_leaving_ -= page.extent.device_bytes();
   ++pages_left_;
   --pages_leaving_;
 }

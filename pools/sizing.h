@@ -25,10 +25,10 @@ inline constexpr unsigned sweeps_that_outdate_a_page = 8;
 
 /// What the rules know about a device.
 struct Pressure {
-  size_t capacity = 0;  ///< The most that this process could hold.
-  size_t held = 0;
-  size_t peak_held = 0;
-  bool quoted = false;  ///< The program has been told what is free, and may ask for all of it.
+  size_t capacity = 0;   ///< The most that this process could hold.
+  size_t held = 0;       ///< Without persistent and dedicated pages, which shape no other.
+  size_t peak_held = 0;  ///< The most that `held` has been, and those pages as they are now.
+  bool quoted = false;   ///< The program has been told what is free, and may ask for all of it.
 };
 
 /// What a request costs the device when it has a driver allocation to itself.
@@ -79,6 +79,22 @@ constexpr size_t largest_exclusive_page(size_t request, const Pressure& device) 
   return std::max(footprint(request), request + padding);
 }
 
+/// How much a mapped pool maps beyond a request, so that the next few need no call.
+constexpr size_t mapped_ahead(size_t request, const Pressure& device) {
+  if (request <= largest_small) return 2 * granule;
+  return std::min(std::max(32 * MiB, device.held / 32), device.capacity / 64);
+}
+
+/// A gap goes back only in whole granules, but each of them takes calls to map.
+constexpr size_t granule_size(size_t request, const Pressure& device) {
+  return std::max(granule, round_down(std::min(request, device.capacity / 2048), granule));
+}
+
+/// Addresses cost nothing, and gaps among them can't be closed.
+constexpr size_t range_size(size_t device_bytes) {
+  return round_up(2 * device_bytes, granule) + granule;
+}
+
 /// Under an automatic release threshold, idle pages go back while more than this is held. What was
 /// once in use all at the same time is likely to be needed again, and keeping it sets no new peak.
 constexpr size_t reserve_budget(size_t peak_live, size_t peak_in_busy_pages) {
@@ -93,6 +109,11 @@ constexpr size_t automatic_headroom(size_t device_bytes, bool spilling) {
 /// spilled once it had last emptied that cache in vain, which it must not do at every request.
 constexpr bool refusal_is_due(size_t spilled, std::optional<size_t> mark, const Pressure& device) {
   return !mark || (spilled > *mark && spilled - *mark >= device.capacity / 20);
+}
+
+/// For how many sweeps nothing comes back from the host, once what did has had to leave `times`.
+constexpr unsigned sweeps_before_coming_back(unsigned times) {
+  return times <= 1 ? 0 : 1U << std::min(times - 1, 6U);
 }
 
 /// How much of a spilled request's page, from its start, should prefer the device.

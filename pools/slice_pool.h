@@ -34,49 +34,15 @@ class SlicePool final : public Pool {
   }
 
   void release(Block& block) noexcept override {
-    Block* merged = &block;
-    if (is_free(block.above)) {
-      free_.erase(*block.above);
-      absorb_above(block);
-    }
-    if (is_free(block.below)) {
-      merged = block.below;
-      free_.erase(*merged);
-      absorb_above(*merged);
-    }
-    merged->state = Block::State::free;
-    free_.insert(*merged);
+    coalesce(block, [this](Block& lower) { absorb_above(lower); });
   }
 
  private:
-  static bool is_free(const Block* block) noexcept {
-    return block != nullptr && block->state == Block::State::free;
-  }
-
   Block& occupy(Block& block, size_t request) noexcept override {
     const size_t size = round_up(request, alignment_);
     if (block.size > size) free_.insert(split(block, size));
     block.state = Block::State::held;
     return block;
-  }
-
-  /// Leaves `block` with `size` bytes, and returns the rest.
-  Block& split(Block& block, size_t size) noexcept {
-    Block& rest = store_.make(*block.page, block.address + size, block.size - size);
-    rest.below = &block;
-    rest.above = block.above;
-    if (rest.above != nullptr) rest.above->below = &rest;
-    block.above = &rest;
-    block.size = size;
-    return rest;
-  }
-
-  void absorb_above(Block& block) noexcept {
-    Block& gone = *block.above;
-    block.size += gone.size;
-    block.above = gone.above;
-    if (block.above != nullptr) block.above->below = &block;
-    store_.recycle(gone);
   }
 
   size_t alignment_;

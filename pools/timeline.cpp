@@ -2,14 +2,9 @@
 
 namespace spillway {
 
-void Timeline::page_added(const Extent& page) noexcept {
-  open_.bytes_reserved.add(page.device_bytes());
-  open_.bytes_spilled.add(page.host_bytes);
-}
-
-void Timeline::page_removed(const Extent& page) noexcept {
-  open_.bytes_reserved.subtract(page.device_bytes());
-  open_.bytes_spilled.subtract(page.host_bytes);
+void Timeline::page_changed(const Extent& before, const Extent& after) noexcept {
+  open_.bytes_reserved.replace(before.device_bytes(), after.device_bytes());
+  open_.bytes_spilled.replace(before.host_bytes, after.host_bytes);
 }
 
 [[gnu::noinline]] void Timeline::end_sample(Sample::Clock::time_point now) noexcept {

@@ -31,8 +31,8 @@ class Timeline {
     return {open_.bytes_in_use.now, std::max(open_.bytes_in_use.peak, earlier_peak_)};
   }
 
-  void page_added(const Extent& page) noexcept;
-  void page_removed(const Extent& page) noexcept;
+  /// A page that comes or goes is empty on one side.
+  void page_changed(const Extent& before, const Extent& after) noexcept;
 
   /// Also for a regular tick, which gives quiet stretches their place in time.
   void end_sample(Sample::Clock::time_point now) noexcept;

@@ -34,10 +34,18 @@ bool Allocator::unbind(Bindings& bound, Pick pick) {
 
   locked.lock();
   bound.splice(bound.begin(), pending);
+  std::list<Page> leaving;
   for (const Binding& binding : over) {
-    if (Block* block = binding.ticket.block()) binding.heap->release(*block);
+    Block* block = binding.ticket.block();
+    if (block == nullptr) continue;
+    if (block->page->kind == PoolKind::async) {
+      evict(*block->page, leaving);  // Only its source can reuse it, and that takes no wait.
+    } else {
+      binding.heap->release(*block);
+    }
   }
   locked.unlock();  // Before the fences are destroyed, which calls the source.
+  give_back(leaving);
   return !over.empty();
 }
 

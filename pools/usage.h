@@ -21,6 +21,10 @@ struct Gauge {
     peak = std::max(peak, now);
   }
   void subtract(size_t amount) noexcept { now -= amount; }
+  void replace(size_t before, size_t after) noexcept {
+    subtract(before);
+    add(after);
+  }
 };
 
 /// Live allocations.
@@ -91,6 +95,8 @@ struct DeviceUsage {
   size_t bytes_idle = 0;
   size_t bytes_stranded = 0;
   size_t bytes_leaked = 0;  ///< By contexts that have ended.
+  size_t bytes_brought_back = 0;
+  size_t bytes_sent_back = 0;
   size_t largest_free_block = 0;
   std::uint64_t requests = 0;
   std::uint64_t refusals = 0;

@@ -6,20 +6,28 @@ namespace spillway {
 namespace {
 
 /// As the driver does, it packs small allocations into granules. Unlike it, it leaves no gaps.
-class ModelDevice final : public PageSource, public SpillSource {
+class ModelDevice final : public PageSource, public SpillSource, public GranuleSource {
  public:
   explicit ModelDevice(size_t capacity) : capacity_(capacity) {}
 
   Status acquire(size_t bytes, Extent& extent) override {
     const size_t size = sizing::footprint(bytes);
-    if (round_up(used_ + size, sizing::granule) > capacity_) return Status::out_of_memory;
-    extent = {.base = next_, .size = size};
-    next_ += round_up(size, sizing::granule);
-    used_ += size;
-    figures.peak_held = std::max(figures.peak_held, round_up(used_, sizing::granule));
-    ++figures.driver_allocs;
+    return charge(size, 1) ? reserve(size, extent) : Status::out_of_memory;
+  }
+
+  Status reserve(size_t bytes, Extent& range) override {
+    range = {.base = next_, .size = bytes};
+    next_ += round_up(bytes, sizing::granule);
     return Status::ok;
   }
+
+  Status map(std::span<const Extent> granules) override {
+    size_t bytes = 0;
+    for (const Extent& granule : granules) bytes += granule.size;
+    return charge(bytes, granules.size()) ? Status::ok : Status::out_of_memory;
+  }
+
+  void unmap(const Extent& granule) noexcept override { release(granule); }
 
   void release(const Extent& extent) noexcept override { used_ -= extent.size; }
   Status wait() override { return Status::ok; }
@@ -50,6 +58,14 @@ class ModelDevice final : public PageSource, public SpillSource {
     bool wait() noexcept override { return true; }
   };
 
+  bool charge(size_t bytes, size_t allocations) {
+    if (round_up(used_ + bytes, sizing::granule) > capacity_) return false;
+    used_ += bytes;
+    figures.peak_held = std::max(figures.peak_held, round_up(used_, sizing::granule));
+    figures.driver_allocs += allocations;
+    return true;
+  }
+
   size_t capacity_;
   size_t used_ = 0;
   Address next_ = sizing::granule;
@@ -60,7 +76,7 @@ class ModelDevice final : public PageSource, public SpillSource {
 WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options) {
   ModelDevice device(options.device_bytes);
   Allocator allocator(options);
-  Heap& heap = allocator.add_heap(device, device);
+  Heap& heap = allocator.add_heap({device, device, &device});
   StreamUsage& stream = allocator.open_stream(1, 1, {});
   std::vector<Address> slots;
   for (const auto& [slot, bytes] : steps) {

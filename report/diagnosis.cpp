@@ -49,7 +49,16 @@ class Case {
   }
 
  private:
-  size_t avoidable_padding() const { return options_.pooling == Pooling::adaptive ? 0 : padding_; }
+  size_t avoidable_padding() const {
+    const bool whole_pages =
+        options_.pooling == Pooling::exclusive || options_.pooling == Pooling::off;
+    return whole_pages ? padding_ : padding_in_modes();
+  }
+
+  size_t padding_in_modes() const {
+    return usage_.pools.of(PoolKind::persistent).blocks.bytes_padding +
+           usage_.pools.of(PoolKind::dedicated).blocks.bytes_padding;
+  }
 
   size_t room_beside(size_t outside) const {
     return std::min(options_.limit, left_after(usage_.bytes_total, outside));
@@ -80,8 +89,10 @@ class Case {
     if (avoidable_padding() > usage_.bytes_stranded) {
       return {"fragmentation",
               {"this is fragmentation: rounding each block up to a page wastes " +
-                   readable_size(padding_),
-               "SPILLWAY_POOL=adaptive lets blocks share pages"}};
+                   readable_size(avoidable_padding()),
+               avoidable_padding() == padding_in_modes()
+                   ? "blocks share pages only in auto mode; see SPILLWAY_MODE and SPILLWAY_RULES"
+                   : "SPILLWAY_POOL=adaptive lets blocks share pages"}};
     }
     return {"fragmentation",
             {"this is fragmentation: there is room enough, but in gaps between live blocks, which "
@@ -90,16 +101,22 @@ class Case {
   }
 
   std::string how_to_close_gaps() const {
-    if (options_.initial_size > 0)
+    constexpr const char* by_lifetime =
+        "a persistent window or SPILLWAY_RULES keeps the blocks that last apart from those that "
+        "don't";
+    if (options_.pooling == Pooling::mapped) return by_lifetime;
+    if (options_.pooling == Pooling::adaptive && options_.initial_size > 0) {
       return "a smaller SPILLWAY_INITIAL_POOL_SIZE lets more pages go back";
+    }
     std::string advice =
-        "SPILLWAY_POOL=exclusive gives each block a page that can go back by itself";
+        "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive gives each block a "
+        "page that can go back by itself";
     // The driver rounds each of them up by half a granule, on average.
     const size_t rounding =
         usage_.pools.of(PoolKind::adaptive).blocks.number_allocs * (sizing::granule / 2);
     if (usage_.bytes_stranded < shortage_.lacking + spilled_ + rounding) {
-      advice += ", but its rounding may take about " + readable_size(rounding) +
-                "; allocating the blocks that last before those that don't leaves fewer gaps";
+      advice +=
+          ", but their rounding may take about " + readable_size(rounding) + "; " + by_lifetime;
     }
     return advice;
   }

@@ -68,6 +68,8 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
           {"bytes_stranded", usage.bytes_stranded},
           {"bytes_spilled", usage.bytes_spilled.now},
           {"bytes_spilled_peak", usage.bytes_spilled.peak},
+          {"bytes_brought_back", usage.bytes_brought_back},
+          {"bytes_sent_back", usage.bytes_sent_back},
           {"bytes_leaked", leaked(usage, reason)},
           {"bytes_risen", steady_rise(usage.timeline).leaked()},
           {"largest_free_block", usage.largest_free_block},

@@ -5,18 +5,22 @@
 
 namespace spillway {
 
-std::span<Address> walk_with_libgcc(std::span<Address> frames) noexcept {
-  std::span<Address> rest = frames;
+std::span<Address> walk_with_libgcc(std::span<Address> frames, Address last, size_t size) noexcept {
+  struct Walk {
+    std::span<Address> room;
+    Address last;
+    size_t size;
+  } walk{frames, last, size};
   const auto add_frame = [](_Unwind_Context* context, void* argument) {
-    auto& room = *static_cast<std::span<Address>*>(argument);
+    auto& state = *static_cast<Walk*>(argument);
     const Address frame = _Unwind_GetIP(context);
-    if (room.empty() || frame == 0) return _URC_END_OF_STACK;
-    room.front() = frame;
-    room = room.subspan(1);
-    return _URC_NO_REASON;
+    if (state.room.empty() || frame == 0) return _URC_END_OF_STACK;
+    state.room.front() = frame;
+    state.room = state.room.subspan(1);
+    return frame - state.last < state.size ? _URC_END_OF_STACK : _URC_NO_REASON;
   };
-  _Unwind_Backtrace(add_frame, &rest);
-  return frames.first(frames.size() - rest.size());
+  _Unwind_Backtrace(add_frame, &walk);
+  return frames.first(frames.size() - walk.room.size());
 }
 
 /// It exports `_Unwind_*` too, and would take over the program's exceptions if it were global.

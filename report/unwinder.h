@@ -10,7 +10,9 @@
 namespace spillway {
 
 /// By the compiler's unwinder, as `backtrace` does. That is linked in, so nothing has to be loaded.
-std::span<Address> walk_with_libgcc(std::span<Address> frames) noexcept;
+/// It ends early at a frame within the `size` bytes from `last`.
+std::span<Address> walk_with_libgcc(std::span<Address> frames, Address last = 0,
+                                    size_t size = 0) noexcept;
 
 /// Many times faster, as it remembers the shape of each frame by its address.
 class Libunwind {

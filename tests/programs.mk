@@ -13,7 +13,7 @@ HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so
     plugins/liblook_ups.so libnext_link1.so libnext_link2.so libdlsym_from_next.so \
     libdlsym_from_default.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(call built,unit differential lifecycle replay warm_path \
-    solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
+    windows solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
 
 LINK = mkdir -p $(@D) && echo "  LINK $@" && \
     $(CXX) $(CXXFLAGS) $(LDFLAGS) -pthread $(filter %.o %.so.1,$^) -o $@
@@ -35,7 +35,7 @@ $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp report
 $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp)) $(SIM)
 	@$(LINK)
 
-$(call built,outgrow replay routes warm_path lifecycle): $(TEST_BUILD)/%: $(CLIENTS)/%.o
+$(call built,outgrow replay routes warm_path lifecycle windows): $(TEST_BUILD)/%: $(CLIENTS)/%.o
 	@$(LINK) -rdynamic -ldl
 # Its frames must have lines, and one copy a build id, whatever the flags and the linker's default.
 $(CLIENTS)/solver.o: OBJECT_FLAGS := -O2 -g

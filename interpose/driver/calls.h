@@ -119,6 +119,18 @@
   X(cuCtxSynchronize)                  \
   X(cuCtxSynchronize_v2)               \
   X(cuCtxRecordEvent)                  \
+  X(cuCtxGetFlags)                     \
+  X(cuCtxSetFlags)                     \
+  X(cuMemPoolCreate)                   \
+  X(cuMemPoolSetAttribute)             \
+  X(cuMemPoolGetAttribute)             \
+  X(cuMemPoolSetAccess)                \
+  X(cuMemPoolTrimTo)                   \
+  X(cuMemGetAllocationGranularity)     \
+  X(cuMemAddressReserve)               \
+  X(cuMemAddressFree)                  \
+  X(cuMemSetAccess)                    \
+  X(cuMemPrefetchAsync)                \
   X(cuMemAdvise)                       \
   X(cuMemHostAlloc)                    \
   X(cuMemFreeHost)                     \

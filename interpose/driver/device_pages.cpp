@@ -105,6 +105,22 @@ Status DevicePages::free_bytes(size_t& bytes) {
   return to_status(driver().cuMemGetInfo_v2(&bytes, &total));
 }
 
+Status DevicePages::free_bytes_beside(const Extent& page, size_t& bytes) {
+  const std::shared_lock alive(context_lifetimes);
+  if (!still_owns(page)) return to_status(CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return to_status(in_context(context_, [&] { return to_result(free_bytes(bytes)); }));
+}
+
+CUresult DevicePages::make_copies_synchronous() {
+  const std::shared_lock alive(context_lifetimes);
+  return in_context(context_, [] {
+    unsigned flags = 0;
+    if (const CUresult result = insist(driver().cuCtxGetFlags, &flags)) return result;
+    if ((flags & CU_CTX_SYNC_MEMOPS) != 0) return CUDA_SUCCESS;
+    return insist(driver().cuCtxSetFlags, flags | CU_CTX_SYNC_MEMOPS);
+  });
+}
+
 void DevicePages::add_peer(CUcontext peer) {
   const std::lock_guard locked(peers_mutex_);
   if (const auto vacant = std::ranges::find(peers_, nullptr); vacant != peers_.end()) {

@@ -23,9 +23,13 @@ class DevicePages final : public PageSource {
   Status rehearse() override;
   std::unique_ptr<Fence> fence(const Extent& page) noexcept override;
   Status free_bytes(size_t& bytes) override;
+  Status free_bytes_beside(const Extent& page, size_t& bytes) override;
   bool still_owns(const Extent& extent) const noexcept override {
     return extent.lifetime == lifetime();
   }
+
+  /// Makes plain copies wait throughout the context, for memory that has no such flag of its own.
+  CUresult make_copies_synchronous();
 
   /// Peers are the contexts whose work can reach this one's memory.
   void add_peer(CUcontext peer);

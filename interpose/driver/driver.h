@@ -58,6 +58,14 @@ std::string error_name(CUresult result);
 /// 0 if this driver doesn't know the attribute.
 int device_attribute(CUdevice device, CUdevice_attribute attribute) noexcept;
 
+inline bool has_hardware_decompression(CUdevice device) noexcept {
+  return device_attribute(device, CU_DEVICE_ATTRIBUTE_MEM_DECOMPRESS_ALGORITHM_MASK) != 0;
+}
+
+inline CUmemAccessDesc full_access_for(CUdevice device) noexcept {
+  return {{CU_MEM_LOCATION_TYPE_DEVICE, device}, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+}
+
 static_assert(static_cast<int>(Status::ok) == CUDA_SUCCESS &&
               static_cast<int>(Status::out_of_memory) == CUDA_ERROR_OUT_OF_MEMORY);
 

@@ -1,9 +1,7 @@
 // Fills one context's new blocks, for SPILLWAY_FILL.
 #pragma once
 
-#include <atomic>
-
-#include "interpose/driver/driver.h"
+#include "interpose/driver/own_stream.h"
 
 namespace spillway {
 
@@ -14,14 +12,11 @@ class Filler {
   /// Uses a stream of its own, so that it waits for none of the program's work.
   CUresult fill(Address address, size_t bytes, unsigned char value);
 
-  /// The stream has gone with its context.
-  void end() noexcept { stream_ = nullptr; }
+  void end() noexcept { stream_.end(); }
 
  private:
-  CUresult find_stream(CUstream& stream);
-
   CUcontext context_;
-  std::atomic<CUstream> stream_{nullptr};
+  OwnStream stream_;
 };
 
 }  // namespace spillway

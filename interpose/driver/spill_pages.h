@@ -2,6 +2,7 @@
 #pragma once
 
 #include "interpose/driver/device_pages.h"
+#include "interpose/driver/own_stream.h"
 #include "interpose/driver/tier_choice.h"
 #include "interpose/host_budget.h"
 
@@ -15,11 +16,17 @@ class SpillPages final : public SpillSource {
   bool may_spill() const noexcept override { return tiers_.expected() != nullptr; }
   bool place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) override;
   void remove(const Extent& extent) noexcept override;
+  bool can_move() const noexcept override;
+  bool move(const Extent& extent, size_t host_bytes) noexcept override;
+
+  void end() noexcept { stream_.end(); }
 
  private:
   const DevicePages& context_;
   TierChoice& tiers_;
   HostBudget& budget_;
+  OwnStream stream_;
+  std::mutex moving_;  ///< So that no extent starts to move once its removal has begun.
 };
 
 }  // namespace spillway

@@ -25,6 +25,10 @@ struct SpillTier {
   CUresult place(CUdevice device, Extent& extent) const;
 };
 
+/// For a tier that splits: advises the bytes that change sides, and starts to move them in
+/// `stream`. A failure leaves the advice as it was.
+CUresult move_border(CUdevice device, const Extent& before, size_t host_bytes, CUstream stream);
+
 extern const SpillTier sam_tier;
 extern const SpillTier managed_tier;
 extern const SpillTier pinned_tier;

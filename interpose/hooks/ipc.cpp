@@ -12,9 +12,18 @@ CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr addres
   const std::optional<Found> block = locate(address);
   if (!block || handle == nullptr) return real(handle, address);
   if (block->size == 0) return real(handle, nobodys_address);
-  if (block->spilled) {
+  if (block->is_spilled()) {
     static Once once;
     once.warn("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  if (block->is_async_or_mapped()) {
+    static Once once;
+    once.warn(
+        "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
+        "can, "
+        "and so can a block in dedicated mode",
+        block->kind == PoolKind::async ? "async" : "mapped");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   return Library::running()->exports().handle_for(block->device->allocator(), *block, *handle);

@@ -104,6 +104,10 @@ CUresult create_physical(const auto& real, CUmemGenericAllocationHandle* handle,
 }
 
 CUresult retain_physical(const auto& real, CUmemGenericAllocationHandle* handle, void* address) {
+  // Libraries ask this to tell virtual memory from that of `cuMemAlloc`, and a granule isn't
+  // theirs.
+  if (locate(reinterpret_cast<Address>(address)))
+    address = reinterpret_cast<void*>(nobodys_address);
   return counted(real(handle, address), [&](Library& library) {
     library.natives().share({Hold::mapping, reinterpret_cast<Address>(address)},
                             {Hold::handle, *handle});

@@ -8,25 +8,38 @@ using namespace spillway;
 namespace {
 
 /// The current context's work can reach the owner's memory, or no longer can.
-CUresult note_peer(CUresult result, CUcontext owner, bool enabled) {
+CUresult note_peer(CUcontext owner, bool enabled) {
   Library* library = Library::running();
-  if (result != CUDA_SUCCESS || library == nullptr) return result;
+  if (library == nullptr) return CUDA_SUCCESS;
   const std::shared_lock alive(context_lifetimes);
-  if (Context* context = library->registry().context_for(owner)) {
-    CUcontext peer = library->registry().owner_of(current_context());
-    context->pages().remove_peer(peer);
-    if (enabled) context->pages().add_peer(peer);
+  Context* context = library->registry().context_for(owner);
+  if (context == nullptr) return CUDA_SUCCESS;
+  CUcontext peer = library->registry().owner_of(current_context());
+  context->pages().remove_peer(peer);
+  if (!enabled) return CUDA_SUCCESS;
+  if (const std::optional<CUdevice> device = device_of(peer)) {
+    if (const CUresult result = context->grant_access(*device)) return result;
   }
-  return result;
+  context->pages().add_peer(peer);
+  return CUDA_SUCCESS;
 }
 
 CUresult enable(const auto& real, CUcontext owner, unsigned flags) {
-  return note_peer(make_room_here_for(real, owner, flags), owner, true);
+  if (const CUresult result = make_room_here_for(real, owner, flags)) return result;
+  const CUresult result = note_peer(owner, true);
+  if (result == CUDA_SUCCESS) return result;
+  insist(driver().cuCtxDisablePeerAccess, owner);
+  log(LogLevel::warn,
+      "cuCtxEnablePeerAccess can't reach async or mapped memory, as granting that gave %s; "
+      "SPILLWAY_POOL=adaptive needs no grant",
+      error_name(result).c_str());
+  return result;
 }
 
 CUresult disable(const auto& real, CUcontext owner) {
   if (Library* library = Library::running()) library->registry().finish_deferred_frees(owner);
-  return note_peer(real(owner), owner, false);
+  const CUresult result = real(owner);
+  return result == CUDA_SUCCESS ? note_peer(owner, false) : result;
 }
 
 }  // namespace

@@ -22,6 +22,8 @@ void put(void* answer, T value) {
 /// both processors keep the low byte first.
 void put_boolean(void* answer, bool value) { put(answer, value); }
 
+DevicePages& pages_of(const Location& block) { return *static_cast<DevicePages*>(block.source); }
+
 /// An address, and what the driver doesn't know about it.
 class Pointer {
  public:
@@ -40,11 +42,11 @@ class Pointer {
   }
 
   bool is_block() const { return size_ > 0; }
-  bool is_spilled() const { return is_block() && own_ && own_->spilled; }
+  bool is_spilled() const { return is_block() && own_ && own_->is_spilled(); }
 
   /// For a spilled block, the driver's blank answers are filled in.
   CUdeviceptr for_the_driver() const {
-    return own_ && (!is_block() || own_->spilled) ? nobodys_address : address_;
+    return own_ && (!is_block() || own_->is_spilled()) ? nobodys_address : address_;
   }
 
   void put_range(CUdeviceptr* base, size_t* size) const {
@@ -59,6 +61,9 @@ class Pointer {
     if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) put(answer, id_);
     if (attribute == CU_POINTER_ATTRIBUTE_SYNC_MEMOPS && own_)
       put_boolean(answer, own_->synchronous);
+    if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT && own_ &&
+        (is_spilled() || own_->is_async_or_mapped()))
+      put(answer, pages_of(*own_).context());
     if (is_spilled()) describe_as_managed(attribute, answer);
   }
 
@@ -66,8 +71,6 @@ class Pointer {
   /// Whatever the tier. Libraries then use it on the device, and don't try to export it.
   void describe_as_managed(CUpointer_attribute attribute, void* answer) const {
     switch (attribute) {
-      case CU_POINTER_ATTRIBUTE_CONTEXT:
-        return put(answer, static_cast<DevicePages*>(own_->source)->context());
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         return put(answer, CU_MEMORYTYPE_DEVICE);
       case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
@@ -130,6 +133,18 @@ CUresult get_attributes(const auto& real, unsigned count, CUpointer_attribute* a
   return result;
 }
 
+/// The driver has no such flag for async or mapped memory.
+CUresult set_flag_of_context(const Found& block) {
+  const CUresult result = pages_of(block).make_copies_synchronous();
+  if (result == CUDA_SUCCESS) return result;
+  static Once once;
+  once.warn(
+      "SYNC_MEMOPS on async or mapped memory needs cuCtxSetFlags of CUDA 12.1, which gave %s; "
+      "SPILLWAY_POOL=adaptive doesn't",
+      error_name(result).c_str());
+  return result == missing_call ? CUDA_ERROR_NOT_SUPPORTED : result;
+}
+
 CUresult set_attribute(const auto& real, const void* value, CUpointer_attribute attribute,
                        CUdeviceptr address) {
   const std::optional<Found> block = locate(address);
@@ -140,8 +155,13 @@ CUresult set_attribute(const auto& real, const void* value, CUpointer_attribute 
 
   // A neighbour may need the page to stay as it is. The driver doesn't know all spilled memory.
   const bool wanted = *static_cast<const unsigned char*>(value) != 0;
-  const CUresult result = wanted || !block->shared ? real(value, attribute, address) : CUDA_SUCCESS;
-  if (result != CUDA_SUCCESS && !block->spilled) return result;
+  CUresult result = CUDA_SUCCESS;
+  if (block->is_async_or_mapped()) {
+    if (wanted) result = set_flag_of_context(*block);
+  } else if (wanted || !block->shared) {
+    result = real(value, attribute, address);
+  }
+  if (result != CUDA_SUCCESS && !block->is_spilled()) return result;
   block->device->allocator().set_synchronous(*block, wanted);
   return CUDA_SUCCESS;
 }

@@ -17,10 +17,10 @@ bool is_first_shortage_of(const char* call) {
 
 }  // namespace
 
-size_t return_idle_pages(std::optional<CUdevice> device) {
+size_t make_room(std::optional<CUdevice> device) {
   size_t bytes = 0;
   for_each_device([&](Device& each) {
-    if (!device || each.ordinal() == *device) bytes += each.allocator().trim();
+    if (!device || each.ordinal() == *device) bytes += each.allocator().make_room();
   });
   return bytes;
 }
@@ -29,7 +29,7 @@ void explain_shortage(const char* call, std::optional<CUdevice> ordinal, size_t 
   Library* library = Library::running();
   if (library == nullptr || !is_first_shortage_of(call)) return;
   const bool expandable =
-      call == driver().cuMemCreate.name && library->callers().identify() == Caller::pytorch;
+      call == driver().cuMemCreate.name && library->callers().identify().caller == Caller::pytorch;
   const std::string message =
       std::string(call) + " ran out of memory, and what it allocates can't spill; " +
       (expandable ? "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets PyTorch's tensors spill"

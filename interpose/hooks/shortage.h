@@ -7,8 +7,8 @@
 
 namespace spillway {
 
-/// Returns a device's idle pages, or every device's, and says how many bytes they held.
-size_t return_idle_pages(std::optional<CUdevice> device);
+/// On one device, or on every one. Says how many bytes it has freed.
+size_t make_room(std::optional<CUdevice> device);
 
 /// Says once for each call that it can't spill, and why it lacked the room.
 void explain_shortage(const char* call, std::optional<CUdevice> device, size_t bytes);
@@ -21,7 +21,7 @@ CUresult make_room_for(FindDevice find_device, size_t bytes, const Call& real,
   CUresult result = real(arguments...);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
   const std::optional<CUdevice> device = find_device();
-  if (return_idle_pages(device) > 0) result = real(arguments...);
+  if (make_room(device) > 0) result = real(arguments...);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) explain_shortage(real.name, device, bytes);
   return result;
 }

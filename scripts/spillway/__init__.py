@@ -1,1 +1,17 @@
-"""The `spillway` command: runs programs under Spillway, and reads their reports."""
+"""The `spillway` command, and calls for a program that runs under Spillway.
+
+Without the preload those calls do nothing, so a program that makes them runs either way.
+"""
+
+from .program import dedicated, mode, persistent, pool_handle, pop_mode, push_mode, report, trim
+
+__all__ = [
+    "dedicated",
+    "mode",
+    "persistent",
+    "pool_handle",
+    "pop_mode",
+    "push_mode",
+    "report",
+    "trim",
+]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from . import terminal
 from .findings import Finding
-from .report import Held, Report, read_report
+from .report_file import Held, Report, read_report
 from .sites import Site, Sites, name_of
 from .text import change, size
 

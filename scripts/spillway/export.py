@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import CommandError
 from .output import write_output
-from .report import Report, read_report
+from .report_file import Report, read_report
 from .sites import OTHER_SITES, Sites, add_binaries_option, describe, name_of
 from .text import printable
 

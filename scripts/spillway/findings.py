@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .report import Device, Event, Report
+from .report_file import Device, Event, Report
 from .sites import Sites, name_of
 from .text import counted, size
 
@@ -41,6 +41,12 @@ def explained(event: Event, sites: Sites) -> Finding:
     return Finding(f"At {event.seconds:.1f} s, {event.message}.", details)
 
 
+def _how_to_close_gaps(device: Device) -> str:
+    if "mapped" in device.pools and device.pools["mapped"].blocks:
+        return "A persistent window or SPILLWAY_RULES keeps the blocks that last apart."
+    return "SPILLWAY_POOL=mapped lets gaps go back."
+
+
 def _of_device(device: Device, report: Report, sites: Sites) -> Iterator[Finding]:
     figures, it = device.bytes, f"device {device.ordinal}"
     causes = {event.cause for event in report.events if event.device == device.ordinal}
@@ -72,7 +78,14 @@ def _of_device(device: Device, report: Report, sites: Sites) -> Iterator[Finding
         yield Finding(
             f"{size(figures['stranded'])} of the {size(figures['reserved'])} reserved on {it} is "
             f"stranded between {counted(blocks, 'live block')}.",
-            ["SPILLWAY_POOL=exclusive gives each block a page that can go back by itself."],
+            [_how_to_close_gaps(device)],
+        )
+    if brought := figures["brought_back"]:
+        sent = figures["sent_back"]
+        again = f", and {size(sent)} left again to make room" if sent else ""
+        yield Finding(
+            f"{size(brought)} of spilled memory came back to {it}{again}. "
+            f"{size(figures['spilled']) if figures['spilled'] else 'Nothing'} is still spilled."
         )
     if figures["outside"] > figures["total"] / 4 and "neighbour" not in causes:
         yield Finding(

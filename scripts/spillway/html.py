@@ -14,7 +14,7 @@ from . import ranks
 from .errors import CommandError
 from .findings import Finding, findings
 from .output import write_output
-from .report import Report, read_report
+from .report_file import Report, read_report
 from .sites import ONLY_THE_RUNTIME, Site, Sites, add_binaries_option
 from .text import printable
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from .findings import Finding, explained, sentence
-from .report import Held, Report
+from .report_file import Held, Report
 from .sites import Sites, name_of
 from .text import counted, size
 

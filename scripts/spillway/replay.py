@@ -12,7 +12,7 @@ from typing import Any
 from . import library, text, trace
 from .errors import CommandError
 
-POLICIES = ("adaptive", "exclusive", "off")
+POLICIES = ("adaptive", "exclusive", "off", "mapped")
 SETTINGS = ("SPILLWAY_HEADROOM", "SPILLWAY_INITIAL_POOL_SIZE", "SPILLWAY_RELEASE_THRESHOLD")
 GRANULE = 2 << 20
 USUAL_DEVICE = 80 << 30
@@ -58,7 +58,7 @@ def _in_granules(count: int) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway replay",
-        description="Say what each value of SPILLWAY_POOL would have held for a recorded run, and "
+        description="Say what each value of SPILLWAY_POOL but async would have held for a recorded run, and "
         "the smallest device on which nothing would spill. Needs no GPU.",
     )
     parser.add_argument(

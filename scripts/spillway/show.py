@@ -11,7 +11,7 @@ from statistics import median_low
 from . import ranks, terminal
 from .errors import CommandError
 from .findings import Finding, findings
-from .report import GAUGES, Device, Pool, Report, Stream, read_report, summed
+from .report_file import GAUGES, Device, Pool, Report, Stream, read_report, summed
 from .sites import Sites
 from .text import counted, size
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .report import Held, Report, Stack, summed
+from .report_file import Held, Report, Stack, summed
 from .symbols import Place, Symbols
 
 RUNTIME_MODULE = re.compile(r"lib(spillway|cudart|cuda)([-.].*)?")

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .report import Frame
+from .report_file import Frame
 
 TOOLS = ["addr2line", "c++filt", "nm", "readelf"]
 

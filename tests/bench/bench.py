@@ -15,7 +15,7 @@ from typing import Any
 import measure
 import reporting
 import workloads
-from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, RMM, SPILLWAY
+from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, PAGE_SOURCES, RMM, SPILLWAY
 from spillway import text
 from spillway.errors import CommandError
 from spillway.trace import Trace
@@ -30,8 +30,10 @@ MEASURES = {
     "throughput": ("Two threads' throughput / RMM's", ".1f"),
     "held": ("Held / peak live", ".3f"),
     "smallest": ("Smallest device / peak live", ".3f"),
-    "driver": ("Reach the driver", ".2%"),
-    "tight": ("Reach the driver, device of 1.15 x", ".2%"),
+    "driver": ("Driver allocations / requests", ".2%"),
+    "tight": ("The same on a device of 1.15 x", ".2%"),
+    "calling": ("Requests that make a driver call", ".2%"),
+    "calls": ("Driver calls for 100 requests", ".1f"),
 }
 
 # For each measure, allocator and trace.
@@ -52,7 +54,7 @@ def on_the_simulator(traces: dict[str, Trace], rounds: int) -> Figures:
     figures: Figures = {}
     for name, trace in traces.items():
         print(f"bench: {name}", file=sys.stderr)
-        contenders = [SPILLWAY, RMM, DEFERRED, CUB, NO_POOL]
+        contenders = [SPILLWAY, RMM, DEFERRED, *PAGE_SOURCES, CUB, NO_POOL]
         add_times(figures, name, measure.nanoseconds(contenders, trace, INSTANT, 1, rounds))
         times = measure.nanoseconds([SPILLWAY, RMM, CUB], trace, INSTANT, 2, rounds)
         add(
@@ -64,7 +66,7 @@ def on_the_simulator(traces: dict[str, Trace], rounds: int) -> Figures:
         with ThreadPoolExecutor(os.cpu_count()) as pool:  # These are counts, so they can share.
             counts = {
                 each.name: pool.submit(measure.memory, each, trace)
-                for each in (NO_POOL, SPILLWAY, RMM, CUB)
+                for each in (NO_POOL, SPILLWAY, *PAGE_SOURCES, RMM, CUB)
             }
             counts[NEVER_IDLE] = pool.submit(
                 measure.memory, SPILLWAY, trace, measure.NO_CONTEXT_EVENTS
@@ -84,7 +86,7 @@ def on_the_installed_driver(traces: dict[str, Trace], free_bytes: int) -> Figure
         if trace.peak_live * 4 > free_bytes or time.monotonic() > deadline:
             print(f"bench: {name} is left out, for its size or for time", file=sys.stderr)
             continue
-        contenders = [SPILLWAY, NO_POOL, DEFERRED, RMM, ASYNC, CUB]
+        contenders = [SPILLWAY, NO_POOL, DEFERRED, *PAGE_SOURCES, RMM, ASYNC, CUB]
         add_times(figures, name, measure.nanoseconds(contenders, trace, measure.INSTALLED, 1, 1))
     return figures
 

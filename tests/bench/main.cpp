@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <string>
 #include <thread>
+#include <utility>
 
 #include "tests/bench/contender.h"
 #include "tests/bench/meters.h"
@@ -55,6 +56,26 @@ struct StreamOrdered {
       thin_runtime.find<decltype(cuMemFreeAsync)>("cuMemFreeAsync");
 };
 
+/// What the simulator has counted.
+struct DriverCounts {
+  explicit DriverCounts(const ThinRuntime& cuda)
+      : ask(cuda.exported<std::uint64_t(const char*, int)>("simcuda_figure")) {}
+
+  std::uint64_t figure(const char* name) const { return ask(name, 0); }
+
+  std::uint64_t allocations() const {
+    return figure("cuMemAlloc_v2") + figure("cuMemCreate") + figure("cuMemAllocFromPoolAsync");
+  }
+
+  /// All but the look at the current context and the wait, which every request of Spillway's makes.
+  std::uint64_t further_calls() const {
+    return figure("calls") - figure("cuCtxGetCurrent") - figure("cuCtxSynchronize") -
+           figure("cuCtxSynchronize_v2");
+  }
+
+  std::uint64_t (*ask)(const char* name, int device);
+};
+
 std::unique_ptr<Contender> contender_named(const std::string& name) {
   if (name == "driver") return std::make_unique<Replayer<Driver>>();
   if (name == "async") return std::make_unique<Replayer<StreamOrdered>>();
@@ -81,10 +102,25 @@ void replay_once(Contender& contender) {
   contender.replay(steps, slots);
 }
 
-void print_driver_figures() {
-  auto* const figure = thin_runtime.exported<std::uint64_t(const char*, int)>("simcuda_figure");
-  std::printf("{\"peak_held\": %lu, \"driver_allocs\": %lu}\n", figure("peak", 0),
-              figure("cuMemAlloc_v2", 0));
+void count_one_pass(Contender& contender) {
+  const DriverCounts driver(thin_runtime);
+  const std::vector<Step> steps = read_steps();
+  std::vector<Slot> slots = slots_for(steps);
+  std::vector<bool> has_called(slots.size());
+  const std::uint64_t calls_before = driver.further_calls();
+  std::uint64_t calls = calls_before;
+  size_t calling_requests = 0;
+  for (const Step& step : steps) {
+    contender.replay({&step, 1}, slots);
+    const std::uint64_t earlier = std::exchange(calls, driver.further_calls());
+    const bool calls_now = calls != earlier;
+    const bool counted = step.bytes == 0 && has_called[step.slot];
+    if (calls_now && !counted) ++calling_requests;
+    has_called[step.slot] = calls_now;
+  }
+  std::printf(R"({"peak_held": %lu, "driver_allocs": %lu, "calling_requests": %zu, "calls": %lu})"
+              "\n",
+              driver.figure("peak"), driver.allocations(), calling_requests, calls - calls_before);
 }
 
 /// The threads start each lap together. A lap has enough passes that they overlap for most of it.
@@ -166,9 +202,10 @@ int main(int count, char** words) try {
   } else if (arguments[1] == "crowd") {
     time_in_a_crowd(*contender, std::stoul(arguments.at(2)), arguments.at(3),
                     std::stod(arguments.at(4)));
-  } else {
+  } else if (arguments[0] == "rmm-log") {
     replay_once(*contender);
-    if (arguments[0] != "rmm-log") print_driver_figures();
+  } else {
+    count_one_pass(*contender);
   }
 } catch (const std::exception& error) {
   std::fprintf(stderr, "contest: %s\n", error.what());

@@ -28,10 +28,13 @@ class Contender(NamedTuple):
     variables: tuple[tuple[str, str], ...] = ()
 
 
+def _spillway(variable: str, value: str) -> Contender:
+    return Contender(f"Spillway, {value}", "driver", (*SPILLWAY.variables, (variable, value)))
+
+
 SPILLWAY = Contender("Spillway", "driver", (("LD_PRELOAD", LIBRARY),))
-DEFERRED = Contender(
-    "Spillway, deferred", "driver", (*SPILLWAY.variables, ("SPILLWAY_FREE", "deferred"))
-)
+DEFERRED = _spillway("SPILLWAY_FREE", "deferred")
+PAGE_SOURCES = [_spillway("SPILLWAY_POOL", "mapped"), _spillway("SPILLWAY_POOL", "async")]
 RMM = Contender("RMM", "rmm")
 CUB = Contender("CUB", "cub")
 NO_POOL = Contender("No pool", "driver")
@@ -97,7 +100,7 @@ def nanoseconds(
     return {each.name: geometric_mean(times) for each, times in zip(contenders, zip(*turns))}
 
 
-def memory(contender: Contender, trace: Trace, driver: str = SIMULATOR) -> dict[str, float | None]:
+def memory(contender: Contender, trace: Trace, driver: str = SIMULATOR) -> dict[str, Any]:
     """Counts from cold starts. "tight" is None if the trace doesn't fit that device."""
     steps = trace.steps.tobytes()
 
@@ -111,7 +114,12 @@ def memory(contender: Contender, trace: Trace, driver: str = SIMULATOR) -> dict[
     roomy = contest(contender, driver, ["once"], steps, _roomy(trace))
     tight = attempt(trace.peak_live * 115 // 100)
     smallest = smallest_device(lambda size: attempt(size) is not None, trace.peak_live)
-    return {
+    # A peer's events would count as calls too, and say nothing about its pages.
+    calls = {
+        "calling": roomy["calling_requests"] / trace.requests,
+        "calls": 100 * roomy["calls"] / trace.requests,
+    }
+    return (calls if contender.variables and driver == SIMULATOR else {}) | {
         "held": roomy["peak_held"] / trace.peak_live,
         "smallest": smallest and smallest / trace.peak_live,
         "driver": roomy["driver_allocs"] / trace.requests,

@@ -108,7 +108,7 @@ void Program::query(Block& block) {
 }
 
 void Program::export_block(Block& block) {
-  if (manners_.may_spill || below(10) != 0) return;
+  if (manners_.may_spill || manners_.never_exports || below(10) != 0) return;
   CUipcMemHandle handle{};
   if (CALL(cuIpcGetMemHandle, &handle, block.base + below(block.size))) {
     seen_.see(ipc_handles_.emplace(handle.reserved, sizeof handle.reserved).second);

@@ -1,5 +1,5 @@
 // Runs random programs on two devices, and prints what they saw.
-// usage: differential turns|company SEED CALLS [may-spill|may-defer]
+// usage: differential turns|company SEED CALLS [may-spill] [may-defer] [never-exports]
 //
 // With `turns`, three threads take turns at the steps of one program. With `company`, each runs a
 // program of its own, all at once.
@@ -59,7 +59,9 @@ std::string keep_company(std::uint64_t seed, size_t calls, Manners manners) {
 int main(int argc, char** argv) {
   if (argc < 4) return 2;
   const auto run = std::string_view(argv[1]) == "turns" ? take_turns : keep_company;
-  const std::string_view leave = argc > 4 ? argv[4] : "";
-  const Manners manners{.may_spill = leave == "may-spill", .may_defer = leave == "may-defer"};
+  const std::set<std::string_view> leave(argv + 4, argv + argc);
+  const Manners manners{.may_spill = leave.contains("may-spill"),
+                        .may_defer = leave.contains("may-defer"),
+                        .never_exports = leave.contains("never-exports")};
   std::puts(run(std::stoull(argv[2]), std::stoull(argv[3]), manners).c_str());
 }

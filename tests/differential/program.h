@@ -22,6 +22,9 @@ struct Manners {
 
   /// The host doesn't count on a free's wait, though queued work still does.
   bool may_defer = false;
+
+  /// Blocks are of a kind that legacy IPC refuses.
+  bool never_exports = false;
 };
 
 class Program {

@@ -34,6 +34,9 @@ ATTRIBUTES = {
     "start": 11,
     "size": 12,
     "mapped": 13,
+    "handle_types": 14,
+    "pool": 17,
+    "decompresses": 21,
 }
 
 # The exit status of a program that this driver or machine can't run.

@@ -35,6 +35,9 @@ SETUPS = {
     "cuda11": {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"},
     "exclusive": {"pool": "exclusive"},
     "off": {"pool": "off"},
+    "async": {"pool": "async"},
+    "mapped": {"pool": "mapped"},
+    "persistent": {"mode": "persistent"},
     "deferred": {"free": "deferred"},
     "initial": {"initial_pool_size": "256M"},
     "sam": {"spill": "sam", "device_limit": 0},
@@ -42,7 +45,8 @@ SETUPS = {
     "pinned": {"spill": "pinned", "device_limit": 0},
 }
 TIERS = ["sam", "managed", "pinned"]
-ON_THE_DEVICE = [name for name in SETUPS if name not in TIERS]
+PAGE_SOURCES = ["async", "mapped"]
+EXPORTABLE = [name for name in SETUPS if name not in TIERS + PAGE_SOURCES]
 
 
 def lacking(reason):

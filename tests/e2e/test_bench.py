@@ -23,9 +23,14 @@ def test_it_prints_tables_and_draws_a_chart(tmp_path):
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
 
     figures = json.loads((tmp_path / "figures.json").read_text())
-    assert set(figures["time"]) == {"Spillway", "Spillway, deferred", "RMM", "CUB", "No pool"}
+    ours = {f"Spillway, {value}" for value in ("deferred", "mapped", "async")}
+    assert set(figures["time"]) == {"Spillway", *ours, "RMM", "CUB", "No pool"}
     shares = {name: each["loop"] for name, each in figures["driver"].items()}
-    assert shares.pop("No pool") == 1 and set(shares.values()) == {1 / 500}
+    assert shares.pop("No pool") == shares.pop("Spillway, async") == 1
+    assert shares.pop("Spillway, mapped") == 17 / 500  # eleven blocks' worth of granules
+    assert set(shares.values()) == {1 / 500}
+    calling = {name: each["loop"] for name, each in figures["calling"].items()}
+    assert calling == {"Spillway": 1 / 500, "Spillway, mapped": 1 / 500, "Spillway, async": 1}
     assert figures["held"]["CUB"]["loop"] == figures["smallest"]["No pool"]["loop"] == 4 / 3
 
 

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from harness import PROGRAMS, exit_report, run, warnings_in
+from harness import PAGE_SOURCES, PROGRAMS, exit_report, run, warnings_in
 
 CALLS = int(os.environ.get("DIFFERENTIAL_CALLS", 20_000))
 SEED = int(os.environ.get("DIFFERENTIAL_SEED", 1))
@@ -23,6 +23,11 @@ SETTINGS = {
     "pinned": {"spill": "pinned", "device_limit": "5M"},
     "tuned": {"initial_pool_size": "6M", "release_threshold": "2M", "trace": "t.csv"},
     "deferred": {"free": "deferred"},
+    "async": {"pool": "async"},
+    "mapped": {"pool": "mapped"},
+    "async-short": {"pool": "async", "spill": "sam", "device_limit": "7M", "free": "deferred"},
+    "mapped-short": {"pool": "mapped", "spill": "managed", "device_limit": "7M"},
+    "persistent": {"mode": "persistent"},
 }
 
 
@@ -30,7 +35,8 @@ def assert_same_transcript(folder, threads, setup, calls, **options):
     """Returns the transcript."""
     spills = "spill" in SETTINGS[setup]
     seed = SEED + list(SETTINGS).index(setup)
-    leave = ["may-spill"] * spills + ["may-defer"] * (setup == "deferred")
+    leave = ["may-spill"] * spills + ["may-defer"] * ("free" in SETTINGS[setup])
+    leave += ["never-exports"] * (SETTINGS[setup].get("pool") in PAGE_SOURCES)
     command = [PROGRAMS / "differential", threads, str(seed), str(calls), *leave]
     machine = {"devices": 2, "mib": 8192, "timeout": 120 + calls // 500}
     alone = run(command, folder, preload=False, **machine).stdout.splitlines()

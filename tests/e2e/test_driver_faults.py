@@ -46,6 +46,11 @@ def varied_program(cuda):
     cuda.allocate(1000)
     cuda.call("cuCtxSetCurrent", cuda.primary)
 
+    in_the_way, spilled = allocate(6 * MiB), allocate(4 * MiB)
+    free_after_work(in_the_way, stream)  # The other comes back, and has to leave again.
+    free_after_work(allocate(6 * MiB), stream)
+    free_after_work(spilled, stream)
+
     allocate(1000)
     for size in 1000, 3 * MiB, 9 * MiB:  # The last one spills.
         free_after_work(allocate(size), peer_stream)
@@ -142,6 +147,8 @@ def test_no_failure_loses_a_byte_or_a_page(error, tmp_path):
     failed = calls_failed(tmp_path, error, spill="sam", fill="poison")
     failed |= calls_failed(tmp_path, error, spill="managed", pool="off")
     failed |= calls_failed(tmp_path, error, free="deferred", initial_pool_size="4M")
+    failed |= calls_failed(tmp_path, error, pool="async", initial_pool_size="4M")
+    failed |= calls_failed(tmp_path, error, pool="mapped", spill="managed")
     old_driver = PROGRAMS / "sim-cuda11"
     failed |= calls_failed(tmp_path, error, spill="pinned", LD_LIBRARY_PATH=old_driver)
     # One only puts another failure into words, and one is for when hundreds of events are spare.

@@ -26,7 +26,7 @@ def test_without_a_gpu_to_use_it_says_so_and_fails(options, complaint, tmp_path)
 
 def test_it_records_each_outcome_and_what_was_seen(tmp_path):
     last_line, results = check(tmp_path, "--stage", "facts", status=0)
-    assert last_line.startswith("gpu-check on Simulated GPU: 17 passed, 0 failed, 1 skipped")
+    assert last_line.startswith("gpu-check on Simulated GPU: 21 passed, 0 failed, 1 skipped")
     facts = {result["name"]: result for result in results["stages"]["facts"]}
     assert facts["test_fact[only_private_mappings_migrate]"]["seen"]["shared"] == 0
     (skipped,) = (result for result in facts.values() if result["outcome"] == "skipped")
@@ -36,6 +36,7 @@ def test_it_records_each_outcome_and_what_was_seen(tmp_path):
 def test_it_runs_the_benchmark_on_the_installed_driver(tmp_path):
     _, results = check(tmp_path, "--stage", "bench", status=0)
     (result,) = results["stages"]["bench"]
+    assert result["nanoseconds"]["Spillway, async"] and result["nanoseconds"]["Spillway, mapped"]
     assert result["nanoseconds"]["cudaMallocAsync"] and "installed driver" in result["table"][0]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from driver import INVALID_VALUE, NOT_SUPPORTED, IpcHandle
-from harness import ON_THE_DEVICE, SETUPS, TIERS, MiB, play
+from harness import EXPORTABLE, SETUPS, TIERS, MiB, play
 from test_simulator import importer
 
 
@@ -45,7 +45,7 @@ def export_neighbours(cuda, options):
 
 
 @pytest.mark.any_driver
-@pytest.mark.parametrize("setup", ON_THE_DEVICE)
+@pytest.mark.parametrize("setup", EXPORTABLE)
 def test_each_block_is_read_and_written_in_another_process(setup, tmp_path):
     options = {"preload": setup != "alone"}
     assert play(export_neighbours, tmp_path, options, **SETUPS[setup]).stderr == ""

@@ -39,14 +39,17 @@ def sanitized(request, tmp_path):
     }
 
 
-@pytest.mark.parametrize("setup", ["adaptive", "filled", "sam", "deferred"])
+@pytest.mark.parametrize(
+    "setup", ["adaptive", "filled", "sam", "deferred", "async-short", "mapped-short"]
+)
 def test_random_programs_in_three_threads(setup, sanitized, tmp_path):
     sanitized["ASAN_OPTIONS"] = "exitcode=66"
     assert_same_transcript(tmp_path, "company", setup, 12_000, **sanitized)
 
 
-def test_a_random_program_with_resets(sanitized, tmp_path):
-    assert_same_transcript(tmp_path, "turns", "managed", 12_000, **sanitized)
+@pytest.mark.parametrize("setup", ["managed", "async", "mapped"])
+def test_a_random_program_with_resets(setup, sanitized, tmp_path):
+    assert_same_transcript(tmp_path, "turns", setup, 12_000, **sanitized)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from driver import OUT_OF_MEMORY
 from harness import TIERS, GiB, MiB, exit_report, play, reasons_in, reports, warnings_in
 
-POOLS = ["adaptive", "exclusive", "off"]
+POOLS = ["adaptive", "exclusive", "off", "async", "mapped"]
 
 
 def content_of(index, size):

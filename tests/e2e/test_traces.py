@@ -6,7 +6,8 @@ from statistics import geometric_mean
 
 import pytest
 
-from harness import PROGRAMS, ROOT, MiB, exit_report, reports, run, spillway
+from harness import BUILD, PROGRAMS, ROOT, MiB, exit_report, reports, run, spillway
+from spillway.trace import read as read_trace
 
 TRACES = ROOT.parent / "shared" / "traces"
 pytestmark = pytest.mark.skipif(
@@ -43,6 +44,31 @@ def test_no_blocks_overlap_little_is_held_and_few_requests_reach_the_driver(tmp_
     assert geometric_mean(shares) <= 0.008 and geometric_mean(shares_when_tight) <= 0.05
     assert geometric_mean(held) <= 1.12
     assert geometric_mean(smallest) <= 1.04 and max(smallest) <= 1.10
+
+
+def test_mapped_pools_need_little_more_than_is_live_and_seldom_call_the_driver(tmp_path):
+    smallest = []
+    for trace in sorted(TRACES.glob("*.csv.xz")):
+        answers = json.loads(spillway(tmp_path, "replay", "--json", trace).stdout)
+        mapped = answers["policies"]["mapped"]
+        smallest.append(mapped["smallest_device"] / answers["bytes_in_use_peak"])
+        rows, options = lzma.decompress(trace.read_bytes()), {"pool": "mapped", "report": "r.json"}
+        run(
+            [PROGRAMS / "replay"],
+            tmp_path,
+            stdin=rows,
+            mib=mapped["smallest_device"] // MiB,
+            **options,
+        )
+        assert exit_report(tmp_path)["devices"][0]["pools"]["spill"]["pages_peak"] == 0
+
+        steps = read_trace(str(trace)).steps.tobytes()
+        command = [BUILD / "gpu/contest", "driver", "once"]
+        seen = json.loads(run(command, tmp_path, stdin=steps, mib=80 * 1024, **options).stdout)
+        assert seen["peak_held"] == mapped["bytes_reserved_peak"]
+        assert seen["driver_allocs"] == mapped["driver_allocs"]
+        assert 0 < seen["calling_requests"] < 0.037 * answers["requests"], trace
+    assert geometric_mean(smallest) <= 1.02 and max(smallest) <= 1.05
 
 
 def test_on_a_device_that_is_too_small_each_is_put_down_to_its_size(tmp_path):

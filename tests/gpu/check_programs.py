@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, ROOT, TIERS, MiB, play, reports, run, spillway
+from harness import BUILD, PAGE_SOURCES, ROOT, TIERS, MiB, play, reports, run, spillway
 
 PROGRAMS = BUILD / "gpu"
 FRAMEWORKS = Path(__file__).with_name("frameworks.py")
@@ -41,6 +41,13 @@ def assert_same_output(command, folder, **options):
 def test_pooled(name, pool, tmp_path):
     device = assert_same_output((PROGRAMS / name,), tmp_path, pool=pool)
     assert device["requests"] > 0 and device["bytes_spilled_peak"] == 0
+
+
+@pytest.mark.parametrize("pool", PAGE_SOURCES)
+@pytest.mark.parametrize("name", ["kernels", "thrust", "cublas", "cufft", "graphs"])
+def test_other_page_sources(name, pool, tmp_path):
+    device = assert_same_output((PROGRAMS / name,), tmp_path, pool=pool)
+    assert device["pools"][pool]["pages_peak"] > 0 and device["bytes_spilled_peak"] == 0
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -108,4 +115,5 @@ def test_benchmark(tmp_path, record_property):
     figures = json.loads((tmp_path / "figures.json").read_text())
     record_property("nanoseconds", json.dumps(figures["nanoseconds"]))
     record_property("table", json.dumps(table.splitlines()))
-    assert {"Spillway", "Spillway, deferred", "RMM", "cudaMallocAsync"} < set(figures["time"])
+    ours = {f"Spillway, {value}" for value in ["deferred", *PAGE_SOURCES]}
+    assert {"Spillway", *ours, "RMM", "cudaMallocAsync"} < set(figures["time"])

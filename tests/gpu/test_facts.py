@@ -124,6 +124,85 @@ def legacy_ipc_takes_only_plain_memory(cuda):
         assert cuda.result("cuIpcGetMemHandle", byref(IpcHandle()), pointer) != 0
 
 
+def map_granules(cuda, count):
+    """Side by side, and with no handle kept."""
+    base = cuda.make("cuMemAddressReserve", count * 2 * MiB, 0, 0, 0)
+    for address in range(base, base + count * 2 * MiB, 2 * MiB):
+        physical = cuda.make("cuMemCreate", *cuda.physical_memory(2 * MiB))
+        cuda.call("cuMemMap", address, 2 * MiB, 0, physical, 0)
+        cuda.call("cuMemRelease", physical)
+    cuda.call("cuMemSetAccess", base, count * 2 * MiB, (c_int * 3)(1, 0, 3), 1)
+    return base
+
+
+def copies_span_mappings_and_an_unmap_frees_one(cuda):
+    base = map_granules(cuda, 3)
+    cuda.write(base + MiB, b"\5" * 4 * MiB)
+    cuda.call("cuMemsetD8_v2", base + 4 * MiB - 1, 6, 2)
+    assert cuda.read(base + MiB, 4 * MiB) == b"\5" * (3 * MiB - 1) + b"\6\6" + b"\5" * (MiB - 1)
+    before = cuda.free_bytes()
+    cuda.call("cuCtxSetCurrent", None)
+    cuda.call("cuMemUnmap", base + 2 * MiB, 2 * MiB)
+    cuda.call("cuCtxSetCurrent", cuda.primary)
+    assert cuda.free_bytes() >= before + 2 * MiB and cuda.read(base + MiB, 1) == b"\5"
+
+
+def new_pool(cuda):
+    pool = cuda.make("cuMemPoolCreate", (c_int * 22)(1, 0, 1, 0))
+    cuda.call("cuMemPoolSetAttribute", pool, 4, byref(c_uint64(2**64 - 1)))
+    return pool
+
+
+def draw(cuda, pool, size, stream):
+    block = cuda.make("cuMemAllocFromPoolAsync", size, pool, stream)
+    cuda.call("cuStreamSynchronize", stream)
+    return block
+
+
+def a_pool_aligns_its_blocks_and_takes_a_plain_free_at_once(cuda):
+    def reserved():
+        answer = c_uint64()
+        cuda.call("cuMemPoolGetAttribute", pool, 5, byref(answer))
+        return answer.value
+
+    pool, stream = new_pool(cuda), cuda.new_stream()
+    blocks = [draw(cuda, pool, 512, stream)]
+    print(json.dumps({"least reserved": reserved()}))
+    blocks += [draw(cuda, pool, size, stream) for size in (512, 1536, 3 * MiB + 512, 512)]
+    assert all(block % 512 == 0 for block in blocks)
+    for block in blocks:
+        cuda.free(block)
+    assert reserved() > 0
+    cuda.call("cuMemPoolTrimTo", pool, 0)
+    assert reserved() == 0
+
+
+def growing_a_page_source_waits_for_no_other_stream(cuda):
+    pool, own, other = new_pool(cuda), cuda.new_stream(), cuda.new_stream()
+    waited = {
+        "mapping": waits_for(cuda, other, lambda: map_granules(cuda, 2)),
+        "drawing": waits_for(cuda, other, lambda: cuda.free(draw(cuda, pool, 64 * MiB, own))),
+        "trimming": waits_for(cuda, other, lambda: cuda.call("cuMemPoolTrimTo", pool, 0)),
+    }
+    assert not any(waited.values()), waited
+
+
+def prefetching_makes_room_and_waits_for_no_other_stream(cuda):
+    size, own = 64 * MiB, cuda.new_stream()
+    base, free = cuda.make("cuMemAllocManaged", size, 1), []
+
+    def move_to(place):
+        cuda.call("cuMemAdvise", base, size, PREFER_LOCATION, place)
+        cuda.call("cuMemPrefetchAsync", base, size, place, own)
+        cuda.call("cuStreamSynchronize", own)
+
+    ctypes.memset(base, 1, size)
+    for place in 0, c_int(-1):
+        assert not waits_for(cuda, cuda.new_stream(), lambda place=place: move_to(place))
+        free.append(cuda.free_bytes())
+    assert free[1] - free[0] > size / 2, free
+
+
 def blank_answers_are_written_whole(cuda):
     """Spillway sets only the first byte of a boolean that the driver has written."""
     for attribute in 6, 8, 13:
@@ -220,6 +299,10 @@ FACTS = [
     test_capture.a_relaxed_thread_may_free_during_a_global_capture,
     test_simulator.a_handle_opens_its_whole_allocation_in_another_process,
     legacy_ipc_takes_only_plain_memory,
+    copies_span_mappings_and_an_unmap_frees_one,
+    a_pool_aligns_its_blocks_and_takes_a_plain_free_at_once,
+    growing_a_page_source_waits_for_no_other_stream,
+    prefetching_makes_room_and_waits_for_no_other_stream,
     test_pointers.no_buffer_id_comes_twice,
     blank_answers_are_written_whole,
     typed_sets_and_copies_take_pageable_memory,

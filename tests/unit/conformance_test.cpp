@@ -13,7 +13,9 @@ using test::Rig;
 struct adaptive : std::integral_constant<Pooling, Pooling::adaptive> {};
 struct exclusive : std::integral_constant<Pooling, Pooling::exclusive> {};
 struct off : std::integral_constant<Pooling, Pooling::off> {};
-using Poolings = boost::mpl::list<adaptive, exclusive, off>;
+struct async : std::integral_constant<Pooling, Pooling::async> {};
+struct mapped : std::integral_constant<Pooling, Pooling::mapped> {};
+using Poolings = boost::mpl::list<adaptive, exclusive, off, async, mapped>;
 
 namespace {
 
@@ -26,8 +28,9 @@ class Model {
  public:
   void add(const test::FakeDevice& device, Address base, size_t size) {
     BOOST_REQUIRE_EQUAL(base % (size > MiB ? 64 * KiB : 512), 0);
-    const Extent& page = std::prev(device.extents.upper_bound(base))->second;
-    BOOST_REQUIRE(base + size <= page.base + page.size);
+    for (Address at = std::prev(device.extents.upper_bound(base))->first; at < base + size;) {
+      at = device.extents.at(at).end();  // Only granules adjoin like this.
+    }
     const auto above = sizes_.lower_bound(base);
     BOOST_REQUIRE(above == sizes_.end() || above->first >= base + size);
     BOOST_REQUIRE(above == sizes_.begin() ||
@@ -64,8 +67,10 @@ void run_random_program(Rig& rig, std::mt19937_64& random) {
     const bool filling = step / 500 % 2 == 0;
     if (model.bytes() > 0 && random() % 10 < (filling ? 3 : 7)) {
       rig.free(model.remove_one(random));
-    } else if (const size_t size = any_size(random); const Address base = rig.allocate(size)) {
-      model.add(rig.device, base, size);
+    } else {
+      const size_t size = any_size(random);
+      const auto mode = static_cast<Mode>(random() % 8 == 0 ? random() % 3 : 0);
+      if (const Address base = rig.allocate(size, mode)) model.add(rig.device, base, size);
     }
     BOOST_REQUIRE_LE(rig.device.used + rig.device.promised, rig.device.capacity);
     if (step % 16 != 0) continue;
@@ -101,7 +106,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(so_do_they_with_other_settings, Pools, Poolings) {
   for (int round = 0; round < 8; ++round) {
     AllocatorOptions options{(round < 4 ? 512 : 80 * 1024) * MiB, Pools::value};
     if (round % 2 == 0) options.freeing = Freeing::deferred;
-    if (round % 4 < 2 && Pools::value == Pooling::adaptive)
+    if (round % 4 < 2 && Pools::value != Pooling::exclusive && Pools::value != Pooling::off)
       options.initial_size = 1 + random() % (400 * MiB);
     if (round % 3 == 0) options.release_threshold = random() % (100 * MiB);
     Rig rig(options, 256 * MiB);
@@ -284,11 +289,10 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(an_ended_context_frees_no_device_page_again, Pools
   const Address block = rig.allocate(1000);
   rig.free(rig.allocate(3 * MiB));
   rig.allocate(300 * MiB);
-  const size_t used = rig.device.used;
-  ++rig.device.lifetime;
+  rig.device.end_context();
   rig.allocator.drop(rig.heap);
 
-  BOOST_TEST(rig.device.used == used);
+  BOOST_TEST(rig.device.bad_releases == 0U);
   BOOST_TEST(rig.device.on_host == 0U);
   BOOST_TEST(rig.allocator.usage().bytes_leaked == 1000 + 300 * MiB);
   BOOST_TEST(rig.allocator.usage().bytes_reserved.now == 0U);
@@ -300,7 +304,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(an_ended_context_frees_no_device_page_again, Pools
 BOOST_AUTO_TEST_CASE_TEMPLATE(a_context_may_end_while_a_free_waits, Pools, Poolings) {
   Rig rig({GiB, Pools::value});
   rig.device.while_waiting = [&] {
-    ++rig.device.lifetime;
+    rig.device.end_context();
     rig.allocator.drop(rig.heap);
     return Status::ok;
   };

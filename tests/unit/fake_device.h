@@ -29,20 +29,91 @@ class FakeFence final : public Fence {
   std::shared_ptr<bool> passed_;
 };
 
-class FakeDevice final : public PageSource, public SpillSource {
+class FakeDevice final : public PageSource,
+                         public SpillSource,
+                         public GranuleSource,
+                         public Reservoir {
  public:
   explicit FakeDevice(size_t capacity) : capacity(capacity) {}
 
   Status acquire(size_t bytes, Extent& extent) override {
     const std::lock_guard locked(mutex_);
-    if (next_error != Status::ok) return std::exchange(next_error, Status::ok);
     const size_t size = sizing::footprint(bytes);
-    if (size > capacity - used) return Status::out_of_memory;
+    if (const Status status = check(size); status != Status::ok) return status;
     extent = make(size, 0);
-    used += size;
-    peak = std::max(peak, used);
+    charge(size);
     ++acquired;
     return Status::ok;
+  }
+
+  Status reserve(size_t bytes, Extent& range) override {
+    const std::lock_guard locked(mutex_);
+    range = {.base = next_base_, .size = bytes, .lifetime = lifetime};
+    next_base_ += bytes;
+    ++ranges;
+    return Status::ok;
+  }
+
+  Status map(std::span<const Extent> granules) override {
+    if (while_mapping) while_mapping();
+    const std::lock_guard locked(mutex_);
+    size_t bytes = 0;
+    std::map<Address, Extent> made;
+    for (const Extent& granule : granules) {
+      const auto above = extents.lower_bound(granule.end());
+      if (above != extents.begin() && std::prev(above)->second.end() > granule.base)
+        return Status{1};
+      bytes += (made[granule.base] = granule).size;
+    }
+    if (const Status status = check(bytes); status != Status::ok) return status;
+    extents.merge(made);
+    charge(bytes);
+    acquired += granules.size();
+    return Status::ok;
+  }
+
+  void unmap(const Extent& granule) noexcept override {
+    if (while_unmapping) std::exchange(while_unmapping, {})();
+    release(granule);
+  }
+
+  /// The reservoir holds whole granules, and a quarter of one is stuck for each large live block.
+  Status draw(size_t bytes, size_t most_held, Extent& extent) override {
+    const std::lock_guard locked(mutex_);
+    const size_t needed = drawn_ + cost_of_drawing(bytes);
+    const size_t growth = left_after(round_up(needed, sizing::granule), held_);
+    if (const Status status = check(growth); status != Status::ok) return status;
+    if (held_ + growth > most_held) return Status::out_of_memory;
+    extent = make(bytes, 0);
+    drawn_ = needed;
+    held_ += growth;
+    charge(growth);
+    return Status::ok;
+  }
+
+  void put_back(const Extent& extent) noexcept override {
+    const std::lock_guard locked(mutex_);
+    bad_releases += 1 - extents.erase(extent.base);
+    drawn_ -= cost_of_drawing(extent.size);
+  }
+
+  void trim_to(size_t bytes) noexcept override {
+    const std::lock_guard locked(mutex_);
+    const size_t gone = left_after(held_, round_up(std::max(bytes, drawn_), sizing::granule));
+    held_ -= gone;
+    used -= gone;
+    ++trims;
+  }
+
+  bool is_quiet() noexcept override { return PageSource::is_quiet({.lifetime = lifetime}); }
+  size_t held() const noexcept override { return held_; }
+  void refresh() noexcept override {}
+
+  /// As a driver does, it takes back all but the spilled pages.
+  void end_context() {
+    ++lifetime;
+    std::erase_if(extents, [&](const auto& entry) { return !spills_.contains(entry.first); });
+    used = drawn_ = held_ = 0;
   }
 
   void release(const Extent& extent) noexcept override {
@@ -89,6 +160,12 @@ class FakeDevice final : public PageSource, public SpillSource {
       return false;
     }
     extent = make(bytes, bytes - device_bytes);
+    try {
+      spills_.insert(extent.base);
+    } catch (...) {
+      extents.erase(extent.base);
+      throw;
+    }
     on_host += extent.host_bytes;
     promised += device_bytes;
     return true;
@@ -96,9 +173,24 @@ class FakeDevice final : public PageSource, public SpillSource {
 
   void remove(const Extent& extent) noexcept override {
     const std::lock_guard locked(mutex_);
-    bad_releases += 1 - extents.erase(extent.base);
-    on_host -= extent.host_bytes;
-    promised -= extent.device_bytes();
+    bad_releases += 1 - spills_.erase(extent.base);
+    const Extent placed = extents.extract(extent.base).mapped();
+    on_host -= placed.host_bytes;
+    promised -= placed.device_bytes();
+  }
+
+  bool can_move() const noexcept override { return spills_move; }
+
+  bool move(const Extent& extent, size_t host_bytes) noexcept override {
+    if (while_moving) std::exchange(while_moving, {})();
+    const std::lock_guard locked(mutex_);
+    const size_t more = host_bytes - extent.host_bytes;
+    if (!spills_.contains(extent.base) || on_host + more > host_capacity) return false;
+    extents[extent.base].host_bytes = host_bytes;
+    on_host += more;
+    promised -= more;
+    ++moves;
+    return true;
   }
 
   size_t capacity;
@@ -106,7 +198,11 @@ class FakeDevice final : public PageSource, public SpillSource {
   Status next_error = Status::ok;
   Status verdict = Status::ok;
   std::function<Status()> while_waiting;
+  std::function<void()> while_mapping;
+  std::function<void()> while_unmapping;  ///< These two run once.
+  std::function<void()> while_moving;
   bool has_fences = true;
+  bool spills_move = true;
   std::shared_ptr<bool> work_has_ended;
   std::uint64_t lifetime = 0;
 
@@ -116,10 +212,27 @@ class FakeDevice final : public PageSource, public SpillSource {
   size_t on_host = 0;
   size_t promised = 0;
   size_t acquired = 0;
+  size_t ranges = 0;
+  size_t trims = 0;
+  size_t moves = 0;
   size_t bad_releases = 0;
   std::atomic<size_t> waits = 0;
 
  private:
+  Status check(size_t bytes) {
+    if (next_error != Status::ok) return std::exchange(next_error, Status::ok);
+    return bytes > capacity - used ? Status::out_of_memory : Status::ok;
+  }
+
+  void charge(size_t bytes) {
+    used += bytes;
+    peak = std::max(peak, used);
+  }
+
+  static size_t cost_of_drawing(size_t bytes) {
+    return std::min(bytes + sizing::granule / 4, sizing::footprint(bytes));
+  }
+
   Extent make(size_t size, size_t host_bytes) {
     const Extent extent{next_base_, size, host_bytes, lifetime};
     next_base_ += round_up(size, sizing::granule);
@@ -127,6 +240,9 @@ class FakeDevice final : public PageSource, public SpillSource {
   }
 
   std::mutex mutex_;
+  std::set<Address> spills_;
+  size_t drawn_ = 0;
+  std::atomic<size_t> held_ = 0;
   Address next_base_ = Address{1} << 40;
 };
 
@@ -135,7 +251,8 @@ struct Rig {
   explicit Rig(const AllocatorOptions& options, size_t host_capacity = 0)
       : device(options.device_bytes),
         allocator(options),
-        heap(allocator.add_heap(device, device)),
+        heap(allocator.add_heap(
+            {device, device, &device, options.pooling == Pooling::async ? &device : nullptr})),
         stream(allocator.open_stream(1, 1, "main")) {
     device.host_capacity = host_capacity;
   }
@@ -162,6 +279,11 @@ struct Rig {
 
   void forbid_waits(bool forbidden) {
     device.while_waiting = [=] { return forbidden ? Status::cannot_wait : Status::ok; };
+  }
+
+  Address allocate(size_t bytes, Mode mode) {
+    const Address cached = allocator.allocate_cached(heap, stream, bytes, Terms{mode});
+    return cached != 0 ? cached : ask(bytes, {mode}).address;
   }
 
   Outcome ask(size_t bytes, const Terms& terms) {

@@ -28,8 +28,10 @@ void insist(Rig& rig, long& countdown, Call call) {
 }
 
 /// Says whether the program made so many allocations.
-bool survives_a_failure_after(long countdown, Freeing freeing) {
-  Rig rig({.device_bytes = 256 * MiB, .freeing = freeing, .initial_size = 4 * MiB}, unlimited);
+bool survives_a_failure_after(long countdown, Pooling pooling, Freeing freeing) {
+  Rig rig(
+      {.device_bytes = 256 * MiB, .pooling = pooling, .freeing = freeing, .initial_size = 4 * MiB},
+      unlimited);
   const auto attempt = [&](auto call) { insist(rig, countdown, call); };
   const auto round = [&](auto free) {
     std::vector<Address> blocks;
@@ -70,10 +72,12 @@ bool survives_a_failure_after(long countdown, Freeing freeing) {
 BOOST_AUTO_TEST_SUITE(host_faults)
 
 BOOST_AUTO_TEST_CASE(a_call_that_the_host_refuses_loses_nothing_and_can_be_repeated) {
-  for (const Freeing freeing : {Freeing::sync, Freeing::deferred}) {
-    long failures = 0;
-    while (survives_a_failure_after(failures, freeing)) ++failures;
-    BOOST_TEST(failures > 30);
+  for (const Pooling pooling : {Pooling::adaptive, Pooling::async, Pooling::mapped}) {
+    for (const Freeing freeing : {Freeing::sync, Freeing::deferred}) {
+      long failures = 0;
+      while (survives_a_failure_after(failures, pooling, freeing)) ++failures;
+      BOOST_TEST(failures > 30);
+    }
   }
 }
 

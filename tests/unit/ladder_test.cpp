@@ -21,7 +21,7 @@ BOOST_AUTO_TEST_CASE(only_as_many_idle_pages_go_back_as_the_request_lacks) {
 BOOST_AUTO_TEST_CASE(another_contexts_idle_pages_go_back_too) {
   Rig rig({1000 * MiB}, unlimited);
   rig.free(rig.allocate(900 * MiB));
-  Heap& other = rig.allocator.add_heap(rig.device, rig.device);
+  Heap& other = rig.allocator.add_heap({rig.device, rig.device});
   BOOST_CHECK(rig.allocator.allocate_fresh(other, rig.stream, 500 * MiB).status == Status::ok);
   BOOST_TEST(rig.device.used == 500 * MiB);
 }
@@ -56,7 +56,7 @@ BOOST_AUTO_TEST_CASE(a_spill_prefers_the_device_up_to_the_headroom_and_only_once
 BOOST_AUTO_TEST_CASE(promised_bytes_count_once_whether_or_not_they_are_touched) {
   Ledger ledger(1000, unlimited);
   ledger.observe(900);
-  ledger.add({.extent = {.size = 700, .host_bytes = 300}, .kind = PoolKind::spill});
+  ledger.change(PoolKind::spill, {}, {.size = 700, .host_bytes = 300});
   for (const size_t driver_free : {900, 700, 500}) {
     ledger.observe(driver_free);
     BOOST_TEST(ledger.room(50) == 450U);

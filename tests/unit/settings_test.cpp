@@ -34,6 +34,22 @@ BOOST_AUTO_TEST_CASE(sizes_take_every_spelling) {
   BOOST_TEST(bytes("18446744073709551615") == unlimited);
 }
 
+BOOST_AUTO_TEST_CASE(rules_keep_their_order_and_their_patterns_case) {
+  const Settings settings = read({"SPILLWAY_RULES= Persistent : libCudnn* ,resident:*/my lib/*,"});
+  BOOST_REQUIRE(settings.problems.empty() && settings.rules.size() == 2);
+  BOOST_TEST(
+      (settings.rules[0].mode == Mode::persistent && settings.rules[0].pattern == "libCudnn*"));
+  BOOST_TEST((!settings.rules[1].mode && settings.rules[1].pattern == "*/my lib/*"));
+}
+
+BOOST_AUTO_TEST_CASE(one_bad_rule_is_refused_with_all_the_others) {
+  for (const std::string value : {"libx*", "persistent", "persistent:", ":libx*", "forever:libx*",
+                                  ",", "auto:liba*,libb*", "auto:liba* dedicated:libb*"}) {
+    const Settings settings = read({("SPILLWAY_RULES=" + value).c_str()});
+    BOOST_TEST((settings.problems.size() == 1 && settings.rules.empty()), value);
+  }
+}
+
 BOOST_AUTO_TEST_CASE(durations_take_every_spelling_and_bad_ones_are_refused) {
   const std::map<const char*, long> good{{"30", 30'000},        {"10ms", 10},    {"0.1", 100},
                                          {" 1.5 MIN ", 90'000}, {"5m", 300'000}, {"2h", 7'200'000},

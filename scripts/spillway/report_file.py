@@ -141,7 +141,7 @@ class Report(NamedTuple):
 POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
 GAUGES = ["in_use", "reserved", "spilled"]
 BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
-LATER_BYTES = ["native", "idle", "stranded", "risen"]
+LATER_BYTES = ["native", "idle", "stranded", "risen", "brought_back", "sent_back"]
 
 
 def read_report(file: str, pictures: bool = False) -> Report:

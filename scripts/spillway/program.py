@@ -1,0 +1,89 @@
+"""What a Python program can ask of the Spillway that it runs under: the calls of spillway.h."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+MODES = ("auto", "persistent", "dedicated")
+SCOPES = ("process", "thread")
+
+
+def push_mode(mode: str | int) -> None:
+    """Opens a window in which this thread's allocations have a mode. Windows nest."""
+    _call("spillway_push_mode", None, ctypes.c_int(_number_of(mode, MODES, "mode")))
+
+
+def pop_mode() -> None:
+    """Closes this thread's innermost window."""
+    _call("spillway_pop_mode", None)
+
+
+@contextlib.contextmanager
+def mode(name: str | int) -> Iterator[None]:
+    """A window, for a `with` statement or as a decorator. It belongs to the thread."""
+    push_mode(name)
+    try:
+        yield
+    finally:
+        pop_mode()
+
+
+def persistent() -> contextlib._GeneratorContextManager[None]:
+    """A window for data that is rarely freed."""
+    return mode("persistent")
+
+
+def dedicated() -> contextlib._GeneratorContextManager[None]:
+    """A window for blocks that should go back to the driver when they are freed."""
+    return mode("dedicated")
+
+
+def report(scope: str | int = "process") -> dict[str, Any] | None:
+    """None before the first CUDA call. The scope "thread" lists only this thread's streams."""
+    number, size = ctypes.c_int(_number_of(scope, SCOPES, "scope")), 1 << 18
+    while True:
+        buffer = ctypes.create_string_buffer(size)
+        length = _call("spillway_report", ctypes.c_size_t, number, buffer, ctypes.c_size_t(size))
+        if not length:
+            return None
+        if length < size:
+            return dict(json.loads(buffer.value))
+        size = 2 * length  # It may have grown again by the next call.
+
+
+def trim() -> int:
+    """Returns idle pages to the driver, and says how many bytes. Waits for the device."""
+    return int(_call("spillway_trim", ctypes.c_size_t) or 0)
+
+
+def pool_handle() -> int | None:
+    """The current device's CUmemoryPool under SPILLWAY_POOL=async."""
+    handle: int | None = _call("spillway_pool_handle", ctypes.c_void_p)
+    return handle
+
+
+def _number_of(value: str | int, names: tuple[str, ...], what: str) -> int:
+    if isinstance(value, str) and value in names:
+        return names.index(value)
+    if isinstance(value, int) and 0 <= value < len(names):
+        return value
+    raise ValueError(f"{value!r} is no {what}; the {what}s are {', '.join(names)}")
+
+
+def _call(name: str, result: Any, *arguments: Any) -> Any:
+    function = _preloaded(name)
+    if function is None:
+        return None
+    function.restype = result
+    return function(*arguments)
+
+
+@functools.cache
+def _preloaded(name: str) -> Any:
+    """Loading the library here would hook nothing, so only a preloaded one counts."""
+    return getattr(ctypes.CDLL(None), name, None)

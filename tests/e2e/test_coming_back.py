@@ -1,0 +1,136 @@
+"""Spilled memory comes back to the device when there is room."""
+
+import time
+
+import pytest
+
+from driver import OUT_OF_MEMORY, device_report
+from harness import MiB, exit_report, play, spillway
+from test_idle_pages import PATIENCE
+from test_spilling import POOLS, content_of
+
+SIZES = [700, 300_000, 3 * MiB + 1, 37 * MiB]
+
+
+def spill_some(cuda):
+    """Returns the blocks that fill the device, and a check of the spilled ones."""
+    on_the_device = [cuda.allocate(32 * MiB) for _ in range(4)]
+    spilled = [cuda.allocate(size) for size in SIZES]
+    for index, (block, size) in enumerate(zip(spilled, SIZES)):
+        cuda.write(block, content_of(index, size))
+    assert device_report()["bytes_spilled"] == 44 * MiB
+
+    def check():
+        for index, (block, size) in enumerate(zip(spilled, SIZES)):
+            assert cuda.read(block, size) == content_of(index, size)
+
+    return on_the_device, check
+
+
+def free_the_device_blocks(cuda):
+    on_the_device, check = spill_some(cuda)
+    for block in on_the_device:
+        cuda.free(block)
+        check()
+    deadline = time.monotonic() + PATIENCE  # A deferred free leaves it to a sweep.
+    while device_report()["bytes_spilled"] and time.monotonic() < deadline:
+        time.sleep(0.05)
+    check()
+
+
+@pytest.mark.any_driver
+@pytest.mark.parametrize("options", [*({"pool": pool} for pool in POOLS), {"free": "deferred"}])
+@pytest.mark.parametrize("tier", ["sam", "managed"])
+def test_a_program_ends_with_nothing_spilled_and_every_byte_intact(tier, options, tmp_path):
+    play(
+        free_the_device_blocks,
+        tmp_path,
+        spill=tier,
+        device_limit="128M",
+        report="r.json",
+        **options,
+    )
+    (device,) = exit_report(tmp_path)["devices"]
+    assert device["bytes_spilled"] == 0 and device["bytes_in_use"] == sum(SIZES)
+    assert device["bytes_spilled_peak"] == device["bytes_brought_back"] == 44 * MiB
+
+
+def watch_the_driver(cuda):
+    on_the_device, check = spill_some(cuda)
+    flag = cuda.block_stream(stream := cuda.new_stream())
+    cuda.call("cuMemFreeAsync", on_the_device[1], stream)
+    time.sleep(1.5)  # A sweep moves nothing into memory that work may still use.
+    assert cuda.figure("advised") == 0
+    flag.value = 1
+    cuda.call("cuMemFreeAsync", on_the_device[2], stream)
+    cuda.free(on_the_device[0])
+    cuda.call("cuCtxSynchronize")
+    assert cuda.figure("advised") == cuda.figure("migrated") == 44 * MiB
+
+    for _ in range(3):
+        cuda.allocate(32 * MiB)
+    assert cuda.figure("advised") == cuda.figure("migrated") == 0
+    assert device_report()["pools"]["spill"]["usage"]["number_allocs"] == len(SIZES)
+    check()
+
+
+@pytest.mark.parametrize("tier", ["sam", "managed"])
+def test_it_is_prefetched_and_makes_way_again(tier, tmp_path):
+    play(watch_the_driver, tmp_path, spill=tier, mib=132, headroom="4M", report="r.json")
+    shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
+    assert "44.0 MiB of spilled memory came back to device 0, and 44.0 MiB left again" in shown
+
+
+def keep_the_headroom(cuda):
+    on_the_device, _ = spill_some(cuda)
+    cuda.free(on_the_device[0])
+    cuda.call("cuCtxSynchronize")
+    assert cuda.figure("migrated") == 32 * MiB and cuda.figure("free") == 4 * MiB
+    # What can't spill gets the room too.
+    cuda.make("cuMemCreate", *cuda.physical_memory(30 * MiB))
+    assert cuda.result("cuMemCreate", bytes(8), *cuda.physical_memory(30 * MiB)) == OUT_OF_MEMORY
+
+
+def test_it_stays_within_the_headroom(tmp_path):
+    play(keep_the_headroom, tmp_path, mib=132, headroom="4M")
+
+
+def wait_for_a_sweep(cuda):
+    outside = cuda.make("cuMemAllocAsync", 100 * MiB, None)
+    cuda.allocate(100 * MiB)
+    cuda.free(outside)
+    flag = cuda.block_stream(cuda.new_stream())  # Coming back needs no idle device.
+    deadline = time.monotonic() + PATIENCE
+    while device_report()["bytes_spilled"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    flag.value = 1
+
+
+def test_room_that_no_free_of_ours_has_made_is_found_too(tmp_path):
+    play(wait_for_a_sweep, tmp_path, mib=128)
+
+
+def spill_twice_within_the_limit(cuda):
+    on_the_device, _ = spill_some(cuda)
+    assert cuda.try_allocate(10 * MiB) == OUT_OF_MEMORY
+    for block in on_the_device:
+        cuda.free(block)
+    cuda.allocate(130 * MiB)
+    assert device_report()["bytes_spilled"] == 46 * MiB
+
+
+def test_what_has_come_back_no_longer_counts_against_the_spill_limit(tmp_path):
+    play(spill_twice_within_the_limit, tmp_path, device_limit="128M", spill_limit="50M")
+
+
+def stay_on_the_host(cuda):
+    on_the_device, check = spill_some(cuda)
+    for block in on_the_device:
+        cuda.free(block)
+    check()
+    assert device_report()["bytes_spilled"] == 44 * MiB
+
+
+def test_pinned_memory_cannot_move(tmp_path):
+    play(stay_on_the_host, tmp_path, spill="pinned", device_limit="128M")
