@@ -55,7 +55,9 @@ void Allocator::bring_back() try {
     const size_t room = round_down(ledger_.room(headroom(*heap, true)), sizing::granule);
     locked.unlock();
     if (room == 0) return;
-    move(*heap, page, left_after(page.host_bytes, room));
+    if (move(*heap, page, left_after(page.host_bytes, room))) continue;
+    const std::lock_guard relocked(lock_);
+    hold_off_coming_back(2);  // Or every free would try again.
   }
 } catch (const std::bad_alloc&) {
   // The free has succeeded, and a sweep will try again.

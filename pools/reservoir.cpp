@@ -19,7 +19,11 @@ size_t Allocator::reservoir_surplus(const Heap& heap) const noexcept {
   const size_t held = occupancy_.busy.now + occupancy_.idle + reservoir_.spare;
   const size_t over_budget =
       options_.release_threshold ? 0 : left_after(held, std::max(reserve_budget(), kept_));
-  return std::max(over_budget, wanted_for_coming_back(heap));
+  const size_t wanted = std::max(over_budget, wanted_for_coming_back(heap));
+  // A trim that fell short is repeated only once more is spare, or more is wanted.
+  const bool is_news = reservoir_.spare >= reservoir_.spare_at_short_trim + sizing::granule ||
+                       wanted >= reservoir_.stuck + sizing::granule;
+  return is_news ? wanted : 0;
 }
 
 size_t Allocator::trim_reservoir(Heap& heap, size_t wanted) {
@@ -36,7 +40,8 @@ size_t Allocator::trim_reservoir(Heap& heap, size_t wanted) {
 
   const std::lock_guard locked(lock_);
   follow_reservoir(heap);
-  if (after > mark) reservoir_.stuck = reservoir_.spare;
+  reservoir_.spare_at_short_trim = after > mark ? reservoir_.spare : 0;
+  if (after > mark) reservoir_.stuck = std::min(reservoir_.spare, after - mark);
   return left_after(before, after);
 }
 
@@ -49,6 +54,8 @@ void Allocator::sweep_reservoir(Heap& heap) {
   heap.reservoir()->refresh();
   std::unique_lock locked(lock_);
   follow_reservoir(heap);
+  // Blocks have come and gone since, so the same spare bytes may lie where a trim can get them.
+  reservoir_.spare_at_short_trim = std::min(reservoir_.spare_at_short_trim, reservoir_.least_spare);
   size_t wanted = reservoir_surplus(heap);
   if (occupancy_.sweeps - reservoir_.since >= sizing::sweeps_that_outdate_a_page / 2) {
     const size_t unused = std::min(reservoir_.least_spare, reservoir_.least_spare_before);

@@ -21,8 +21,7 @@ CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr addres
     static Once once;
     once.warn(
         "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
-        "can, "
-        "and so can a block in dedicated mode",
+        "can, and so can a block in dedicated mode",
         block->kind == PoolKind::async ? "async" : "mapped");
     return CUDA_ERROR_NOT_SUPPORTED;
   }

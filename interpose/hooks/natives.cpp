@@ -104,8 +104,7 @@ CUresult create_physical(const auto& real, CUmemGenericAllocationHandle* handle,
 }
 
 CUresult retain_physical(const auto& real, CUmemGenericAllocationHandle* handle, void* address) {
-  // Libraries ask this to tell virtual memory from that of `cuMemAlloc`, and a granule isn't
-  // theirs.
+  // Libraries ask this to tell virtual memory from `cuMemAlloc`'s, and a granule isn't theirs.
   if (locate(reinterpret_cast<Address>(address)))
     address = reinterpret_cast<void*>(nobodys_address);
   return counted(real(handle, address), [&](Library& library) {

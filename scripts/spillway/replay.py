@@ -58,8 +58,8 @@ def _in_granules(count: int) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway replay",
-        description="Say what each value of SPILLWAY_POOL but async would have held for a recorded run, and "
-        "the smallest device on which nothing would spill. Needs no GPU.",
+        description="Say what each value of SPILLWAY_POOL but async would have held for a recorded "
+        "run, and the smallest device on which nothing would spill. Needs no GPU.",
     )
     parser.add_argument(
         "trace",

@@ -99,6 +99,7 @@ def hold_200_mib(cuda):
 @pytest.mark.parametrize(
     ("program", "before", "advice", "after"),
     [
+        (fragmentation, {}, "SPILLWAY_POOL=mapped", {"pool": "mapped"}),
         (fragmentation, {}, "SPILLWAY_POOL=exclusive", {"pool": "exclusive"}),
         (pad_each_block, {"pool": "exclusive"}, "SPILLWAY_POOL=adaptive", {}),
         (hold_200_mib, {"device_limit": "128M"}, "a higher SPILLWAY_DEVICE_LIMIT", {}),
@@ -107,7 +108,7 @@ def hold_200_mib(cuda):
 )
 def test_the_setting_that_it_names_does_help(program, before, advice, after, tmp_path):
     play(program, tmp_path, mib=256, report="r.json", **before)
-    assert first_shortage(tmp_path)["explanation"][2].startswith(advice)
+    assert advice in first_shortage(tmp_path)["explanation"][2]
     assert "but" not in first_shortage(tmp_path)["explanation"][2]
     assert play(program, tmp_path, mib=256, report="off", **after).stderr == ""
 
@@ -120,7 +121,7 @@ def fragment_with_awkward_sizes(cuda):
 
 def test_a_setting_that_may_not_be_enough_is_named_with_its_price(tmp_path):
     play(fragment_with_awkward_sizes, tmp_path, mib=256, report="r.json")
-    assert "its rounding may take about 45.0 MiB" in first_shortage(tmp_path)["explanation"][2]
+    assert "their rounding may take about 45.0 MiB" in first_shortage(tmp_path)["explanation"][2]
     assert "spills" in play(fragment_with_awkward_sizes, tmp_path, mib=256, pool="exclusive").stderr
 
 

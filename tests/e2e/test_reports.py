@@ -28,7 +28,7 @@ from harness import (
     started,
 )
 
-POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
+POOLS = "small adaptive exclusive persistent dedicated async spill unpooled mapped".split()
 ALLOCATE = [str(PROGRAMS / "routes"), "symbol"]
 
 

@@ -202,7 +202,7 @@ def communicate_from_a_full_device(cuda, name):
 @pytest.mark.parametrize("name", COMMUNICATION)
 def test_communication_buffers_take_the_headroom_and_never_spill(name, tmp_path):
     done = play(communicate_from_a_full_device, tmp_path, name)
-    assert "a communication library's buffers" in done.stderr
+    assert "the buffers of a communication library" in done.stderr
 
 
 def start_modestly(cuda):

@@ -199,6 +199,7 @@ void require_addressable(CUdeviceptr address, size_t bytes, std::optional<CUdevi
     allocation = allocation_around(end);  // Only mappings run on into each other.
     require(mapped && allocation != nullptr && allocation->kind == Allocation::Kind::mapped);
   }
+  require(!Pool::any_has_reserved(address));
   const size_t into_page = address % static_cast<size_t>(sysconf(_SC_PAGESIZE));
   require(machine().has("sam") && !machine().has("sam-refuses-" + std::string(current_call())));
   require(msync(bytes_at(address - into_page), bytes + into_page, MS_ASYNC) == 0);  // is it mapped?

@@ -19,10 +19,10 @@ std::deque<Pool>& pools() {
 Pool::Pool(const CUmemPoolProps& properties)
     : properties(properties),
       access{properties.location.id},
-      chunk_(machine().has("coarse-pools") ? 16 * granule : granule) {
-  const size_t size = round_up(4 * machine().device(properties.location.id).capacity, chunk_);
-  gaps_[round_up(map_granules(size + chunk_), chunk_)] = size;
-}
+      chunk_(machine().has("coarse-pools") ? 16 * granule : granule),
+      span_(round_up(4 * machine().device(properties.location.id).capacity, chunk_)),
+      base_(round_up(map_granules(span_ + chunk_), chunk_)),
+      gaps_{{base_, span_}} {}
 
 Pool* Pool::find(CUmemoryPool handle) {
   for (Pool& pool : pools()) {
@@ -32,6 +32,11 @@ Pool* Pool::find(CUmemoryPool handle) {
 }
 
 Pool& Pool::create(const CUmemPoolProps& properties) { return pools().emplace_back(properties); }
+
+bool Pool::any_has_reserved(CUdeviceptr address) {
+  return std::ranges::any_of(pools(),
+                             [=](const Pool& pool) { return address - pool.base_ < pool.span_; });
+}
 
 void Pool::release_excess() {
   for (Pool& pool : pools()) pool.trim_to(pool.threshold);

@@ -17,6 +17,9 @@ class Pool {
   static Pool* find(CUmemoryPool handle);
   static Pool& create(const CUmemPoolProps& properties);
 
+  /// Such addresses are never system memory, although the host has them mapped.
+  static bool any_has_reserved(CUdeviceptr address);
+
   /// What any wait does to every pool.
   static void release_excess();
 
@@ -34,6 +37,8 @@ class Pool {
   void give_up_unused(size_t chunks);
 
   size_t chunk_;
+  size_t span_;
+  CUdeviceptr base_;
   std::map<CUdeviceptr, size_t> gaps_;
   std::map<size_t, size_t> users_;  ///< For each chunk that it holds, by number.
 };

@@ -93,6 +93,15 @@ BOOST_AUTO_TEST_CASE(what_a_refused_caller_frees_is_kept_for_its_retry) {
   BOOST_TEST(rig.device.moves == 0U);
 }
 
+BOOST_AUTO_TEST_CASE(a_move_that_fails_is_tried_again_later_and_not_at_each_free) {
+  Spilling rig;
+  rig.device.moves_to_fail = 2;
+  for (const Address block : rig.blocks) rig.free(block);
+  BOOST_TEST(rig.device.moves_to_fail == 1U);
+  rig.sweep(4);
+  BOOST_TEST(rig.device.on_host == 0U);
+}
+
 BOOST_AUTO_TEST_CASE(the_cache_stays_where_nothing_can_move) {
   Spilling rig;
   rig.device.spills_move = false;

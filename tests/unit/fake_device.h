@@ -77,11 +77,11 @@ class FakeDevice final : public PageSource,
     release(granule);
   }
 
-  /// The reservoir holds whole granules, and a quarter of one is stuck for each large live block.
+  /// The reservoir holds whole chunks. A quarter of a granule is stuck for each large live block.
   Status draw(size_t bytes, size_t most_held, Extent& extent) override {
     const std::lock_guard locked(mutex_);
     const size_t needed = drawn_ + cost_of_drawing(bytes);
-    const size_t growth = left_after(round_up(needed, sizing::granule), held_);
+    const size_t growth = left_after(round_up(needed, chunk), held_);
     if (const Status status = check(growth); status != Status::ok) return status;
     if (held_ + growth > most_held) return Status::out_of_memory;
     extent = make(bytes, 0);
@@ -99,7 +99,7 @@ class FakeDevice final : public PageSource,
 
   void trim_to(size_t bytes) noexcept override {
     const std::lock_guard locked(mutex_);
-    const size_t gone = left_after(held_, round_up(std::max(bytes, drawn_), sizing::granule));
+    const size_t gone = left_after(held_, round_up(std::max(bytes, drawn_), chunk));
     held_ -= gone;
     used -= gone;
     ++trims;
@@ -184,6 +184,10 @@ class FakeDevice final : public PageSource,
   bool move(const Extent& extent, size_t host_bytes) noexcept override {
     if (while_moving) std::exchange(while_moving, {})();
     const std::lock_guard locked(mutex_);
+    if (moves_to_fail > 0) {
+      --moves_to_fail;
+      return false;
+    }
     const size_t more = host_bytes - extent.host_bytes;
     if (!spills_.contains(extent.base) || on_host + more > host_capacity) return false;
     extents[extent.base].host_bytes = host_bytes;
@@ -195,6 +199,7 @@ class FakeDevice final : public PageSource,
 
   size_t capacity;
   size_t host_capacity = 0;
+  size_t chunk = sizing::granule;
   Status next_error = Status::ok;
   Status verdict = Status::ok;
   std::function<Status()> while_waiting;
@@ -203,6 +208,7 @@ class FakeDevice final : public PageSource,
   std::function<void()> while_moving;
   bool has_fences = true;
   bool spills_move = true;
+  size_t moves_to_fail = 0;
   std::shared_ptr<bool> work_has_ended;
   std::uint64_t lifetime = 0;
 

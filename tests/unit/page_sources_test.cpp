@@ -136,6 +136,16 @@ BOOST_AUTO_TEST_CASE(what_a_reservoir_keeps_is_idle_and_goes_when_it_is_old) {
   BOOST_TEST(rig.device.used == 0U);
 }
 
+BOOST_AUTO_TEST_CASE(a_coarse_reservoir_strands_only_what_a_trim_has_asked_for) {
+  Rig rig({.device_bytes = GiB, .pooling = Pooling::async, .initial_size = 600 * MiB});
+  rig.device.chunk = 32 * MiB;
+  rig.allocate(10 * MiB);
+  for (int round = 0; round < 50; ++round) rig.free(rig.allocate(10 * MiB));
+  BOOST_TEST(rig.device.used == 608 * MiB);
+  BOOST_TEST(rig.device.trims == 1U);
+  BOOST_TEST(rig.allocator.usage().bytes_idle == 590 * MiB);
+}
+
 BOOST_AUTO_TEST_CASE(a_threshold_is_left_to_the_reservoir) {
   Rig rig({.device_bytes = GiB, .pooling = Pooling::async, .release_threshold = 0});
   rig.free(rig.allocate(200 * MiB));
