@@ -263,8 +263,8 @@ class Allocator {
 
   struct {
     size_t drawn = 0;
-    size_t spare = 0;               ///< What it holds beyond that.
-    size_t stuck = 0;               ///< The part of that which the last trim couldn't get.
+    size_t spare = 0;  ///< What it holds beyond that.
+    size_t stuck = 0;  ///< The part of that which the last trim couldn't get.
     size_t spare_at_short_trim = 0;
     size_t least_spare = 0;         ///< Since the sweep `since`.
     size_t least_spare_before = 0;  ///< In as many sweeps before that one.

@@ -28,7 +28,17 @@ from harness import (
     started,
 )
 
-POOLS = "small adaptive exclusive persistent dedicated async spill unpooled mapped".split()
+POOLS = [
+    "small",
+    "adaptive",
+    "exclusive",
+    "persistent",
+    "dedicated",
+    "async",
+    "spill",
+    "unpooled",
+    "mapped",
+]
 ALLOCATE = [str(PROGRAMS / "routes"), "symbol"]
 
 
