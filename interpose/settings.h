@@ -33,11 +33,11 @@ struct Settings {
   std::vector<Rule> rules;
   Size initial_pool_size;
   std::optional<Size> release_threshold;  ///< Automatic if empty.
-  ExportHandle export_handle{};
   std::optional<Size> device_limit;
-  SpillChoice spill{};
   std::optional<Size> headroom;  ///< Automatic if empty.
   Size spill_limit;
+  ExportHandle export_handle{};
+  SpillChoice spill{};
   RefuseFirst refuse_first{};
   Fill fill{};
   std::optional<std::string> report;

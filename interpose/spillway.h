@@ -8,6 +8,8 @@
 #include <stddef.h>
 #include <string.h>
 
+/* NOLINTBEGIN(modernize-use-nullptr): this is C too. */
+
 enum { SPILLWAY_SCOPE_PROCESS = 0, SPILLWAY_SCOPE_THREAD = 1 };
 enum { SPILLWAY_MODE_AUTO = 0, SPILLWAY_MODE_PERSISTENT = 1, SPILLWAY_MODE_DEDICATED = 2 };
 
@@ -58,5 +60,7 @@ static inline void* spillway_pool_handle(void) {
   spillway_internal_find("spillway_pool_handle", &pool_handle);
   return pool_handle != NULL ? pool_handle() : NULL;
 }
+
+/* NOLINTEND(modernize-use-nullptr) */
 
 #endif

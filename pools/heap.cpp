@@ -7,6 +7,7 @@ namespace {
 
 bool is_sound(const Page& page) {
   if (page.kind == PoolKind::mapped) return true;  // Its pool checks it.
+  if (page.first == nullptr) return false;
   size_t in_use = 0;
   for (const Block* block = page.first; block != nullptr; block = block->above) {
     if (block->page != &page) return false;
