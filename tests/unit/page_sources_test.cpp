@@ -144,6 +144,10 @@ BOOST_AUTO_TEST_CASE(a_coarse_reservoir_strands_only_what_a_trim_has_asked_for) 
   BOOST_TEST(rig.device.used == 608 * MiB);
   BOOST_TEST(rig.device.trims == 1U);
   BOOST_TEST(rig.allocator.usage().bytes_idle == 590 * MiB);
+
+  rig.device.chunk = sizing::granule;  // As if the blocks had come to lie better.
+  rig.sweep();
+  BOOST_TEST(rig.device.used == 600 * MiB);
 }
 
 BOOST_AUTO_TEST_CASE(a_threshold_is_left_to_the_reservoir) {
