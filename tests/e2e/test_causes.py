@@ -16,6 +16,7 @@ WORDS = {
     "neighbour": "neighbour has the room",
     "size": "is plain size",
 }
+CLOSE_GAPS = "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive"
 
 
 def leak(cuda):
@@ -99,8 +100,8 @@ def hold_200_mib(cuda):
 @pytest.mark.parametrize(
     ("program", "before", "advice", "after"),
     [
-        (fragmentation, {}, "SPILLWAY_POOL=mapped", {"pool": "mapped"}),
-        (fragmentation, {}, "SPILLWAY_POOL=exclusive", {"pool": "exclusive"}),
+        (fragmentation, {}, CLOSE_GAPS, {"pool": "mapped"}),
+        (fragmentation, {}, CLOSE_GAPS, {"pool": "exclusive"}),
         (pad_each_block, {"pool": "exclusive"}, "SPILLWAY_POOL=adaptive", {}),
         (hold_200_mib, {"device_limit": "128M"}, "a higher SPILLWAY_DEVICE_LIMIT", {}),
         (hold_200_mib, {"headroom": "100M"}, "a smaller SPILLWAY_HEADROOM", {"headroom": "50M"}),
@@ -108,7 +109,7 @@ def hold_200_mib(cuda):
 )
 def test_the_setting_that_it_names_does_help(program, before, advice, after, tmp_path):
     play(program, tmp_path, mib=256, report="r.json", **before)
-    assert advice in first_shortage(tmp_path)["explanation"][2]
+    assert first_shortage(tmp_path)["explanation"][2].startswith(advice)
     assert "but" not in first_shortage(tmp_path)["explanation"][2]
     assert play(program, tmp_path, mib=256, report="off", **after).stderr == ""
 
