@@ -1,6 +1,7 @@
 #include "interpose/announcer.h"
 
 #include "report/log.h"
+#include "report/text.h"
 
 namespace spillway {
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 #include "pools/request.h"
 #include "report/modules.h"
 

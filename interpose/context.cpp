@@ -39,7 +39,7 @@ CUresult Context::allocate_on_terms(StreamUsage& stream, SiteId site, size_t byt
   terms.site = site;
   if (Captures::any()) {
     // Only the driver knows whether this thread may allocate now, and no caller can free its cache.
-    terms.unpooled = terms.needs_leave = true;
+    terms.unpooled = terms.needs_permission = true;
     terms.refusal = Refusal::never;
   }
   if (!has_missed) address = device_.allocator().allocate_cached(heap_, stream, bytes, terms);

@@ -4,7 +4,7 @@
 #include "interpose/announcer.h"
 #include "interpose/driver/async_pool.h"
 #include "interpose/driver/tier_choice.h"
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 #include "pools/allocator.h"
 #include "report/reporter.h"
 #include "report/trace_file.h"

@@ -7,12 +7,27 @@
 #include <cstdlib>
 
 #include "report/channel.h"
-#include "report/dump_thread.h"
+#include "report/on_signal.h"
 #include "report/periodic.h"
 #include "report/termination.h"
 
 namespace spillway {
 namespace {
+
+/// For a fork: see `Modules`.
+void hold_stack_walks() {
+  Library* library = Library::running();
+  if (library == nullptr) return;
+  library->callers().walking().lock();
+  library->call_sites().walking().lock();
+}
+
+void resume_stack_walks() {
+  Library* library = Library::running();
+  if (library == nullptr) return;
+  library->call_sites().walking().unlock();
+  library->callers().walking().unlock();
+}
 
 /// Other libraries' destructors may still be to come, and what they free is no leak. A handler
 /// that is registered now runs after all of them.
@@ -58,20 +73,7 @@ Library::Library()
 
 Library* Library::start() {
   [[maybe_unused]] static const bool started = [] {
-    pthread_atfork(
-        [] {
-          Library* library = running();
-          if (library == nullptr) return;
-          library->callers_.walking().lock();
-          library->call_sites().walking().lock();
-        },
-        [] {
-          Library* library = running();
-          if (library == nullptr) return;
-          library->call_sites().walking().unlock();
-          library->callers_.walking().unlock();
-        },
-        stand_down_in_child);
+    pthread_atfork(hold_stack_walks, resume_stack_walks, stand_down_in_child);
     running_ = new Library;
     return true;
   }();

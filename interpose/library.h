@@ -7,7 +7,7 @@
 #include "interpose/ipc/imports.h"
 #include "interpose/native_allocations.h"
 #include "interpose/registry.h"
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 #include "report/reporter.h"
 
 namespace spillway {

@@ -58,14 +58,4 @@ void ThisThread::at_thread_exit(void* self) noexcept {
   }
 }
 
-std::optional<Found> locate(Address address) {
-  this_thread.catch_up();
-  std::optional<Found> found;
-  any_device([&](Device& device) {
-    if (const auto location = device.allocator().locate(address)) found = {*location, &device};
-    return found.has_value();
-  });
-  return found;
-}
-
 }  // namespace spillway

@@ -55,11 +55,4 @@ class ThisThread {
 /// It has no destructor, so that it still works for the destructors of other thread-locals.
 inline constinit thread_local ThisThread this_thread;
 
-struct Found : Location {
-  Device* device = nullptr;
-};
-
-/// Looks for an address in every device's pages.
-std::optional<Found> locate(Address address);
-
 }  // namespace spillway

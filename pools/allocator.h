@@ -1,9 +1,15 @@
 // One device's allocator: the heaps of its contexts, under one lock and one ledger.
 //
-// allocator.cpp serves blocks. ladder.h gets new pages, and decides what happens when the device
-// is short. freeing.cpp frees, unbinding.cpp ends bindings, returning.cpp gives pages back,
-// coming_back.cpp moves spilled pages, reservoir.cpp keeps up with a source's own pool,
-// locating.cpp answers for an address, and page_map.cpp draws the pages.
+//   allocator.cpp    serves blocks from the cache, and gives the figures
+//   ladder.h         gets new pages, and decides what happens when the device is short
+//   room.cpp         finds how much room the device has
+//   freeing.cpp      frees
+//   unbinding.cpp    ends bindings
+//   returning.cpp    gives pages back
+//   coming_back.cpp  moves spilled pages
+//   reservoir.cpp    keeps up with a source's own pool
+//   locating.cpp     answers for an address
+//   page_map.cpp     draws the pages
 #pragma once
 
 #include <atomic>

@@ -30,7 +30,7 @@ class Allocator::Ladder {
   bool reserve_initial_size();
   bool grow();
   bool make_way();
-  bool lacks_leave();
+  bool lacks_permission();
   bool wait_for_frees();
   bool go_anywhere();
   bool stay_on_the_device();

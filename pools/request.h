@@ -26,7 +26,7 @@ struct Terms {
   bool unpooled = false;
 
   /// The source may forbid any allocation at present, and must be asked even if none is needed.
-  bool needs_leave = false;
+  bool needs_permission = false;
 
   /// It has to be on the device, so it may have the headroom and never spills.
   bool resident = false;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "report/log.h"
+#include "report/text.h"
 
 namespace spillway {
 namespace {

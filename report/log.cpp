@@ -54,17 +54,4 @@ void Once::warn(const char* format, ...) noexcept {
   va_end(arguments);
 }
 
-std::string readable_size(std::size_t bytes) {
-  if (bytes < 1024) return std::to_string(bytes) + " B";
-  constexpr std::string_view prefixes = "KMGTPE";
-  std::size_t unit = 0;
-  while (bytes / 1024 >= 1024) {
-    bytes /= 1024;
-    ++unit;
-  }
-  const std::size_t tenths = (bytes * 10 + 512) / 1024;
-  return std::to_string(tenths / 10) + '.' + std::to_string(tenths % 10) + ' ' + prefixes[unit] +
-         "iB";
-}
-
 }  // namespace spillway

@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <string>
 
 namespace spillway {
 
@@ -22,8 +21,5 @@ class Once {
  private:
   std::atomic<bool> said_{false};
 };
-
-/// Such as "512 B" or "1.5 GiB".
-std::string readable_size(std::size_t bytes);
 
 }  // namespace spillway

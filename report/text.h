@@ -33,6 +33,20 @@ inline std::string hexadecimal(std::string_view bytes) {
   return text;
 }
 
+/// Such as "512 B" or "1.5 GiB".
+inline std::string readable_size(std::size_t bytes) {
+  if (bytes < 1024) return std::to_string(bytes) + " B";
+  constexpr std::string_view prefixes = "KMGTPE";
+  std::size_t unit = 0;
+  while (bytes / 1024 >= 1024) {
+    bytes /= 1024;
+    ++unit;
+  }
+  const std::size_t tenths = (bytes * 10 + 512) / 1024;
+  return std::to_string(tenths / 10) + '.' + std::to_string(tenths % 10) + ' ' + prefixes[unit] +
+         "iB";
+}
+
 /// A separator at the very end starts no further piece.
 inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> pieces;

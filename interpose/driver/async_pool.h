@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "interpose/driver/driver.h"
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 
 namespace spillway {
 

@@ -5,6 +5,7 @@
 #include "interpose/driver/captures.h"
 #include "pools/sizing.h"
 #include "report/log.h"
+#include "report/text.h"
 
 namespace spillway {
 namespace {

@@ -4,7 +4,7 @@
 #include "interpose/driver/device_pages.h"
 #include "interpose/driver/own_stream.h"
 #include "interpose/driver/tier_choice.h"
-#include "interpose/host_budget.h"
+#include "interpose/host/budget.h"
 
 namespace spillway {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "interpose/driver/spill_tier.h"
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 
 namespace spillway {
 

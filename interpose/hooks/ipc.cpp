@@ -2,7 +2,7 @@
 // token that only Spillway can open.
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/shortage.h"
-#include "interpose/this_thread.h"
+#include "interpose/locate.h"
 
 using namespace spillway;
 

@@ -1,6 +1,7 @@
 // Allocating and freeing. Wrong calls, and pointers that aren't ours, get the driver's own answer.
 #include "interpose/driver/fences.h"
 #include "interpose/hooks/hook.h"
+#include "interpose/locate.h"
 #include "interpose/this_thread.h"
 
 using namespace spillway;

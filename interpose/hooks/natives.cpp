@@ -2,6 +2,7 @@
 #include "interpose/driver/array_size.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/shortage.h"
+#include "interpose/locate.h"
 #include "interpose/this_thread.h"
 
 using namespace spillway;

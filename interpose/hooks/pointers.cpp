@@ -2,7 +2,7 @@
 #include <cstring>
 
 #include "interpose/hooks/hook.h"
-#include "interpose/this_thread.h"
+#include "interpose/locate.h"
 
 using namespace spillway;
 

@@ -37,12 +37,12 @@ def library_path() -> Path:
 
 
 def settings_table() -> list[Setting]:
-    return [Setting(**row) for row in _describe_settings()["settings"]]
+    return [Setting(**row) for row in _describe("settings")["settings"]]
 
 
 def settings_problems() -> list[str]:
     """What the library would warn of in this process's environment."""
-    return list(_describe_settings()["problems"])
+    return list(_describe("settings")["problems"])
 
 
 def parse_size(text: str) -> int | None:
@@ -78,10 +78,9 @@ def _library() -> ctypes.CDLL:
         raise CommandError(f"can't load the library: {error}") from None
 
 
-def _describe_settings() -> Any:
-    describe = _library().spillway_internal_settings
-    describe.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
-    describe.restype = ctypes.c_size_t
-    buffer = ctypes.create_string_buffer(describe(None, 0) + 1)
-    describe(buffer, len(buffer))
-    return json.loads(buffer.value)
+def _describe(subject: str) -> Any:
+    describe = getattr(_library(), f"spillway_internal_{subject}")
+    describe.restype = ctypes.c_char_p
+    if (text := describe()) is None:
+        raise CommandError("this host is out of memory", status=1)
+    return json.loads(text)

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
 
-from .record import Record, read_record
+from .report_json import Record, read_record
 
 Figures = TypeVar("Figures", "Pool", "Stream", "Held")
 

@@ -59,9 +59,9 @@ std::string keep_company(std::uint64_t seed, size_t calls, Manners manners) {
 int main(int argc, char** argv) {
   if (argc < 4) return 2;
   const auto run = std::string_view(argv[1]) == "turns" ? take_turns : keep_company;
-  const std::set<std::string_view> leave(argv + 4, argv + argc);
-  const Manners manners{.may_spill = leave.contains("may-spill"),
-                        .may_defer = leave.contains("may-defer"),
-                        .never_exports = leave.contains("never-exports")};
+  const std::set<std::string_view> allowed(argv + 4, argv + argc);
+  const Manners manners{.may_spill = allowed.contains("may-spill"),
+                        .may_defer = allowed.contains("may-defer"),
+                        .never_exports = allowed.contains("never-exports")};
   std::puts(run(std::stoull(argv[2]), std::stoull(argv[3]), manners).c_str());
 }

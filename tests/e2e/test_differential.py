@@ -35,9 +35,9 @@ def assert_same_transcript(folder, threads, setup, calls, **options):
     """Returns the transcript."""
     spills = "spill" in SETTINGS[setup]
     seed = SEED + list(SETTINGS).index(setup)
-    leave = ["may-spill"] * spills + ["may-defer"] * ("free" in SETTINGS[setup])
-    leave += ["never-exports"] * (SETTINGS[setup].get("pool") in PAGE_SOURCES)
-    command = [PROGRAMS / "differential", threads, str(seed), str(calls), *leave]
+    allowed = ["may-spill"] * spills + ["may-defer"] * ("free" in SETTINGS[setup])
+    allowed += ["never-exports"] * (SETTINGS[setup].get("pool") in PAGE_SOURCES)
+    command = [PROGRAMS / "differential", threads, str(seed), str(calls), *allowed]
     machine = {"devices": 2, "mib": 8192, "timeout": 120 + calls // 500}
     alone = run(command, folder, preload=False, **machine).stdout.splitlines()
     done = run(command, folder, **machine, **SETTINGS[setup], **options)

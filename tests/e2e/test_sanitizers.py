@@ -84,4 +84,4 @@ def test_sigterm_while_threads_allocate(sanitized, tmp_path):
 def test_a_fault_in_the_library_would_be_found(sanitized, tmp_path):
     code = "import ctypes; ctypes.CDLL(None).spillway_report(0, ctypes.c_void_p(8), 1)"
     done = run([sys.executable, "-c", code], tmp_path, status=66, **sanitized)
-    assert "Sanitizer" in done.stderr and "interpose/api.cpp" in done.stderr
+    assert "Sanitizer" in done.stderr and "interpose/api/program.cpp" in done.stderr

@@ -4,7 +4,7 @@
 #include <boost/test/unit_test.hpp>
 #include <cstring>
 
-#include "interpose/host_budget.h"
+#include "interpose/host/budget.h"
 #include "tests/unit/scratch_folder.h"
 
 using namespace spillway;

@@ -145,7 +145,7 @@ BOOST_AUTO_TEST_CASE(a_wait_frees_only_what_was_bound_before_it_began) {
 BOOST_AUTO_TEST_CASE(the_source_judges_a_request_that_it_would_not_otherwise_see) {
   Rig rig({.device_bytes = GiB, .limit = 0}, unlimited);
   rig.device.verdict = Status{900};
-  BOOST_CHECK(rig.ask(100, {.unpooled = true, .needs_leave = true}).status == Status{900});
+  BOOST_CHECK(rig.ask(100, {.unpooled = true, .needs_permission = true}).status == Status{900});
   BOOST_TEST(rig.device.on_host == 0U);
 }
 

@@ -4,9 +4,9 @@
 #include <system_error>
 
 #include "report/files.h"
-#include "report/log.h"
 #include "report/report_path.h"
 #include "report/snapshot.h"
+#include "report/text.h"
 #include "tests/unit/scratch_folder.h"
 
 using namespace spillway;

@@ -1,4 +1,4 @@
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 
 #include <boost/test/unit_test.hpp>
 #include <csignal>

@@ -1,8 +1,8 @@
-#include "interpose/host_budget.h"
+#include "interpose/host/budget.h"
 
 #include <utility>
 
-#include "report/log.h"
+#include "report/text.h"
 
 namespace spillway {
 

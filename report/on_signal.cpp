@@ -1,4 +1,4 @@
-#include "report/dump_thread.h"
+#include "report/on_signal.h"
 
 #include <pthread.h>
 #include <semaphore.h>

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "interpose/setting_values.h"
+#include "interpose/settings/values.h"
 #include "pools/allocator.h"
 #include "report/log.h"
 

@@ -1,4 +1,4 @@
-#include "interpose/host_memory.h"
+#include "interpose/host/memory.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "interpose/setting_values.h"
+#include "interpose/settings/values.h"
 
 #include <algorithm>
 #include <array>

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <string>
 
-#include "interpose/host_memory.h"
-#include "interpose/setting_values.h"
+#include "interpose/host/memory.h"
+#include "interpose/settings/values.h"
 #include "pools/page_source.h"
 
 namespace spillway {

@@ -1,4 +1,4 @@
-#include "interpose/settings.h"
+#include "interpose/settings/settings.h"
 
 #include <algorithm>
 #include <map>
@@ -89,8 +89,7 @@ constexpr Setting table[] = {
      "The mode by calling library, for binaries that can't be changed. resident never spills.",
      [](std::string_view value, Settings& settings) { return set_rules(settings.rules, value); }},
     {"SPILLWAY_INITIAL_POOL_SIZE", "0", "a size such as 4G or 50%",
-     "Reserved at the first request on each device, and kept until the device is "
-     "short.",
+     "Reserved at the first request on each device, and kept until the device is short.",
      [](std::string_view value, Settings& settings) {
        return set_size(settings.initial_pool_size, value);
      }},
