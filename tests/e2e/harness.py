@@ -23,6 +23,8 @@ SAMPLES = ROOT / "tests" / "samples"
 
 MiB = 1 << 20
 GiB = 1 << 30
+SIZES = [1000, 3 * MiB, 20 * MiB]  # one for each of the pools by size
+PATIENCE = 40  # Seconds. It only keeps a failing test from hanging.
 
 # `make gpu-check` sets this to the time by which it must have finished.
 DEADLINE = os.environ.get("TEST_INSTALLED_DRIVER_UNTIL")
@@ -44,6 +46,7 @@ SETUPS = {
     "managed": {"spill": "managed", "device_limit": 0},
     "pinned": {"spill": "pinned", "device_limit": 0},
 }
+POOL_SETTINGS = ["adaptive", "exclusive", "off", "async", "mapped"]
 TIERS = ["sam", "managed", "pinned"]
 PAGE_SOURCES = ["async", "mapped"]
 EXPORTABLE = [name for name in SETUPS if name not in TIERS + PAGE_SOURCES]
@@ -105,6 +108,10 @@ def play(program, folder, *arguments, **options):
     return run(command_for(program, *arguments), folder, **options)
 
 
+def live_through(case, folder, **options):
+    return run([PROGRAMS / "lifecycle", case], folder, **options)
+
+
 def spillway(folder, *arguments, command=COMMAND, **options):
     # Not through PATH, where `python3` may be a script that changes the environment.
     return run([sys.executable, command, *arguments], folder, preload=False, **options)
@@ -120,6 +127,18 @@ def started(command, folder, **variables):
         except BaseException:
             process.kill()
             raise
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def wait_for(report):
+    wait_until(report.exists)
+    return json.loads(report.read_text())
 
 
 def warnings_in(done):

@@ -5,16 +5,9 @@ import re
 
 import pytest
 
-from harness import PROGRAMS, SAMPLES, MiB, exit_report, play, run, spillway
+from harness import SAMPLES, MiB, exit_report, play, run, spillway
+from solver import SOLVER, place, run_ranks
 from test_causes import fragmentation
-from test_sites import place
-
-
-def run_ranks(folder, steps_of_each, **options):
-    for rank, steps in enumerate(steps_of_each):
-        command = [PROGRAMS / "solver", "leak", str(steps)]
-        run(command, folder, stacks=16, report="r%r.json", RANK=rank, **options)
-    return sorted(path.name for path in folder.glob("r*.json"))
 
 
 def test_a_jobs_ranks_are_merged_and_the_outlier_is_named_with_its_site(tmp_path):
@@ -41,7 +34,7 @@ def test_ranks_that_are_alike_have_no_outlier(tmp_path):
 
 def test_reports_of_separate_runs_are_shown_in_turn_unless_they_are_to_be_merged(tmp_path):
     for name in "ab":
-        run([PROGRAMS / "solver", "leak", "8"], tmp_path, report=f"{name}.json")
+        run([SOLVER, "leak", "8"], tmp_path, report=f"{name}.json")
     each = [spillway(tmp_path, "show", f"{name}.json").stdout for name in "ab"]
     assert spillway(tmp_path, "show", "a.json", "b.json").stdout == "\n".join(each)
     assert "2 ranks" in spillway(tmp_path, "show", "--merge", "a.json", "b.json").stdout
@@ -49,7 +42,7 @@ def test_reports_of_separate_runs_are_shown_in_turn_unless_they_are_to_be_merged
 
 
 def test_a_sound_program_has_no_findings(tmp_path):
-    run([PROGRAMS / "solver", "leak", "7"], tmp_path, report="r.json")
+    run([SOLVER, "leak", "7"], tmp_path, report="r.json")
     assert spillway(tmp_path, "show", "r.json").stdout.splitlines()[-1].startswith("  thread 1")
 
 
@@ -116,7 +109,7 @@ def test_diff_compares_two_runs_and_does_without_stacks(tmp_path):
     assert "different processes" in said
     assert "No call site shows" in spillway(tmp_path, "diff", "r0.json", "r0.json").stdout
 
-    run([PROGRAMS / "solver", "leak", "8"], tmp_path, report="bare.json")
+    run([SOLVER, "leak", "8"], tmp_path, report="bare.json")
     said = spillway(tmp_path, "diff", "bare.json", "r1.json").stdout
     assert (
         "from 256.0 KiB to 5.0 MiB" in said

@@ -3,8 +3,7 @@
 import pytest
 
 from driver import INVALID_HANDLE, INVALID_VALUE, RELAXED, device_report
-from harness import SETUPS, MiB, exit_report, play
-from test_pooling import SIZES
+from harness import SETUPS, SIZES, MiB, exit_report, play
 
 
 def it_takes_only_its_own_block(cuda):

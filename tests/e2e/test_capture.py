@@ -15,8 +15,7 @@ from driver import (
     THREAD_LOCAL,
     device_report,
 )
-from harness import SETUPS, MiB, play
-from test_pooling import SIZES
+from harness import SETUPS, SIZES, MiB, play
 
 
 def churn(cuda, older):

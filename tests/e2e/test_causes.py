@@ -6,9 +6,9 @@ import re
 import pytest
 
 from driver import OUT_OF_MEMORY
-from harness import PROGRAMS, MiB, exit_report, play, reasons_in, reports, run, spillway
+from harness import MiB, exit_report, play, reasons_in, reports, run, spillway
+from solver import SOLVER, place
 from test_sharing import unpooled_calls
-from test_sites import place
 
 WORDS = {
     "leak": "looks like a leak",
@@ -134,7 +134,7 @@ def test_a_program_that_never_frees_is_told_that_it_may_leak(tmp_path):
 
 def test_one_report_names_the_request_and_the_likely_leak(tmp_path):
     options = {"mib": 256, "spill": "off", "stacks": 16, "report": "r.json"}
-    run([PROGRAMS / "solver", "leak", "9000"], tmp_path, status=1, **options)
+    run([SOLVER, "leak", "9000"], tmp_path, status=1, **options)
     shown = spillway(tmp_path, "show", "r.1.json").stdout
     assert re.search(
         rf"The request came from .*({place('assemble_matrix')}|{place('precondition')})", shown

@@ -5,11 +5,14 @@ import time
 import pytest
 
 from driver import OUT_OF_MEMORY, device_report
-from harness import MiB, exit_report, play, spillway
-from test_idle_pages import PATIENCE
-from test_spilling import POOLS, content_of
+from harness import POOL_SETTINGS, MiB, exit_report, play, spillway, wait_until
+from test_spilling import content_of
 
 SIZES = [700, 300_000, 3 * MiB + 1, 37 * MiB]
+
+
+def nothing_is_spilled():
+    return device_report()["bytes_spilled"] == 0
 
 
 def spill_some(cuda):
@@ -32,14 +35,14 @@ def free_the_device_blocks(cuda):
     for block in on_the_device:
         cuda.free(block)
         check()
-    deadline = time.monotonic() + PATIENCE  # A deferred free leaves it to a sweep.
-    while device_report()["bytes_spilled"] and time.monotonic() < deadline:
-        time.sleep(0.05)
+    wait_until(nothing_is_spilled)  # A deferred free leaves it to a sweep.
     check()
 
 
 @pytest.mark.any_driver
-@pytest.mark.parametrize("options", [*({"pool": pool} for pool in POOLS), {"free": "deferred"}])
+@pytest.mark.parametrize(
+    "options", [*({"pool": pool} for pool in POOL_SETTINGS), {"free": "deferred"}]
+)
 @pytest.mark.parametrize("tier", ["sam", "managed"])
 def test_a_program_ends_with_nothing_spilled_and_every_byte_intact(tier, options, tmp_path):
     play(
@@ -100,10 +103,7 @@ def wait_for_a_sweep(cuda):
     cuda.allocate(100 * MiB)
     cuda.free(outside)
     flag = cuda.block_stream(cuda.new_stream())  # Coming back needs no idle device.
-    deadline = time.monotonic() + PATIENCE
-    while device_report()["bytes_spilled"]:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_until(nothing_is_spilled)
     flag.value = 1
 
 

@@ -5,8 +5,7 @@ import threading
 import pytest
 
 from driver import device_report
-from harness import PROGRAMS, SETUPS, MiB, play
-from test_pooling import SIZES
+from harness import PROGRAMS, SETUPS, SIZES, MiB, play
 
 pytestmark = pytest.mark.any_driver
 

@@ -16,16 +16,16 @@ from harness import (
     MiB,
     command_for,
     exit_report,
+    live_through,
     play,
     reasons_in,
     reports,
     run,
     spillway,
     started,
+    wait_for,
 )
 from schema import faults_in
-from test_process import live_through
-from test_reports import wait_for
 
 TERMINATED = -signal.SIGTERM
 NOBODY = 65534

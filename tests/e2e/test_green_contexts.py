@@ -3,8 +3,8 @@
 import pytest
 
 from driver import INVALID_VALUE, RELAXED
-from harness import SETUPS, exit_report, play
-from test_pooling import SIZES, assert_freed_block_stays_clear, overwrite_from
+from harness import SETUPS, SIZES, exit_report, play
+from test_pooling import assert_freed_block_stays_clear, overwrite_from
 
 
 def its_blocks_outlive_it(cuda):

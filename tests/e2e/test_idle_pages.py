@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from driver import GLOBAL, device_report
-from harness import PROGRAMS, MiB, play
+from harness import PATIENCE, PROGRAMS, MiB, play, wait_until
 
-# Pages are old after 8 seconds. The second figure only keeps a failing test from hanging.
+# Pages are old after 8 seconds.
 WELL_PAST_OLD_AGE = 9.5
-PATIENCE = 40
 
 
 def reserved():
@@ -19,10 +18,7 @@ def reserved():
 
 
 def wait_until_reserved(count):
-    deadline = time.monotonic() + PATIENCE
-    while reserved() != count:
-        assert time.monotonic() < deadline, f"{reserved()} bytes are still reserved"
-        time.sleep(0.05)
+    wait_until(lambda: reserved() == count)
 
 
 def leave_an_idle_page(cuda):

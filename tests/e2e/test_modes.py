@@ -8,16 +8,11 @@ from ctypes import byref, c_uint64
 import pytest
 
 import spillway
+from callers import PYTORCH, Caller
 from driver import OUT_OF_MEMORY, RELAXED, device_report, spillway_report
+from figures import live
 from harness import PAGE_SOURCES, PROGRAMS, MiB, exit_report, play, run, warnings_in
 from harness import spillway as command
-from test_sharing import PYTORCH, Caller
-
-
-def live(owner):
-    """The bytes in each pool that has any, for a device or a stream."""
-    usages = {name: pool["usage"]["bytes_in_use"] for name, pool in owner["pools"].items()}
-    return {name: count for name, count in usages.items() if count}
 
 
 def pool_of(allocate):

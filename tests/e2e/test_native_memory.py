@@ -12,8 +12,8 @@ from driver import (
     device_report,
     spillway_report,
 )
+from figures import assert_streams_add_up
 from harness import COMMAND, MiB, exit_report, play, run
-from test_reports import assert_streams_add_up
 
 UINT8, HALF, FLOAT, BC1, NV12 = 0x01, 0x10, 0x20, 0x91, 0xB0
 LAYERED, SPARSE = 0x01, 0x40

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from harness import SAMPLES, lacking, play, spillway
-from test_analysis import run_ranks
+from solver import run_ranks
 from test_causes import fragmentation
 from test_reading import hostile_report
 

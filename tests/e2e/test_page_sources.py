@@ -7,8 +7,8 @@ import pytest
 
 import spillway
 from driver import INVALID_VALUE, NOT_SUPPORTED, IpcHandle, device_report
+from figures import live
 from harness import PAGE_SOURCES, PROGRAMS, MiB, exit_report, play, warnings_in
-from test_modes import live
 
 THRESHOLD, RESERVED = 4, 5
 SYNC_MEMOPS_FLAG = 0x80

@@ -13,9 +13,7 @@ from driver import (
     OUT_OF_MEMORY,
     device_report,
 )
-from harness import PROGRAMS, SETUPS, MiB, exit_report, play, run
-
-SIZES = [1000, 3 * MiB, 20 * MiB]
+from harness import PROGRAMS, SETUPS, SIZES, MiB, exit_report, play, run
 
 
 def assert_freed_block_stays_clear(cuda, size, queue_work, free):

@@ -4,13 +4,9 @@ import os
 
 import pytest
 
-from harness import PROGRAMS, exit_report, reports, run
+from harness import exit_report, live_through, reports
 
 DEINITIALIZED = 4
-
-
-def live_through(case, folder, **options):
-    return run([PROGRAMS / "lifecycle", case], folder, **options)
 
 
 @pytest.mark.parametrize("stacks", [0, 16])

@@ -3,19 +3,18 @@
 import contextlib
 import ctypes
 import fcntl
-import json
 import os
 import resource
 import select
 import signal
 import socket
 import threading
-import time
 from pathlib import Path
 
 import pytest
 
 from driver import spillway_report
+from figures import assert_sites_add_up, assert_streams_add_up
 from harness import (
     LIBRARY,
     PROGRAMS,
@@ -26,28 +25,10 @@ from harness import (
     reports,
     run,
     started,
+    wait_for,
 )
 
-POOLS = [
-    "small",
-    "adaptive",
-    "exclusive",
-    "persistent",
-    "dedicated",
-    "async",
-    "spill",
-    "unpooled",
-    "mapped",
-]
 ALLOCATE = [str(PROGRAMS / "routes"), "symbol"]
-
-
-def wait_for(path):
-    deadline = time.monotonic() + 30
-    while not path.exists():
-        assert time.monotonic() < deadline, f"{path} never appeared"
-        time.sleep(0.005)
-    return json.loads(path.read_text())
 
 
 def in_thread(cuda, name, work):
@@ -81,28 +62,6 @@ def running(folder, **options):
         assert process.stdout.readline() == "ready\n"
         yield process
     assert process.returncode == 0
-
-
-def assert_streams_add_up(report):
-    for device in report["devices"]:
-        streams = [each for each in report["streams"] if each["device"] == device["ordinal"]]
-        assert sum(each["requests"] for each in streams) == device["requests"]
-        assert sum(each["bytes_in_use"] for each in streams) == device["bytes_in_use"]
-        assert all(list(each["pools"]) == POOLS for each in [device, *streams])
-        for name, pool in device["pools"].items():
-            for field in "number_allocs", "bytes_in_use", "bytes_padding":
-                parts = (each["pools"][name]["usage"][field] for each in streams)
-                assert sum(parts) == pool["usage"][field]
-        for field in "bytes_in_use", "bytes_reserved":
-            assert sum(pool["usage"][field] for pool in device["pools"].values()) == device[field]
-
-
-def assert_sites_add_up(report):
-    for device in report["devices"]:
-        sites = [each for each in report["sites"] if each["device"] == device["ordinal"]]
-        for field in "requests", "bytes_in_use", "bytes_leaked":
-            assert sum(each[field] for each in sites) == device[field]
-        assert sum(each["bytes_at_peak"] for each in sites) == device["bytes_in_use_peak"]
 
 
 def test_the_signal_and_the_exit_each_leave_a_whole_report(tmp_path):

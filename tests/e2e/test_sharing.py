@@ -1,15 +1,13 @@
 """Sharing a device: with calls that no pool serves, callers' own caches, and other processes."""
 
-import ctypes
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
-from pathlib import Path
 
 import pytest
 
+from callers import COMMUNICATION, CUPY, PYTORCH, Caller
 from driver import GLOBAL, OUT_OF_MEMORY, RELAXED, ArrayShape, device_report
-from harness import PROGRAMS, MiB, exit_report, play, reasons_in, reports, warnings_in
+from harness import MiB, exit_report, play, reasons_in, reports, warnings_in
 
 
 def unpooled_calls(cuda):
@@ -83,33 +81,6 @@ def test_a_call_that_cannot_spill_says_so_once(tmp_path):
     lines = warnings_in(done)
     assert [line.split()[1] for line in lines] == done.stdout.split()
     assert all("can't spill" in line and "SPILLWAY_HEADROOM" in line for line in lines)
-
-
-PYTORCH = "torch/lib/libc10_cuda.so"
-CUPY = "cupy/cuda/memory.cpython-312-x86_64-linux-gnu.so"
-COMMUNICATION = ["libnccl.so.2", "libuct_cuda.so.0", "libnvshmem_host.so.3", "libmpi.so.40"]
-
-
-class Caller:
-    """Calls the driver from a library with the given name."""
-
-    def __init__(self, cuda, name):
-        path = Path.cwd() / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self.library = ctypes.CDLL(shutil.copy(PROGRAMS / "libcaller.so", path))
-        self.cuda = cuda
-        self.answer = c_uint64()
-
-    def result(self, name, size, *rest):
-        call = getattr(self.cuda.library, name)
-        return self.library.call_from_here(call, byref(self.answer), c_uint64(size), *rest)
-
-    def refusals_of(self, size):
-        """Asks until it gets the block."""
-        for refusals in range(5):
-            if self.result("cuMemAlloc_v2", size) == 0:
-                return refusals
-        raise AssertionError("it is refused for good")
 
 
 def outgrow_the_device(cuda, name, expected):

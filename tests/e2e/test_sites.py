@@ -9,21 +9,14 @@ import subprocess
 
 import pytest
 
+from callers import PYTORCH, Caller
 from driver import device_report
-from harness import LIBRARY, PROGRAMS, ROOT, MiB, exit_report, lacking, play, run, spillway, started
-from test_reports import assert_sites_add_up
-from test_sharing import PYTORCH, Caller, unpooled_calls
+from figures import assert_sites_add_up
+from harness import LIBRARY, PROGRAMS, MiB, exit_report, lacking, play, run, spillway, started
+from solver import SOLVER, place
+from test_sharing import unpooled_calls
 
-SOLVER = PROGRAMS / "solver"
-SOURCE = ROOT / "tests" / "clients" / "solver.cpp"
 RECORDING = {"stacks": 16, "report": "r.json"}
-
-
-def place(function):
-    """A pattern for that function at its marked line."""
-    lines = SOURCE.read_text().splitlines()
-    (number,) = (at for at, line in enumerate(lines, 1) if line.endswith(f"// site: {function}"))
-    return rf"{function}(\([^)]*\))? at {re.escape(str(SOURCE))}:{number}\b"
 
 
 def folded(folder, *options, weight="leaked", **variables):

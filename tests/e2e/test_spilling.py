@@ -7,9 +7,17 @@ from pathlib import Path
 import pytest
 
 from driver import OUT_OF_MEMORY
-from harness import TIERS, GiB, MiB, exit_report, play, reasons_in, reports, warnings_in
-
-POOLS = ["adaptive", "exclusive", "off", "async", "mapped"]
+from harness import (
+    POOL_SETTINGS,
+    TIERS,
+    GiB,
+    MiB,
+    exit_report,
+    play,
+    reasons_in,
+    reports,
+    warnings_in,
+)
 
 
 def content_of(index, size):
@@ -31,7 +39,7 @@ def fill_and_check(cuda, total):
         cuda.free(pointer)
 
 
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", POOL_SETTINGS)
 @pytest.mark.parametrize("tier", TIERS)
 def test_three_times_the_device_reads_back_and_a_module_still_loads(tier, pool, tmp_path):
     done = play(fill_and_check, tmp_path, 3 * 128 * MiB, mib=128, spill=tier, pool=pool)
@@ -55,7 +63,7 @@ def fill_with_small_blocks_then_load_a_module(cuda, result):
 
 
 @pytest.mark.parametrize(("headroom", "result"), [("auto", 0), ("0", OUT_OF_MEMORY)])
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", POOL_SETTINGS)
 def test_it_is_the_headroom_that_lets_a_module_load(pool, headroom, result, tmp_path):
     options = {"mib": 64, "pool": pool, "headroom": headroom}
     play(fill_with_small_blocks_then_load_a_module, tmp_path, result, **options)
@@ -105,7 +113,7 @@ def allocate_what_is_reported(cuda, piece, expected):
 
 @pytest.mark.parametrize("piece", [MiB // 4, 2 * MiB, 8 * MiB, 10 * MiB, 200 * MiB, GiB])
 @pytest.mark.parametrize(("limit", "expected"), [("none", 1012 * MiB), ("50%", 512 * MiB)])
-@pytest.mark.parametrize("pool", POOLS)
+@pytest.mark.parametrize("pool", POOL_SETTINGS)
 def test_what_fits_in_the_reported_free_memory_never_spills(pool, piece, limit, expected, tmp_path):
     done = play(allocate_what_is_reported, tmp_path, piece, expected, pool=pool, device_limit=limit)
     assert done.stderr == ""

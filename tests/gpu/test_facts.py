@@ -18,8 +18,7 @@ import test_capture
 import test_pointers
 import test_simulator
 from driver import INVALID_CONTEXT, INVALID_VALUE, NOT_READY, IpcHandle, skip
-from harness import DEPS, ON_INSTALLED_DRIVER, MiB, play
-from test_pooling import SIZES
+from harness import DEPS, ON_INSTALLED_DRIVER, SIZES, MiB, play
 from test_real_clients import listen_through_ucx
 
 PAGEABLE_MEMORY_ACCESS = 88
