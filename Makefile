@@ -1,18 +1,22 @@
-# make        the library, the command and the header, in build/
-# make demo   a program that outgrows its device, without and with Spillway
-# make test   every test that needs no GPU; TESTS="-k spill" passes options to pytest
-# make bench  Spillway beside RMM and CUB, on the simulator; BENCH="--help" lists the options
+# make            the library, the command and the header, in build/
+# make install    copies them into PREFIX, by default /usr/local
+# make wheel      a wheel for pip, in WHEELS, by default dist/
+# make demo       a program that outgrows its device, without and with Spillway
+# make test       every test that needs no GPU; TESTS="-k spill" passes options to pytest
+# make bench      Spillway beside RMM and CUB, on the simulator; BENCH="--help" lists the options
 # make gpu-check  the tests that need a GPU; `make gpu-programs` builds them where there is none
-# make lint   formatting and static checks; `make format` and `make docs` mend what they can
+# make lint       formatting and static checks; `make format` and `make docs` mend what they can
 
 BUILD := build
 DEPS := build/deps
 PYTHON := $(DEPS)/venv/bin/python
 JOBS ?= $(shell nproc)
 CXXFLAGS ?= -O2 -g
+PREFIX ?= /usr/local
+WHEELS ?= dist
 
 COMMON_FLAGS := -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -I. \
-    -isystem $(DEPS)/cuda-include -DJSON_NO_IO
+    -isystem $(DEPS)/cuda-include -isystem $(DEPS)/json-include -DJSON_NO_IO
 COMPILE_FLAGS := $(COMMON_FLAGS) -fPIC -fvisibility=hidden -pthread -MMD -MP
 
 objects = $(patsubst %.cpp,$(BUILD)/obj/%.o,$(1))
@@ -21,20 +25,30 @@ LIBRARY := $(BUILD)/lib/libspillway.so
 LIBRARY_SOURCES := $(wildcard pools/*.cpp report/*.cpp interpose/*.cpp interpose/*/*.cpp)
 LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
 PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.*))
-SCHEMA := $(BUILD)/share/spillway/report.schema.json
+SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json LICENSE NOTICE)
+PRECOMPILED := $(BUILD)/obj/standard.h
+OLD_GLIBC_CXX = $(firstword $(wildcard $(DEPS)/glibc-2.28/bin/*-g++))
 
-.PHONY: all demo test lint format docs clean
+.PHONY: all library install wheel wheel-by-pip demo test lint format docs clean
 .DELETE_ON_ERROR:
 
-all: $(LIBRARY) $(BUILD)/bin/spillway $(BUILD)/include/spillway.h $(SCHEMA)
+all: library $(BUILD)/bin/spillway
+library: $(LIBRARY) $(BUILD)/include/spillway.h $(SHARED_FILES)
 
 $(DEPS)/cuda-include/cuda.h:
 	@scripts/setup $(DEPS) build
 
-$(BUILD)/obj/%.o: %.cpp Makefile | $(DEPS)/cuda-include/cuda.h $(PRECOMPILED:%=%.gch)
+# Parsing the standard headers would be over half of a build. The lint finds a missing include.
+$(PRECOMPILED).gch: Makefile | $(DEPS)/cuda-include/cuda.h
+	@mkdir -p $(@D)
+	@printf '#include <%s>\n' algorithm atomic chrono deque functional list map memory mutex optional \
+	    set shared_mutex span string thread vector > $(PRECOMPILED)
+	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) -x c++-header $(PRECOMPILED) -o $@
+
+$(BUILD)/obj/%.o: %.cpp Makefile | $(PRECOMPILED).gch
 	@mkdir -p $(@D)
 	@echo "  CXX  $<"
-	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) $(OBJECT_FLAGS) $(PRECOMPILED:%=-include %) -c $< -o $@
+	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) $(OBJECT_FLAGS) -include $(PRECOMPILED) -c $< -o $@
 
 # A preloaded library's thread-locals are laid out at start-up, so reaching them needs no call.
 $(LIBRARY_OBJECTS): OBJECT_FLAGS += -ftls-model=initial-exec -ffunction-sections -fdata-sections
@@ -54,17 +68,21 @@ $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 $(BUILD)/lib/python/%: scripts/%
 	@install -D -m 644 $< $@
 
-$(BUILD)/bin/spillway: scripts/launcher.py $(PACKAGE) | $(BUILD)/lib/python/rich
+$(BUILD)/bin/spillway: scripts/launcher.py $(PACKAGE) | $(BUILD)/lib/spillway/rich
 	@install -D $< $@
 
 # Where these can't be downloaded, the command looks for them among Python's own packages.
-$(BUILD)/lib/python/rich: | $(DEPS)/cuda-include/cuda.h
+$(BUILD)/lib/spillway/rich: | $(DEPS)/cuda-include/cuda.h
 	@scripts/setup $(DEPS) command
 	@if [ -d $(DEPS)/command ]; then \
-	    install -D -m 644 -t $(@D)/spillway $(DEPS)/command/plotly/package_data/plotly.min.js && \
-	    cp -r $(DEPS)/command/rich* $(@D); fi
+	    install -D -m 644 -t $(BUILD)/lib/python/spillway \
+	        $(DEPS)/command/plotly/package_data/plotly.min.js && \
+	    mkdir -p $(@D) && cp -r $(DEPS)/command/rich* $(@D); fi
 
-$(SCHEMA): docs/report.schema.json
+$(BUILD)/share/spillway/%: %
+	@install -D -m 644 $< $@
+
+$(BUILD)/share/spillway/%: docs/%
 	@install -D -m 644 $< $@
 
 $(BUILD)/include/spillway.h: interpose/spillway.h
@@ -74,6 +92,20 @@ include tests/programs.mk
 include tests/bench/programs.mk
 include tests/variants.mk
 include tests/gpu/programs.mk
+
+# The paths go through the environment, where they need no quoting.
+install: export PREFIX := $(PREFIX)
+install:
+	@$(MAKE) -s -j$(JOBS) all
+	@scripts/install $(BUILD) "$$PREFIX" "$$DESTDIR"
+
+# With the compiler for an old glibc the wheel suits more machines. Set-up may only now fetch that.
+WHEEL_CXX = $(or $(if $(filter default,$(origin CXX)),$(abspath $(OLD_GLIBC_CXX))),$(CXX))
+wheel:
+	@scripts/setup $(DEPS) wheel
+	@$(MAKE) -s wheel-by-pip
+wheel-by-pip:
+	CXX='$(WHEEL_CXX)' $(PYTHON) -m pip wheel --no-deps -w '$(WHEELS)' .
 
 demo:
 	@scripts/setup $(DEPS) demo
@@ -94,7 +126,7 @@ lint:
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	shellcheck scripts/setup scripts/demo .ci/run
+	shellcheck scripts/setup scripts/install scripts/demo .ci/run
 	clang-tidy --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
 	@echo "clang-tidy on every C++ file"
 	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \

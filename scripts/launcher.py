@@ -4,8 +4,14 @@
 import sys
 from pathlib import Path
 
+OLDEST_PYTHON = (3, 9)
+
 if __name__ == "__main__":
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "lib" / "python"))
+    if sys.version_info < OLDEST_PYTHON:
+        sys.exit(f"spillway: this needs Python 3.9 or later, and {sys.executable} is older")
+    lib = Path(__file__).resolve().parent.parent / "lib"
+    # lib/python may go on a program's PYTHONPATH, so the command's copy of rich lies apart.
+    sys.path[:0] = [str(lib / "python"), str(lib / "spillway")]
     from spillway.cli import main
 
     sys.exit(main())

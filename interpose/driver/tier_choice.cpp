@@ -26,9 +26,7 @@ TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
     obstacles_ = "an integrated GPU has nowhere to spill to";
     return;
   }
-  for (const auto& [name, tier] :
-       {std::pair{SpillChoice::sam, &sam_tier}, std::pair{SpillChoice::managed, &managed_tier},
-        std::pair{SpillChoice::pinned, &pinned_tier}}) {
+  for (const auto& [name, tier] : tiers_by_choice) {
     if (choice != name && choice != SpillChoice::automatic) continue;
     if (const char* obstacle = tier->obstacle(device, choice == name)) {
       note(obstacles_, *tier, obstacle);

@@ -1,14 +1,21 @@
 // Which spill tier a device uses. Its attributes narrow the choice, and the first spill settles it.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "interpose/driver/spill_tier.h"
 #include "interpose/settings/settings.h"
 
 namespace spillway {
+
+/// In the order in which `auto` tries them.
+inline constexpr std::array tiers_by_choice{std::pair{SpillChoice::sam, &sam_tier},
+                                            std::pair{SpillChoice::managed, &managed_tier},
+                                            std::pair{SpillChoice::pinned, &pinned_tier}};
 
 class TierChoice {
  public:

@@ -9,7 +9,7 @@ namespace spillway {
 bool HostBudget::reserve(size_t bytes, std::string& why_not) {
   const HostMemory host = read_host_();
   const std::lock_guard locked(mutex_);
-  const size_t limit = limit_.of(host.total / ranks_);
+  const size_t limit = limit_on(host);
   if (bytes > left_after(limit, reserved_)) {
     why_not = "it would take the spilled bytes from " + readable_size(reserved_) +
               " past SPILLWAY_SPILL_LIMIT, which is " + readable_size(limit);

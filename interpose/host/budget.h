@@ -17,6 +17,8 @@ class HostBudget {
   HostBudget(Size limit, std::uint64_t ranks, std::function<HostMemory()> read_host)
       : limit_(limit), ranks_(ranks), read_host_(std::move(read_host)) {}
 
+  size_t limit_on(const HostMemory& host) const { return limit_.of(host.total / ranks_); }
+
   /// Sets `bytes` aside, or says why it can't. `placed` or `cancel` must follow a success.
   bool reserve(size_t bytes, std::string& why_not);
   void cancel(size_t bytes) noexcept;

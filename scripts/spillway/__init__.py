@@ -3,8 +3,10 @@
 Without the preload those calls do nothing, so a program that makes them runs either way.
 """
 
+from .installation import VERSION
 from .program import dedicated, mode, persistent, pool_handle, pop_mode, push_mode, report, trim
 
+__version__ = VERSION
 __all__ = [
     "dedicated",
     "mode",

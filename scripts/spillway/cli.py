@@ -9,6 +9,7 @@ import signal
 import sys
 
 from .errors import CommandError
+from .installation import PREFIX, VERSION
 from .text import printable
 
 # Each is a module with a `main`, and only the one that is asked for is imported.
@@ -20,6 +21,7 @@ SUBCOMMANDS = {
     "html": "draw reports as a page that works offline",
     "export": "convert a report for flame graph tools or Perfetto",
     "replay": "say what each pool policy would hold for a trace",
+    "doctor": "check what works on this machine, and say what to do next",
 }
 
 
@@ -27,14 +29,26 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="spillway",
         description="Pool, spill and account for the GPU memory of unmodified CUDA programs.",
+        epilog="`spillway COMMAND --help` lists a command's options.",
     )
-    choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND", required=True)
+    parser.add_argument("--version", action="version", version=f"spillway {VERSION}")
+    parser.add_argument(
+        "--prefix",
+        action="store_true",
+        help="print the folder that holds lib/libspillway.so and include/spillway.h",
+    )
+    choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     for name, summary in SUBCOMMANDS.items():
         choices.add_parser(name, help=summary)
     # Each subcommand parses its own arguments, as `run` needs the library to list its options.
-    subcommand = importlib.import_module(
-        f".{parser.parse_args(sys.argv[1:2]).subcommand}", __package__
-    )
+    chosen = parser.parse_args(sys.argv[1:2])
+    if chosen.prefix:
+        sys.stdout.buffer.write(bytes(PREFIX) + b"\n")
+        return 0
+    if chosen.subcommand is None:
+        parser.print_help(sys.stderr)
+        return 2
+    subcommand = importlib.import_module(f".{chosen.subcommand}", __package__)
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `spillway show | head` ends quietly
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -13,12 +13,12 @@ from typing import Any
 from . import ranks
 from .errors import CommandError
 from .findings import Finding, findings
+from .installation import PACKAGE
 from .output import write_output
+from .progress import Progress
 from .report_file import Report, read_report
 from .sites import ONLY_THE_RUNTIME, Site, Sites, add_binaries_option
 from .text import printable
-
-HERE = Path(__file__).parent
 
 
 def main(arguments: list[str]) -> None:
@@ -30,20 +30,26 @@ def main(arguments: list[str]) -> None:
     add_binaries_option(parser)
     options = parser.parse_args(arguments)
 
-    reports = [read_report(file, pictures=True) for file in options.reports]
+    if (plotly := find_plotly()) is None:
+        raise CommandError("the page needs Plotly; get it with: python3 -m pip install plotly")
+    with Progress("reading reports") as progress:
+        reports = [read_report(file, pictures=True) for file in progress.over(options.reports)]
     views = Views(Sites(reports, options.binaries))
-    if ranks.are_one_job(reports):
-        views.add_job(ranks.latest_of_each(reports))
-    for report in sorted(reports, key=lambda each: (each.rank or 0, each.process, -each.seconds)):
-        views.add_report(report)
+    in_order = sorted(reports, key=lambda each: (each.rank or 0, each.process, -each.seconds))
+    with Progress("drawing reports") as progress:
+        if ranks.are_one_job(reports):
+            views.add_job(ranks.latest_of_each(reports))
+        for report in progress.over(in_order):
+            views.add_report(report)
+        data = json.dumps(_as_text(views.data()), separators=(",", ":"))
 
     # With no "<" in it, no name can end the script that holds the data.
     parts = {
-        "DATA": json.dumps(_as_text(views.data()), separators=(",", ":")).replace("<", r"\u003c"),
-        "PLOTLY": _plotly(),
-        "SCRIPT": (HERE / "page.js").read_text(encoding="utf-8"),
+        "DATA": data.replace("<", r"\u003c"),
+        "PLOTLY": plotly.read_text(encoding="utf-8").replace("</script", r"<\/script"),
+        "SCRIPT": (PACKAGE / "page.js").read_text(encoding="utf-8"),
     }
-    template = (HERE / "page.html").read_text(encoding="utf-8")
+    template = (PACKAGE / "page.html").read_text(encoding="utf-8")
     page = re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], template)
     write_output(page, options.output, options.reports)
 
@@ -120,15 +126,9 @@ def _as_text(value: Any) -> Any:
     return [_as_text(each) for each in value] if isinstance(value, (list, tuple)) else value
 
 
-def _plotly() -> str:
+def find_plotly() -> Path | None:
     """`make` puts it beside this file. Otherwise Python's package of that name has it."""
     package = importlib.util.find_spec("plotly")
     folders = package.submodule_search_locations or [] if package else []
-    for path in HERE, *(Path(folder, "package_data") for folder in folders):
-        if (path / "plotly.min.js").is_file():
-            return (
-                (path / "plotly.min.js")
-                .read_text(encoding="utf-8")
-                .replace("</script", r"<\/script")
-            )
-    raise CommandError("the page needs Plotly; get it with: python3 -m pip install plotly")
+    places = PACKAGE, *(Path(folder, "package_data") for folder in folders)
+    return next(filter(Path.is_file, (place / "plotly.min.js" for place in places)), None)

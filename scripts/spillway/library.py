@@ -1,4 +1,4 @@
-"""Finds libspillway.so and asks it, so that settings and pool policies each exist once."""
+"""Asks libspillway.so, so that settings and pool policies each exist once."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import ctypes
 import functools
 import json
 from array import array
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import CommandError
+from .installation import LIBRARY
 
 
 class Setting(NamedTuple):
@@ -31,23 +31,18 @@ class Setting(NamedTuple):
         )
 
 
-def library_path() -> Path:
-    """This package is PREFIX/lib/python/spillway."""
-    return Path(__file__).resolve().parents[2] / "libspillway.so"
-
-
 def settings_table() -> list[Setting]:
-    return [Setting(**row) for row in _describe("settings")["settings"]]
+    return [Setting(**row) for row in describe("settings")["settings"]]
 
 
 def settings_problems() -> list[str]:
     """What the library would warn of in this process's environment."""
-    return list(_describe("settings")["problems"])
+    return list(describe("settings")["problems"])
 
 
 def parse_size(text: str) -> int | None:
     """None for a percentage, or for text that is no size."""
-    parse, count = _library().spillway_internal_size, ctypes.c_size_t()
+    parse, count = load().spillway_internal_size, ctypes.c_size_t()
     parse.restype = ctypes.c_bool
     return count.value if parse(text.encode(errors="replace"), ctypes.byref(count)) else None
 
@@ -62,7 +57,7 @@ class WhatIf(ctypes.Structure):
 
 def what_if(steps: array[int], device_bytes: int) -> WhatIf:
     """Runs a trace's steps through the pools, with the settings of this process's environment."""
-    ask, answer = _library().spillway_internal_what_if, WhatIf()
+    ask, answer = load().spillway_internal_what_if, WhatIf()
     ask.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p]
     ask.restype = ctypes.c_bool
     if not ask(steps.buffer_info()[0], len(steps) // 2, device_bytes, ctypes.byref(answer)):
@@ -71,16 +66,16 @@ def what_if(steps: array[int], device_bytes: int) -> WhatIf:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def load() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(library_path()))
+        return ctypes.CDLL(str(LIBRARY))
     except OSError as error:
         raise CommandError(f"can't load the library: {error}") from None
 
 
-def _describe(subject: str) -> Any:
-    describe = getattr(_library(), f"spillway_internal_{subject}")
-    describe.restype = ctypes.c_char_p
-    if (text := describe()) is None:
+def describe(subject: str) -> Any:
+    ask = getattr(load(), f"spillway_internal_{subject}")
+    ask.restype = ctypes.c_char_p
+    if (text := ask()) is None:
         raise CommandError("this host is out of memory", status=1)
     return json.loads(text)

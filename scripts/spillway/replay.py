@@ -11,6 +11,7 @@ from typing import Any
 
 from . import library, text, trace
 from .errors import CommandError
+from .progress import Progress
 
 POLICIES = ("adaptive", "exclusive", "off", "mapped")
 SETTINGS = ("SPILLWAY_HEADROOM", "SPILLWAY_INITIAL_POOL_SIZE", "SPILLWAY_RELEASE_THRESHOLD")
@@ -28,11 +29,13 @@ def main(arguments: list[str]) -> None:
 
     device = options.device_size or max(USUAL_DEVICE, _in_granules(recorded.peak_live * 3 // 2))
     device = min(device, LARGEST_DEVICE)
+    with Progress("replaying each policy") as progress:
+        policies = {each: _try_policy(each, recorded, device) for each in progress.over(POLICIES)}
     answers = {
         "requests": recorded.requests,
         "bytes_in_use_peak": recorded.peak_live,
         "bytes_total": device,
-        "policies": {policy: _try_policy(policy, recorded, device) for policy in POLICIES},
+        "policies": policies,
     }
     print(json.dumps(answers, indent=1) if options.json else "\n".join(_lines(answers)))
 

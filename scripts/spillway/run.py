@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import signal
-from pathlib import Path
 from typing import NoReturn
 
 from .errors import CommandError
-from .library import library_path, settings_problems, settings_table
+from .library import settings_problems, settings_table
+from .preload import inherited_environment, with_preload
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -26,8 +25,7 @@ def main(arguments: list[str]) -> NoReturn:
     if problems := settings_problems():
         raise CommandError(*problems)
 
-    environment = _inherited_environment() | chosen
-    _preload(environment, library_path())
+    environment = with_preload(inherited_environment() | chosen)
     # Python ignores these two, and a program would inherit that.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
@@ -43,35 +41,10 @@ def _parser() -> argparse.ArgumentParser:
         prog="spillway run",
         usage="spillway run [options] -- PROGRAM [ARGUMENT ...]",
         description="Run a CUDA program under Spillway. Each option sets a SPILLWAY_ variable.",
+        epilog="It goes after a launcher, as in: mpirun -n 4 spillway run -- ./program",
         allow_abbrev=False,
     )
     for setting in settings_table():
         setting.add_option_to(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
-
-
-def _inherited_environment() -> dict[str, str]:
-    """The environment from before Python started, which sets LC_CTYPE in the C locale."""
-    try:
-        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-    except OSError:
-        return dict(os.environ)
-    parts = (entry.partition("=") for entry in entries)
-    return {name: value for name, equals, value in parts if name and equals}
-
-
-def _preload(environment: dict[str, str], library: Path) -> None:
-    """What is preloaded already stays first, as a sanitizer's runtime insists on that."""
-
-    def append(variable: str, entry: str) -> None:
-        environment[variable] = ":".join(filter(None, [environment.get(variable), entry]))
-
-    if ":" in str(library):
-        raise CommandError(f"can't preload {library}; move it to a path without a colon")
-    entry = str(library)
-    if " " in entry:  # LD_PRELOAD splits at spaces, and the search path doesn't.
-        append("LD_LIBRARY_PATH", str(library.parent))
-        entry = library.name
-    if entry not in re.split("[: ]", environment.get("LD_PRELOAD", "")):
-        append("LD_PRELOAD", entry)

@@ -11,6 +11,7 @@ from statistics import median_low
 from . import ranks, terminal
 from .errors import CommandError
 from .findings import Finding, findings
+from .progress import Progress
 from .report_file import GAUGES, Device, Pool, Report, Stream, read_report, summed
 from .sites import Sites
 from .text import counted, size
@@ -34,11 +35,12 @@ def main(arguments: list[str]) -> None:
     gc.disable()  # Its passes over the many reports already read would double the time.
     reports: list[Report] = []
     failures: list[str] = []
-    for file in options.reports:
-        try:
-            reports.append(read_report(file))
-        except CommandError as error:
-            failures += error.args
+    with Progress("reading reports") as progress:
+        for file in progress.over(options.reports):
+            try:
+                reports.append(read_report(file))
+            except CommandError as error:
+                failures += error.args
     if reports and (options.merge or (not options.each and ranks.are_one_job(reports))):
         reports = ranks.latest_of_each(reports)
         _show_job(reports, Sites(reports, options.binaries), options)

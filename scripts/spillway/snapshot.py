@@ -13,6 +13,7 @@ from pathlib import Path
 
 from .errors import CommandError
 from .output import write_output
+from .progress import Progress
 from .text import printable
 
 WRITE_A_FILE, SEND_THE_TEXT = b"f", b"t"
@@ -24,7 +25,7 @@ def main(arguments: list[str]) -> None:
         prog="spillway snapshot",
         description="Ask a running process of yours for a report, and print its path.",
     )
-    parser.add_argument("pid", type=int, metavar="PID")
+    parser.add_argument("pid", type=int, metavar="PID", help="the process that uses CUDA")
     parser.add_argument(
         "-o",
         "--output",
@@ -50,7 +51,7 @@ def main(arguments: list[str]) -> None:
 
 def _ask(pid: int, request: bytes) -> bytes:
     try:
-        with _connect(pid) as channel:
+        with Progress(f"waiting for process {pid}"), _connect(pid) as channel:
             channel.sendall(request)
             return channel.makefile("rb").read()
     except socket.timeout:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .progress import Progress
 from .report_file import Frame
 
 TOOLS = ["addr2line", "c++filt", "nm", "readelf"]
@@ -47,8 +48,9 @@ class Symbols:
         by_build: defaultdict[tuple[str, ...], list[Frame]] = defaultdict(list)
         for frame in set(frames):
             by_build[frame.module, frame.build_id, frame.stamp].append(frame)
-        for _, of_one_build in sorted(by_build.items()):
-            self._resolve(of_one_build)
+        with Progress("naming call sites in binaries") as progress:
+            for build in progress.over(sorted(by_build)):
+                self._resolve(by_build[build])
 
     def _resolve(self, frames: list[Frame]) -> None:
         module = frames[0].module

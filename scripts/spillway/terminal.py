@@ -16,12 +16,14 @@ from .sites import OTHER_SITES, Site, add_binaries_option, describe
 LONGEST_FUNCTION = 120
 
 
-def add_table_options(parser: argparse.ArgumentParser) -> None:
-    def positive(word: str) -> int:
-        if not word.isdecimal() or int(word) == 0:
-            raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
-        return int(word)
+def positive(word: str) -> int:
+    """The type of an option that counts something."""
+    if not word.isdecimal() or int(word) == 0:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
+    return int(word)
 
+
+def add_table_options(parser: argparse.ArgumentParser) -> None:
     for option, default, what in (
         ("--top", 10, "sites or ranks to list"),
         ("--frames", 4, "frames of each site"),

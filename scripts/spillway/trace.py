@@ -11,6 +11,7 @@ from decimal import Decimal
 from typing import TextIO
 
 from .errors import CommandError
+from .progress import Progress
 from .text import counted
 from .text_file import open_text
 
@@ -74,11 +75,13 @@ class Trace:
 def read(path: str) -> Trace:
     """Every block has been freed by the end of the result's steps."""
     trace = Trace()
-    with open_text(path) as file:
+    with Progress("reading the trace") as progress, open_text(path) as file:
         lines = _numbered_lines(file, path)
         delimiter, header = _find_header(lines, path)
         places = [header.index(column) for column in COLUMNS]
         for number, line in lines:
+            if number % 10_000 == 0:
+                progress.detail = f"line {number:,}"
             try:
                 cells = _cells(line, delimiter)
                 if any(cells) and cells != header:

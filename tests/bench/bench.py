@@ -18,6 +18,7 @@ import workloads
 from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, PAGE_SOURCES, RMM, SPILLWAY
 from spillway import text
 from spillway.errors import CommandError
+from spillway.terminal import positive
 from spillway.trace import Trace
 
 USUAL_TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
@@ -141,17 +142,15 @@ def parser() -> argparse.ArgumentParser:
     result.add_argument("--generated", action="store_true", help="use seeded workloads, not traces")
     result.add_argument(
         "--rounds",
-        type=int,
+        type=positive,
         default=5,
-        choices=range(1, 100),
         metavar="N",
         help="turns for each time (default: 5)",
     )
     result.add_argument(
         "--ranks",
-        type=int,
+        type=positive,
         default=256,
-        choices=range(2, 4097),
         metavar="N",
         help="reports for `spillway show` to merge (default: 256)",
     )
@@ -168,6 +167,8 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     options = parser().parse_args()
+    if options.ranks < 2:
+        raise CommandError("--ranks must be 2 or more")
     paths = options.traces or [USUAL_TRACES] * USUAL_TRACES.is_dir()
     traces = workloads.recorded(paths) if paths and not options.generated else workloads.generated()
     if not traces or not all(trace.requests for trace in traces.values()):

@@ -1,10 +1,12 @@
-"""Holds every report that any test leaves to the schema."""
+"""Fixtures that several files share."""
 
 import json
+import os
+import sys
 
 import pytest
 
-from harness import ON_INSTALLED_DRIVER
+from harness import DEPS, ON_INSTALLED_DRIVER, lacking, run
 from schema import faults_in
 
 # Tests give the files that they spoil on purpose this name.
@@ -21,3 +23,14 @@ def every_report_keeps_to_the_schema(tmp_path):
             and path.read_bytes().startswith(b'{\n "format":')
         ):
             assert faults_in(json.loads(path.read_bytes())) == [], path
+
+
+@pytest.fixture
+def driver_path(tmp_path):
+    """An LD_LIBRARY_PATH under which libcuda.so.1 is NVIDIA's."""
+    fetched = DEPS / "driver" / "cuda-compat"
+    path = fetched if fetched.exists() else os.environ.get("LD_LIBRARY_PATH", "")
+    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    if run(load, tmp_path, status=None, preload=False, LD_LIBRARY_PATH=path).returncode != 0:
+        lacking("NVIDIA's libcuda.so.1 is not installed, and conda could not fetch it")
+    return path

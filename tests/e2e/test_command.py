@@ -1,12 +1,31 @@
-"""`spillway run`."""
+"""`spillway run`, and what all the subcommands share."""
 
 import os
+import pty
+import re
+import select
 import shutil
+import signal
+import subprocess
 import sys
 
 import pytest
 
-from harness import BUILD, COMMAND, LIBRARY, PROGRAMS, ROOT, exit_report, run, spillway
+from harness import (
+    BUILD,
+    COMMAND,
+    LIBRARY,
+    PATIENCE,
+    PROGRAMS,
+    ROOT,
+    SAMPLES,
+    exit_report,
+    run,
+    spillway,
+    started,
+)
+from spillway import __version__
+from spillway.cli import SUBCOMMANDS
 
 
 def test_a_program_that_ran_out_of_memory_finishes(tmp_path):
@@ -26,11 +45,21 @@ def test_the_program_gets_its_arguments_and_gives_its_status(tmp_path):
     assert done.stdout == "--pool|--|a b|"
 
 
-def test_the_program_inherits_nothing_of_pythons(tmp_path):
+def test_it_becomes_the_program_so_a_signal_ends_that(tmp_path):
+    command = [sys.executable, COMMAND, "run", "sh", "-c", "echo $$; read line"]
+    with started(command, tmp_path, preload=False) as process:
+        assert int(process.stdout.readline()) == process.pid
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) == -signal.SIGINT
+
+
+@pytest.mark.parametrize("locale", [{}, {"LANG": "C", "LC_CTYPE": "POSIX"}, {"LC_ALL": "C.UTF-8"}])
+def test_the_program_inherits_nothing_of_pythons(locale, tmp_path):
     command = ["sh", "-c", "grep SigIgn /proc/self/status; env | sort"]
     earlier = PROGRAMS / "libnext_link1.so"
-    direct = run(command, tmp_path, LD_PRELOAD=f"{earlier}:{LIBRARY}")
-    assert spillway(tmp_path, "run", "--", *command, LD_PRELOAD=earlier).stdout == direct.stdout
+    direct = run(command, tmp_path, LD_PRELOAD=f"{earlier}:{LIBRARY}", **locale)
+    done = spillway(tmp_path, "run", "--", *command, LD_PRELOAD=earlier, **locale)
+    assert done.stdout == direct.stdout
 
 
 @pytest.mark.parametrize(
@@ -81,3 +110,51 @@ def test_running_a_program_needs_only_the_standard_library(tmp_path):
         [sys.executable, "-X", "importtime", COMMAND, "run", "true"], tmp_path, preload=False
     )
     assert "spillway.library" in done.stderr and "rich" not in done.stderr
+    run([sys.executable, "-I", "-S", COMMAND, "run", "true"], tmp_path, preload=False)
+
+
+@pytest.mark.parametrize("name", SUBCOMMANDS)
+def test_every_subcommand_has_help(name, tmp_path):
+    assert re.search(rf"(?m)^ +{name} +\w", spillway(tmp_path, "--help").stdout)
+    done = spillway(tmp_path, name, "--help")
+    assert done.stdout.startswith(f"usage: spillway {name} ") and done.stderr == ""
+    assert len(spillway(tmp_path, name, "--no-such-option", status=2).stderr) < 2000
+
+
+def test_alone_it_gives_its_version_its_prefix_or_its_help(tmp_path):
+    assert spillway(tmp_path, "--version").stdout == f"spillway {__version__}\n"
+    assert spillway(tmp_path, "--prefix").stdout == f"{BUILD}\n"
+    assert spillway(tmp_path, status=2).stderr == spillway(tmp_path, "--help").stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "sample", "line"),
+    [
+        (["show"], "report-format-1.json", "reading reports, 1 of 1"),
+        (["html", "-o", "p.html"], "report-format-1.json", "reading reports, 1 of 1"),
+        (["replay"], "trace.csv", "reading the trace"),
+    ],
+)
+def test_long_work_shows_its_progress_on_a_terminal_and_leaves_no_trace(
+    words, sample, line, tmp_path
+):
+    """The work lasts until this test has seen the line, and supplies the input."""
+    ours, theirs = pty.openpty()
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": theirs}
+    with subprocess.Popen([sys.executable, COMMAND, *words, "-"], cwd=tmp_path, **pipes) as process:
+        seen = b""
+        while not seen.endswith(b" s") and select.select([ours], [], [], PATIENCE)[0]:
+            seen += os.read(ours, 4096)
+        output, _ = process.communicate((SAMPLES / sample).read_bytes())
+    assert seen.decode().startswith(f"\rspillway: {line}, ")
+    assert re.search(rb"\r {20,}\r", os.read(ours, 65536))
+    assert output.decode() == spillway(tmp_path, *words, SAMPLES / sample).stdout
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_a_log_gets_no_progress(tmp_path):
+    script = '(sleep 1.8; cat "$1") | "$2" "$3" show -'
+    sample = SAMPLES / "report-format-1.json"
+    done = run(["sh", "-c", script, "sh", sample, sys.executable, COMMAND], tmp_path, preload=False)
+    assert (done.stdout, done.stderr) == (sample.with_suffix(".txt").read_text(), "")

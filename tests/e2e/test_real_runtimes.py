@@ -1,6 +1,5 @@
 """NVIDIA's own runtimes, on NVIDIA's own driver library, are handed Spillway's calls."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -17,17 +16,6 @@ LEFT_TO_THE_DRIVER = {
     *("cuMemAlloc", "cuMemAllocPitch", "cuMemFree", "cuMemGetInfo", "cuMemGetAddressRange"),
     *("cuDeviceTotalMem", "cuCtxCreate", "cuModuleGetGlobal", "cuArrayCreate", "cuArray3DCreate"),
 }
-
-
-@pytest.fixture
-def driver_path(tmp_path):
-    """An LD_LIBRARY_PATH under which libcuda.so.1 is NVIDIA's."""
-    fetched = DEPS / "driver" / "cuda-compat"
-    path = fetched if fetched.exists() else os.environ.get("LD_LIBRARY_PATH", "")
-    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
-    if run(load, tmp_path, status=None, preload=False, LD_LIBRARY_PATH=path).returncode != 0:
-        lacking("NVIDIA's libcuda.so.1 is not installed, and conda could not fetch it")
-    return path
 
 
 def calls_held(command, folder, **options):

@@ -1,0 +1,127 @@
+"""Each way to install, into a fresh place outside the checkout, and used from a third."""
+
+import os
+import platform
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+
+from harness import DEPS, PROGRAMS, ROOT, exit_report, run
+from spillway import __version__
+
+# pip may take only what set-up has downloaded, and no toolkit is on the path.
+OFFLINE = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": DEPS / "wheelhouse", "PATH": "/usr/bin:/bin"}
+
+
+def shell(command, folder, **options):
+    return run(command, folder, **{"preload": False, "timeout": 900} | OFFLINE | options)
+
+
+def pip_install(source, folder, **options):
+    """Returns the new environment's folder of commands."""
+    shell([sys.executable, "-m", "venv", "--without-pip", "env"], folder)
+    pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
+    shell([*pip, "install", "--no-compile", source], folder, HOME=folder, PYTHONPATH="", **options)
+    return folder / "env" / "bin"
+
+
+def assert_it_works(commands, folder):
+    """As a user would: by its name alone, with nothing of the checkout's on any path."""
+    work = folder / "work"
+    work.mkdir()
+    shutil.copy(PROGRAMS / "outgrow", work / "program")
+    shutil.copy(PROGRAMS / "sim/libcuda.so.1", work)
+    path = f"{commands}:{os.path.dirname(os.path.realpath(sys.executable))}:{OFFLINE['PATH']}"
+
+    def say(line, status=0):
+        variables = {"PATH": path, "PYTHONPATH": "", "LD_LIBRARY_PATH": work, "mib": 64}
+        return shell(["sh", "-c", line], work, status=status, **variables).stdout
+
+    assert say("spillway --version") == f"spillway {__version__}\n"
+    prefix = say("spillway --prefix").strip()
+    assert prefix.startswith(str(folder)) and f"{prefix}/lib/libspillway.so loads" in say(
+        "spillway doctor"
+    )
+    say("./program", status=1)
+    assert "every byte read back" in say("spillway run --stacks 8 -- ./program")
+    assert exit_report(work)["devices"][0]["bytes_spilled_peak"] > 0
+    assert re.search(r"spilled to the host +0 B +\d+\.0 MiB", say("spillway show spillway-*.json"))
+    assert "plotly.js v" in say("spillway html spillway-*.json -o -")
+
+    shutil.copy(ROOT / "tests/clients/uses_header.c", work)
+    assert say('cc -I"$(spillway --prefix)/include" uses_header.c -ldl && ./a.out') == "0 0 0\n"
+    assert "Apache License" in say('cat "$(spillway --prefix)/share/spillway/LICENSE"')
+
+
+def test_a_wheel_needs_no_compiler_and_is_tagged_for_its_platform(tmp_path):
+    shell(["make", "wheel", f"WHEELS={tmp_path}"], ROOT, PATH=os.environ["PATH"], PYTHONPATH="")
+    (wheel,) = tmp_path.glob("*.whl")
+    tag = re.fullmatch(
+        rf"spillway-{__version__}-py3-none-manylinux_2_(\d+)_{platform.machine()}\.whl", wheel.name
+    )
+    library = zipfile.ZipFile(wheel).extract("spillway/lib/libspillway.so", tmp_path / "unpacked")
+    needs = re.findall(r"@GLIBC_2\.(\d+)", shell(["nm", "-Du", library], tmp_path).stdout)
+    assert int(tag[1]) == max(28, *map(int, needs))
+    assert int(tag[1]) == 28 or not (DEPS / "glibc-2.28").exists()
+
+    commands = pip_install(wheel, tmp_path, PATH=tmp_path)
+    wheel.unlink()
+    assert_it_works(commands, tmp_path)
+    assert shell([commands / "python", "-m", "spillway", "--prefix"], "/", PYTHONPATH="").stdout
+
+
+def repository_of_this_tree(folder):
+    """With what has not been committed yet."""
+    shutil.copytree(ROOT, folder, ignore=shutil.ignore_patterns("build", "dist", ".venv", ".git"))
+    author = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for words in ["init"], ["add", "."], [*author, "commit", "-m", "Test"]:
+        shell(["git", *words], folder)
+    return folder
+
+
+def test_pip_builds_it_from_a_git_url(tmp_path):
+    repository = repository_of_this_tree(tmp_path / "source")
+    commands = pip_install(f"git+{repository.as_uri()}", tmp_path, CXXFLAGS="-O0")
+    shutil.rmtree(repository)
+    assert_it_works(commands, tmp_path)
+
+
+def make_install(*variables, **options):
+    command = ["sh", "-c", 'umask 077; exec make install "$@"', "sh", *variables]
+    return shell(command, ROOT, PATH=os.environ["PATH"], PYTHONPATH="", **options)
+
+
+def test_make_installs_into_a_prefix_over_an_earlier_release(tmp_path):
+    prefix = tmp_path / "user's tools"
+    stale, foreign = prefix / "lib/python/spillway/gone.py", prefix / "lib/python/other.py"
+    make_install("PREFIX=~/user's tools", HOME=tmp_path)
+    assert all(path.stat().st_mode & 0o044 == 0o044 for path in [prefix, *prefix.rglob("*")])
+    stale.touch()
+    foreign.touch()
+    with (prefix / "lib/libspillway.so").open("rb") as in_use:
+        make_install(f"PREFIX={prefix}")
+        assert os.fstat(in_use.fileno()).st_nlink == 0
+    assert sorted(os.listdir(foreign.parent)) == ["other.py", "spillway"] and not stale.exists()
+    assert_it_works(prefix / "bin", tmp_path)
+
+
+def test_a_package_can_be_staged(tmp_path):
+    make_install("PREFIX=/opt/spillway", f"DESTDIR={tmp_path}")
+    assert sorted(os.listdir(tmp_path / "opt/spillway")) == ["bin", "include", "lib", "share"]
+
+
+@pytest.mark.parametrize(("prefix", "words"), [("", "is empty"), ("/dev/null/x", "can't write")])
+def test_a_bad_prefix_gets_a_line(prefix, words, tmp_path):
+    staging = [f"DESTDIR={tmp_path}"] * (not prefix)
+    assert words in make_install(f"PREFIX={prefix}", *staging, status=2).stderr
+
+
+def test_a_compiler_that_is_too_old_is_named_before_anything_is_built(tmp_path):
+    old = tmp_path / "old-g++"
+    old.write_text('#!/bin/sh\nexec g++ "$@" -std=c++14\n')
+    old.chmod(0o755)
+    done = shell(["make", f"CXX={old}", f"BUILD={tmp_path}", f"DEPS={tmp_path}"], ROOT, status=2)
+    assert f"{old} can't build Spillway, which needs g++ 11" in done.stderr and not done.stdout
