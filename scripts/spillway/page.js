@@ -92,6 +92,7 @@ function drawTimeline(view) {
   draw("timeline", `${what} Drag to zoom, and double-click to go back.`, traces, {
     height: 300,
     hovermode: view.isJob ? "closest" : "x unified",
+    hoverdistance: view.isJob ? 20 : -1, // A quiet stretch may have no sample near the pointer.
     xaxis: { title: { text: "seconds" }, zeroline: false },
     yaxis: { title: { text: UNITS[powerFor(top)] }, rangemode: "tozero" },
   });

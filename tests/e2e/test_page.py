@@ -1,6 +1,7 @@
 """The page of `spillway html`, in headless Chromium."""
 
 import contextlib
+import json
 import shutil
 
 import pytest
@@ -86,6 +87,14 @@ def test_each_chart_answers_a_hover_and_zooms(browser, tmp_path):
         page.mouse.click(*point_in(frame(page, "peak", "load_mesh"), 0.5, 0.5))
         expect(page.locator("#peak .iciclelayer")).not_to_contain_text("record_residual")
         assert frame(page, "peak", "load_mesh").bounding_box()["width"] > 1000
+
+
+def test_a_long_stretch_with_no_sample_answers_a_hover_too(browser, tmp_path):
+    report = json.loads((SAMPLES / "report-format-1-sites.json").read_text())
+    report["timeline"][-1]["seconds"] = report["process"]["seconds"] = 1000
+    (tmp_path / "r.json").write_text(json.dumps(report))
+    with opened(browser, tmp_path, "r.json") as page:
+        expect(hover(page, "timeline", plot_of(page, "timeline"), 0.7)).to_contain_text("reserved")
 
 
 def test_the_page_map_shows_fragmentation(browser, tmp_path):
