@@ -10,7 +10,6 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_uint64
 
 INVALID_VALUE = 1
 OUT_OF_MEMORY = 2
-INVALID_DEVICE = 101
 INVALID_CONTEXT = 201
 INVALID_HANDLE = 400
 NOT_FOUND = 500

@@ -47,7 +47,8 @@ def test_the_program_gets_its_arguments_and_gives_its_status(tmp_path):
 
 def test_it_becomes_the_program_so_a_signal_ends_that(tmp_path):
     command = [sys.executable, COMMAND, "run", "sh", "-c", "echo $$; read line"]
-    with started(command, tmp_path, preload=False) as process:
+    # A shell's background jobs, which these tests may be one of, start with SIGINT ignored.
+    with started(["env", "--default-signal=INT", *command], tmp_path, preload=False) as process:
         assert int(process.stdout.readline()) == process.pid
         process.send_signal(signal.SIGINT)
         assert process.wait(PATIENCE) == -signal.SIGINT

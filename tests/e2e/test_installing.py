@@ -125,3 +125,22 @@ def test_a_compiler_that_is_too_old_is_named_before_anything_is_built(tmp_path):
     old.chmod(0o755)
     done = shell(["make", f"CXX={old}", f"BUILD={tmp_path}", f"DEPS={tmp_path}"], ROOT, status=2)
     assert f"{old} can't build Spillway, which needs g++ 11" in done.stderr and not done.stdout
+
+
+def set_up_with(compiler_script, folder, status):
+    compiler = folder / "compiler"
+    compiler.write_text(f"#!/bin/sh\n{compiler_script}\n")
+    compiler.chmod(0o755)
+    (folder / "cuda-include").symlink_to(DEPS / "cuda-include")
+    return shell([ROOT / "scripts/setup", folder, "build"], folder, CXX=compiler, status=status)
+
+
+def test_set_up_hears_a_compiler_out(tmp_path):
+    header = DEPS / "json-include/nlohmann/json.hpp"
+    set_up_with(f"echo {header}; exec seq 100000", tmp_path, status=0)
+    assert (tmp_path / "json-include/nlohmann/json.hpp").samefile(header)
+
+
+def test_set_up_never_fails_in_silence(tmp_path):
+    done = set_up_with('case "$*" in *-include*) exit 2; esac', tmp_path, status=1)
+    assert "setup: this failed: header=" in done.stderr
