@@ -119,7 +119,7 @@ class _Driver:
         """The file's own name has the driver's version."""
         info = (ctypes.c_char_p * 4)()
         ctypes.CDLL(None).dladdr(self._library.cuInit, info)
-        return os.path.realpath(os.fsdecode(info[0]))
+        return os.path.realpath(os.fsdecode(info[0])) if info[0] else "libcuda.so.1"
 
     def call(self, name: str, *arguments: Any) -> None:
         self.check(name, getattr(self._library, name)(*arguments))
