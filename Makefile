@@ -120,6 +120,9 @@ test:
 NATIVE_FILES := $(shell find interpose pools report tests -name '*.h' -o -name '*.cpp' -o \
     -name '*.c' -o -name '*.cu')
 
+# From version 22 on it skips the system's headers, which makes it several times quicker.
+TIDY = $$(command -v clang-tidy-22 || echo clang-tidy)
+
 lint:
 	@scripts/setup $(DEPS) lint
 	@clang-format --dry-run -Werror $(NATIVE_FILES)
@@ -127,10 +130,10 @@ lint:
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	shellcheck scripts/setup scripts/install scripts/demo .ci/run
-	clang-tidy --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
+	$(TIDY) --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
 	@echo "clang-tidy on every C++ file"
 	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \
-	    xargs -P $(JOBS) -I {} clang-tidy --quiet {} -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS) \
+	    xargs -P $(JOBS) -I {} $(TIDY) --quiet {} -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS) \
 	    $(PEER_FLAGS) -isystem $(GPU_CUDA)/include -isystem $(GPU_CUDA)/include/cccl \
 	    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP
 

@@ -36,10 +36,10 @@ struct AllocatorOptions {
   size_t device_bytes = 0;
   Pooling pooling = Pooling::adaptive;
   size_t limit = unlimited;
-  std::optional<size_t> headroom{};  ///< Automatic if empty.
+  std::optional<size_t> headroom;  ///< Automatic if empty.
   Freeing freeing = Freeing::sync;
   size_t initial_size = 0;
-  std::optional<size_t> release_threshold{};  ///< Automatic if empty.
+  std::optional<size_t> release_threshold;  ///< Automatic if empty.
   Journal* journal = nullptr;
 };
 

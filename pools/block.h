@@ -53,8 +53,8 @@ struct Page {
   Pool* pool = nullptr;
   Block* first = nullptr;  ///< The lowest block that starts in it.
   size_t blocks_in_use = 0;
-  std::uint64_t idle_since = 0;       ///< In sweeps.
-  std::list<Page>::iterator place{};  ///< In its heap's list of busy or of idle pages.
+  std::uint64_t idle_since = 0;     ///< In sweeps.
+  std::list<Page>::iterator place;  ///< In its heap's list of busy or of idle pages.
   Page* next = nullptr;  ///< For a granule of a mapped pool, the one that adjoins it above.
   size_t came_back = 0;  ///< For a spilled page, the bytes that have moved to the device since.
 };

@@ -72,7 +72,8 @@ std::string path_mapped_at(Address address) {
 
 /// The table has no length of its own, but the hash table's last chain ends at its last symbol.
 size_t symbols_hashed_in(const std::uint32_t* table) {
-  const std::span buckets(table + 4 + table[2] * sizeof(Address) / sizeof *table, table[0]);
+  const size_t filter_words = table[2] * sizeof(Address) / sizeof *table;
+  const std::span buckets(table + 4 + filter_words, table[0]);
   const std::uint32_t first_hashed = table[1];
   std::uint32_t last = buckets.empty() ? 0 : std::ranges::max(buckets);
   if (last < first_hashed) return 0;

@@ -71,7 +71,7 @@ CUresult allocate_managed(const auto& real, CUdeviceptr* pointer, size_t bytes, 
   });
 }
 
-const CUDA_ARRAY3D_DESCRIPTOR& in_3d(const CUDA_ARRAY3D_DESCRIPTOR& array) { return array; }
+CUDA_ARRAY3D_DESCRIPTOR in_3d(const CUDA_ARRAY3D_DESCRIPTOR& array) { return array; }
 CUDA_ARRAY3D_DESCRIPTOR in_3d(const CUDA_ARRAY_DESCRIPTOR& array) {
   return {array.Width, array.Height, 0, array.Format, array.NumChannels, 0};
 }

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
+#include <fstream>
 #include <stdexcept>
 #include <vector>
 
@@ -21,11 +21,9 @@ inline double median(std::vector<double> values) {
 }
 
 inline size_t resident_bytes() {
-  size_t pages = 0;
-  FILE* file = std::fopen("/proc/self/statm", "r");
-  if (file == nullptr || std::fscanf(file, "%*u %zu", &pages) != 1) {
+  size_t mapped = 0, pages = 0;
+  if (!(std::ifstream("/proc/self/statm") >> mapped >> pages)) {
     throw std::runtime_error("can't read /proc/self/statm");
   }
-  std::fclose(file);
   return pages * static_cast<size_t>(sysconf(_SC_PAGESIZE));
 }

@@ -6,6 +6,7 @@
 #include <execinfo.h>
 
 #include <array>
+#include <cstdio>
 #include <random>
 #include <string>
 

@@ -40,7 +40,7 @@ const ThinRuntime cuda;
 /// Says that it has got here, and waits to be told how many steps to make next.
 unsigned steps_from_stdin() {
   unsigned steps = 0;
-  std::cout << "waiting" << std::endl;
+  std::cout << "waiting\n" << std::flush;
   std::cin >> steps;
   return steps;
 }

@@ -18,6 +18,7 @@ constexpr size_t threads = 3;
 template <class Work>
 void in_each_thread(Work work) {
   std::vector<std::jthread> running;
+  running.reserve(threads);
   for (size_t thread = 0; thread < threads; ++thread) running.emplace_back(work, thread);
 }
 

@@ -30,8 +30,8 @@ struct Context {
   int references = 0;
   unsigned flags = 0;
   size_t module_bytes = 0;
-  std::set<Context*> reachable{};  ///< The contexts whose memory this one's work may touch.
-  Context* parent = nullptr;       ///< For a green context, the primary one.
+  std::set<Context*> reachable;  ///< The contexts whose memory this one's work may touch.
+  Context* parent = nullptr;     ///< For a green context, the primary one.
 
   /// The context whose memory this one uses.
   Context& owner() { return parent != nullptr ? *parent : *this; }

@@ -41,13 +41,13 @@ struct Allocation {
   size_t size = 0;
   Kind kind{};
   Context* context = nullptr;  ///< Null if it outlives contexts.
-  std::shared_ptr<Mapping> mapping{};
+  std::shared_ptr<Mapping> mapping;
   std::uint64_t id = 0;  ///< An import has that of its original.
   CUdevice device = 0;
   int references = 1;
   bool synchronous = false;
-  Pool* pool = nullptr;         ///< Only one that the program has made.
-  std::set<CUdevice> access{};  ///< For a mapping.
+  Pool* pool = nullptr;       ///< Only one that the program has made.
+  std::set<CUdevice> access;  ///< For a mapping.
 };
 
 void set_access(std::set<CUdevice>& devices, std::span<const CUmemAccessDesc> changes);

@@ -27,7 +27,7 @@ struct Capture {
   CUstreamCaptureMode mode{};
   std::thread::id thread = std::this_thread::get_id();
   bool invalidated = false;
-  std::vector<Step> steps{};
+  std::vector<Step> steps;
 };
 
 struct Stream {
@@ -37,8 +37,8 @@ struct Stream {
   Kind kind{};
   bool destroyed = false;  ///< Its work goes on.
   std::thread::id thread = std::this_thread::get_id();
-  Tasks last{};
-  std::optional<Capture> capture{};
+  Tasks last;
+  std::optional<Capture> capture;
 };
 
 std::list<Stream>& streams();
@@ -53,7 +53,7 @@ inline CUstream per_thread(CUstream handle) {
 
 struct Event {
   Context* context = nullptr;
-  Tasks recorded{};
+  Tasks recorded;
 };
 
 std::map<CUevent, Event>& events();
