@@ -120,7 +120,7 @@ test:
 NATIVE_FILES := $(shell find interpose pools report tests -name '*.h' -o -name '*.cpp' -o \
     -name '*.c' -o -name '*.cu')
 
-# From version 22 on it skips the system's headers, which makes it several times quicker.
+# From version 22 on it skips the system's headers, which makes it quicker.
 TIDY = $$(command -v clang-tidy-22 || echo clang-tidy)
 
 lint:

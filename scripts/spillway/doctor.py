@@ -10,13 +10,12 @@ from typing import Any
 
 from . import examination, symbols, terminal
 from .errors import CommandError
-from .examination import Failure, NoDriver
+from .examination import OLDEST_DRIVER, Failure, NoDriver
 from .findings import Finding
 from .html import find_plotly
 from .installation import LIBRARY, VERSION
 from .text import counted, printable, size
 
-OLDEST_DRIVER = 11080
 NO_DEVICE = 100
 LONGEST_TIMEOUT = 1_000_000  # The kernel takes milliseconds in 31 bits.
 

@@ -21,7 +21,7 @@ from .progress import Progress
 
 # With -c, the first place on the path would be the user's present folder.
 START = f"import sys; sys.path[0] = sys.argv[1]; import {__name__} as it; it.answer(*sys.argv[2:])"
-RUNTIME_VERSION = 11080
+OLDEST_DRIVER = 11080
 TEST_BYTES = b"spillway" * 512
 
 
@@ -30,7 +30,6 @@ class Failure(Exception):
 
     def __init__(self, message: str, code: int = 0) -> None:
         super().__init__(message)
-        self.message = message
         self.code = code
 
 
@@ -92,7 +91,7 @@ def answer(part: str, *arguments: str) -> None:
         found = parts[part](*map(int, arguments))
     except Failure as failure:
         no_driver = isinstance(failure, NoDriver)
-        found = {"failure": failure.message, "code": failure.code, "no_driver": no_driver}
+        found = {"failure": str(failure), "code": failure.code, "no_driver": no_driver}
     except CommandError as error:
         sys.exit(error.args[0])
     print(f"\n{json.dumps(found)}", flush=True)
@@ -134,7 +133,7 @@ class _Driver:
     def find(self, name: str) -> Any:
         """As the CUDA runtime does."""
         address = ctypes.c_void_p()
-        self.call("cuGetProcAddress", name.encode(), byref(address), RUNTIME_VERSION, None)
+        self.call("cuGetProcAddress", name.encode(), byref(address), OLDEST_DRIVER, None)
         return ctypes.cast(address, ctypes.CFUNCTYPE(ctypes.c_int))
 
 
@@ -152,7 +151,7 @@ def _driver() -> Any:
             driver.call("cuDeviceTotalMem_v2", byref(total), ordinal)
             found["devices"].append([name.value.decode(errors="replace"), total.value])
     except Failure as failure:
-        found["refusal"] = failure.message, failure.code
+        found["refusal"] = str(failure), failure.code
     return found
 
 

@@ -2,11 +2,10 @@
 
 import json
 import os
-import sys
 
 import pytest
 
-from harness import DEPS, ON_INSTALLED_DRIVER, lacking, run
+from harness import DEPS, ON_INSTALLED_DRIVER, finds_a_driver, lacking
 from schema import faults_in
 
 # Tests give the files that they spoil on purpose this name.
@@ -30,7 +29,6 @@ def driver_path(tmp_path):
     """An LD_LIBRARY_PATH under which libcuda.so.1 is NVIDIA's."""
     fetched = DEPS / "driver" / "cuda-compat"
     path = fetched if fetched.exists() else os.environ.get("LD_LIBRARY_PATH", "")
-    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
-    if run(load, tmp_path, status=None, preload=False, LD_LIBRARY_PATH=path).returncode != 0:
+    if not finds_a_driver(path, tmp_path):
         lacking("NVIDIA's libcuda.so.1 is not installed, and conda could not fetch it")
     return path

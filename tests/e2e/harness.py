@@ -108,6 +108,11 @@ def play(program, folder, *arguments, **options):
     return run(command_for(program, *arguments), folder, **options)
 
 
+def finds_a_driver(search_path, folder):
+    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    return run(load, folder, None, preload=False, LD_LIBRARY_PATH=search_path).returncode == 0
+
+
 def live_through(case, folder, **options):
     return run([PROGRAMS / "lifecycle", case], folder, **options)
 

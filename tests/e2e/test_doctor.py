@@ -3,11 +3,10 @@
 import os
 import re
 import shutil
-import sys
 
 import pytest
 
-from harness import BUILD, LIBRARY, PROGRAMS, TIERS, exit_report, run, spillway
+from harness import BUILD, LIBRARY, PROGRAMS, TIERS, exit_report, finds_a_driver, run, spillway
 
 
 def doctor(folder, *options, status=0, **variables):
@@ -94,8 +93,7 @@ def test_it_says_what_stacks_lack(tmp_path):
 
 
 def test_with_no_driver_it_checks_the_rest_and_says_where_to_go(tmp_path):
-    load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
-    if run(load, tmp_path, status=None, LD_LIBRARY_PATH="").returncode == 0:
+    if finds_a_driver("", tmp_path):
         pytest.skip("this machine has a driver")
     found, steps = doctor(tmp_path, LD_LIBRARY_PATH="")
     assert found["Driver"].startswith("none") and found["Stacks"] == "can be recorded"

@@ -119,18 +119,21 @@ def test_a_bad_prefix_gets_a_line(prefix, words, tmp_path):
     assert words in make_install(f"PREFIX={prefix}", *staging, status=2).stderr
 
 
+def compiler_that_runs(script, folder):
+    compiler = folder / "compiler"
+    compiler.write_text(f"#!/bin/sh\n{script}\n")
+    compiler.chmod(0o755)
+    return compiler
+
+
 def test_a_compiler_that_is_too_old_is_named_before_anything_is_built(tmp_path):
-    old = tmp_path / "old-g++"
-    old.write_text('#!/bin/sh\nexec g++ "$@" -std=c++14\n')
-    old.chmod(0o755)
+    old = compiler_that_runs('exec g++ "$@" -std=c++14', tmp_path)
     done = shell(["make", f"CXX={old}", f"BUILD={tmp_path}", f"DEPS={tmp_path}"], ROOT, status=2)
     assert f"{old} can't build Spillway, which needs g++ 11" in done.stderr and not done.stdout
 
 
 def set_up_with(compiler_script, folder, status):
-    compiler = folder / "compiler"
-    compiler.write_text(f"#!/bin/sh\n{compiler_script}\n")
-    compiler.chmod(0o755)
+    compiler = compiler_that_runs(compiler_script, folder)
     (folder / "cuda-include").symlink_to(DEPS / "cuda-include")
     return shell([ROOT / "scripts/setup", folder, "build"], folder, CXX=compiler, status=status)
 
