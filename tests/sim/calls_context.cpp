@@ -10,6 +10,11 @@ namespace {
 
 /// Everything that the context owns goes with it.
 void end(Context& context) {
+  if (auto* callback = machine().while_ending) {
+    big_lock().unlock();
+    callback();
+    big_lock().lock();
+  }
   finish(all_work(context));
   streams().remove_if([&](const Stream& stream) { return stream.context->is_part_of(context); });
   std::erase_if(events(), [&](auto& entry) { return entry.second.context->is_part_of(context); });

@@ -1,4 +1,5 @@
 // Stream-ordered memory and its pools.
+#include <algorithm>
 #include <span>
 
 #include "tests/sim/memory.h"
@@ -10,10 +11,22 @@ using Kind = Allocation::Kind;
 
 namespace {
 
+/// A device's default pool is modelled only once the program has asked about it or set it up.
 Pool& pool_of(CUmemoryPool handle) {
-  Pool* pool = Pool::find(handle);
-  require(pool != nullptr);
-  return *pool;
+  if (Pool* pool = Pool::find(handle)) return *pool;
+  std::vector<Device>& devices = machine().devices;
+  const auto device = std::ranges::find(devices, handle, &Device::pool_handle);
+  require(device != devices.end());
+  const auto ordinal = static_cast<int>(device - devices.begin());
+  device->pool = &Pool::create({.location = {CU_MEM_LOCATION_TYPE_DEVICE, ordinal}});
+  return *device->pool;
+}
+
+size_t& figure_of(Pool& pool, CUmemPool_attribute attribute) {
+  if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return pool.threshold;
+  if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH) return pool.most_reserved;
+  require(attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH);
+  return pool.most_used;
 }
 
 /// Its first byte is spoilt when the stream gets there, so a use that doesn't wait for that shows.
@@ -36,13 +49,16 @@ CUdeviceptr allocate_from(Pool& pool, size_t size, Stream& stream) {
 void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle, Pool* pool = nullptr) {
   Stream& stream = stream_of(handle);
   require(pointer != nullptr);
+  // A real pool would reuse what was freed earlier in the stream.
+  const bool is_default = pool == nullptr;
+  if (is_default && round_up(size, granule) > free_bytes(stream.context->device))
+    advance(stream.last);
+  if (is_default) pool = machine().device(stream.context->device).pool;
   if (pool != nullptr && !stream.capture) {
     *pointer = allocate_from(*pool, size, stream);
     return;
   }
   enqueue(stream, [] { return true; });
-  // A real pool would reuse what was freed earlier in the stream.
-  if (round_up(size, granule) > free_bytes(stream.context->device)) advance(stream.last);
   *pointer =
       allocate(size, stream.capture ? Kind::in_graph : Kind::stream_ordered, *stream.context).base;
 }
@@ -61,7 +77,7 @@ void free_in_stream(CUdeviceptr base, CUstream handle) {
 }  // namespace
 
 SIM_CALL(cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool * pool, CUdevice device),
-         { *pool = reinterpret_cast<CUmemoryPool>(&machine().device(device)); });
+         { *pool = machine().device(device).pool_handle(); });
 
 SIM_CALL(cuMemPoolCreate, 11020, (CUmemoryPool * pool, const CUmemPoolProps* properties), {
   require(!machine().has("no-pools"), CUDA_ERROR_NOT_SUPPORTED);
@@ -77,23 +93,23 @@ SIM_CALL(cuMemPoolCreate, 11020, (CUmemoryPool * pool, const CUmemPoolProps* pro
 
 SIM_CALL(cuMemPoolSetAttribute, 11020,
          (CUmemoryPool handle, CUmemPool_attribute attribute, void* value), {
-           require(value != nullptr && attribute <= CU_MEMPOOL_ATTR_RELEASE_THRESHOLD);
-           Pool* pool = Pool::find(handle);
-           if (pool == nullptr || attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return;
-           pool->threshold = *static_cast<cuuint64_t*>(value);
+           require(value != nullptr);
+           if (attribute < CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return;  // The rules of reuse.
+           const size_t wanted = *static_cast<cuuint64_t*>(value);
+           require(attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD || wanted == 0);
+           figure_of(pool_of(handle), attribute) = wanted;
          });
 
 SIM_CALL(cuMemPoolGetAttribute, 11020,
          (CUmemoryPool handle, CUmemPool_attribute attribute, void* value), {
-           const Pool& pool = pool_of(handle);
+           Pool& pool = pool_of(handle);
            auto& answer = *static_cast<cuuint64_t*>(value);
-           if (attribute == CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) {
-             answer = pool.threshold;
-           } else if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) {
+           if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) {
              answer = pool.reserved();
-           } else {
-             require(attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT);
+           } else if (attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT) {
              answer = pool.used;
+           } else {
+             answer = figure_of(pool, attribute);
            }
          });
 

@@ -34,7 +34,8 @@ void begin_capture(CUstream handle, CUstreamCaptureMode mode) {
   Stream& stream = stream_of(handle);
   require(stream.kind != Stream::Kind::legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   require(!stream.capture, CUDA_ERROR_ILLEGAL_STATE);
-  stream.capture = Capture{mode};
+  static std::uint64_t last_id = 0;
+  stream.capture = Capture{.mode = mode, .id = ++last_id};
 }
 
 void end_capture(CUstream handle, CUgraph* graph) {
@@ -47,6 +48,12 @@ void end_capture(CUstream handle, CUgraph* graph) {
   const Capture capture = *std::exchange(running, {});
   require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
   *graph = new CUgraph_st{capture.steps};
+}
+
+CUstreamCaptureStatus status_of(const std::optional<Capture>& capture) {
+  if (!capture) return CU_STREAM_CAPTURE_STATUS_NONE;
+  return capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
+                              : CU_STREAM_CAPTURE_STATUS_ACTIVE;
 }
 
 }  // namespace
@@ -148,11 +155,24 @@ SIM_CALL(cuStreamEndCapture, 10000, (CUstream handle, CUgraph* graph),
 SIM_CALL(cuStreamEndCapture_ptsz, 10000, (CUstream handle, CUgraph* graph),
          { end_capture(per_thread(handle), graph); });
 
-SIM_CALL(cuStreamIsCapturing, 10000, (CUstream handle, CUstreamCaptureStatus* status), {
-  const std::optional<Capture>& capture = stream_of(handle).capture;
-  *status = !capture               ? CU_STREAM_CAPTURE_STATUS_NONE
-            : capture->invalidated ? CU_STREAM_CAPTURE_STATUS_INVALIDATED
-                                   : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+SIM_CALL(cuStreamIsCapturing, 10000, (CUstream handle, CUstreamCaptureStatus* status),
+         { *status = status_of(stream_of(handle).capture); });
+
+// A graph here is a list of steps, with no nodes to name.
+SIM_CALL(cuStreamGetCaptureInfo_v3, 12030,
+         (CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+          const CUgraphNode** /*nodes*/, const CUgraphEdgeData** /*edges*/, size_t* count),
+         {
+           const std::optional<Capture>& capture = stream_of(handle).capture;
+           *status = status_of(capture);
+           if (capture && id != nullptr) *id = capture->id;
+           if (graph != nullptr) *graph = nullptr;
+           if (count != nullptr) *count = 0;
+         });
+
+SIM_CALL(cuGraphGetNodes, 10000, (CUgraph graph, CUgraphNode* nodes, size_t* count), {
+  require(nodes == nullptr, CUDA_ERROR_NOT_SUPPORTED);
+  *count = graph->steps.size();
 });
 
 SIM_CALL(cuGraphCreate, 10000, (CUgraph * graph, unsigned /*flags*/), { *graph = new CUgraph_st; });

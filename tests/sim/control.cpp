@@ -21,6 +21,11 @@ SIM_EXPORT void simcuda_delay(const char* call, int milliseconds) {
   record_of(call).delay = std::chrono::milliseconds(milliseconds);
 }
 
+SIM_EXPORT void simcuda_while_ending(void (*callback)()) {
+  const std::lock_guard locked(big_lock());
+  machine().while_ending = callback;
+}
+
 SIM_EXPORT void simcuda_occupy(int device, int mebibytes) {
   const std::lock_guard locked(big_lock());
   machine().device(device).used += static_cast<size_t>(mebibytes) << 20;

@@ -17,10 +17,15 @@ inline constexpr size_t granule = size_t{2} << 20;
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
+class Pool;
+
 struct Device {
+  CUmemoryPool pool_handle() { return reinterpret_cast<CUmemoryPool>(this); }
+
   size_t capacity = 0;
   size_t used = 0;  ///< By allocations and modules. See `free_bytes` for migrated pages.
   size_t peak = 0;
+  Pool* pool = nullptr;  ///< The default one, once it is modelled.
 };
 
 struct Context {
@@ -65,6 +70,7 @@ struct Machine {
   std::deque<Context> contexts;  ///< The primary ones come first. Ended ones are used again.
   std::map<std::string_view, CallRecord> calls;
   CallRecord any_call;
+  void (*while_ending)() = nullptr;  ///< As a profiler's callback, from inside a context's end.
 };
 
 /// Never destroyed, so that it still answers late destructors.

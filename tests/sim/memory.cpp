@@ -182,8 +182,9 @@ size_t free_bytes(CUdevice device) {
 }
 
 void charge(CUdevice device, size_t bytes) {
-  require(bytes <= free_bytes(device), CUDA_ERROR_OUT_OF_MEMORY);
   Device& state = machine().device(device);
+  require(bytes <= state.capacity - state.used, CUDA_ERROR_OUT_OF_MEMORY);
+  if (const size_t free = free_bytes(device); bytes > free) evict(device, bytes - free);
   state.used += bytes;
   state.peak = std::max(state.peak, state.used);
 }

@@ -10,8 +10,6 @@
 
 namespace sim {
 
-class Pool;
-
 inline constexpr size_t packing = 512;
 
 using Gaps = std::map<CUdeviceptr, size_t>;
@@ -46,7 +44,7 @@ struct Allocation {
   CUdevice device = 0;
   int references = 1;
   bool synchronous = false;
-  Pool* pool = nullptr;       ///< Only one that the program has made.
+  Pool* pool = nullptr;       ///< Only one that is modelled.
   std::set<CUdevice> access;  ///< For a mapping.
 };
 
@@ -76,7 +74,8 @@ Allocation* allocation_around(CUdeviceptr address);
 
 size_t free_bytes(CUdevice device);
 
-/// Takes whole granules from a device, or fails as out of memory.
+/// Takes whole granules from a device, evicting movable memory if need be, or fails as out of
+/// memory.
 void charge(CUdevice device, size_t bytes);
 
 /// Requires that devices can address the range. `device` needs access to a pool's or mapped memory.

@@ -74,6 +74,15 @@ void move_to_host(CUdeviceptr base, size_t bytes) {
   }
 }
 
+void evict(CUdevice device, size_t bytes) {
+  for (auto next = granules().begin(); bytes > 0 && next != granules().end();) {
+    const auto [address, state] = *next++;
+    if (!state.migrated || state.device != device) continue;
+    move_to_host(address, granule);
+    bytes -= std::min(bytes, granule);
+  }
+}
+
 void forget_advice(CUdeviceptr base, size_t bytes) {
   granules().erase(granules().lower_bound(base), granules().lower_bound(base + bytes));
 }

@@ -15,6 +15,8 @@ void prefer_device(CUdeviceptr base, size_t bytes, CUdevice device);
 /// What has migrated stays until it is moved.
 void prefer_host(CUdeviceptr base, size_t bytes);
 void move_to_host(CUdeviceptr base, size_t bytes);
+/// What is evicted keeps its advice, and comes back when it is touched and there is room.
+void evict(CUdevice device, size_t bytes);
 void forget_advice(CUdeviceptr base, size_t bytes);
 void touch(CUdeviceptr base, size_t bytes);
 Advice advice_for(CUdevice device);

@@ -25,6 +25,9 @@ Pool::Pool(const CUmemPoolProps& properties)
       gaps_{{base_, span_}} {}
 
 Pool* Pool::find(CUmemoryPool handle) {
+  for (Device& device : machine().devices) {
+    if (device.pool_handle() == handle) return device.pool;
+  }
   for (Pool& pool : pools()) {
     if (reinterpret_cast<CUmemoryPool>(&pool) == handle) return &pool;
   }
@@ -64,6 +67,8 @@ CUdeviceptr Pool::allocate(size_t size) {
   give_up_unused(moved);
   cut_gap(gaps_, base, size);
   used += size;
+  most_used = std::max(most_used, used);
+  most_reserved = std::max(most_reserved, reserved());
   return base;
 }
 

@@ -1,5 +1,5 @@
-// A stream-ordered pool that the program has made. It packs allocations into addresses of its own,
-// and holds the chunks of device memory that they touch, and some that they no longer do.
+// A stream-ordered pool that the program has made or set up. It packs allocations into addresses of
+// its own, and holds the chunks of device memory that they touch, and some that they no longer do.
 #pragma once
 
 #include <map>
@@ -13,7 +13,7 @@ class Pool {
  public:
   explicit Pool(const CUmemPoolProps& properties);
 
-  /// Null for a device's default pool, which keeps nothing back.
+  /// Null for a default pool that the program hasn't touched, which keeps nothing back.
   static Pool* find(CUmemoryPool handle);
   static Pool& create(const CUmemPoolProps& properties);
 
@@ -32,6 +32,8 @@ class Pool {
   std::set<CUdevice> access;
   size_t threshold = 0;
   size_t used = 0;
+  size_t most_used = 0;
+  size_t most_reserved = 0;
 
  private:
   void give_up_unused(size_t chunks);

@@ -26,6 +26,7 @@ struct Task {
 struct Capture {
   CUstreamCaptureMode mode{};
   std::thread::id thread = std::this_thread::get_id();
+  std::uint64_t id = 0;
   bool invalidated = false;
   std::vector<Step> steps;
 };
