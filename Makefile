@@ -3,8 +3,9 @@
 # make wheel      a wheel for pip, in WHEELS, by default dist/
 # make demo       a program that outgrows its device, without and with Spillway
 # make test       every test that needs no GPU; TESTS="-k spill" passes options to pytest
+# make test-frameworks  real TensorFlow and JAX on NVIDIA's driver library; they are large
 # make bench      Spillway beside RMM and CUB, on the simulator; BENCH="--help" lists the options
-# make gpu-check  the tests that need a GPU; `make gpu-programs` builds them where there is none
+# make gpu-check  the tests that need a GPU; `make gpu-bundle` packs them where there is none
 # make lint       formatting and static checks; `make format` and `make docs` mend what they can
 
 BUILD := build
@@ -29,7 +30,7 @@ SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json LICENSE 
 PRECOMPILED := $(BUILD)/obj/standard.h
 OLD_GLIBC_CXX = $(firstword $(wildcard $(DEPS)/glibc-2.28/bin/*-g++))
 
-.PHONY: all library install wheel wheel-by-pip demo test lint format docs clean
+.PHONY: all library install wheel wheel-by-pip demo test test-frameworks lint format docs clean
 .DELETE_ON_ERROR:
 
 all: library $(BUILD)/bin/spillway
@@ -53,11 +54,11 @@ $(BUILD)/obj/%.o: %.cpp Makefile | $(PRECOMPILED).gch
 # A preloaded library's thread-locals are laid out at start-up, so reaching them needs no call.
 $(LIBRARY_OBJECTS): OBJECT_FLAGS += -ftls-model=initial-exec -ffunction-sections -fdata-sections
 
-# The exported stubs start with no landing pad, so the library mustn't be marked as having them.
+# The entry points start with no landing pad, so the library mustn't be marked as having them.
 $(call objects,interpose/hooks/entry.cpp): OBJECT_FLAGS += \
     $(if $(findstring aarch64,$(shell $(CXX) -dumpmachine)),-mbranch-protection=none,-fcf-protection=return)
 
-# -Bsymbolic makes the address of a hook our own, whatever else defines that name.
+# -Bsymbolic makes the library's calls to its own exports stay inside it.
 $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
@@ -68,8 +69,14 @@ $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 $(BUILD)/lib/python/%: scripts/%
 	@install -D -m 644 $< $@
 
-$(BUILD)/bin/spillway: scripts/launcher.py $(PACKAGE) | $(BUILD)/lib/spillway/rich
+$(BUILD)/bin/spillway: $(BUILD)/obj/launcher $(PACKAGE) | $(BUILD)/lib/spillway/rich
 	@install -D $< $@
+
+$(BUILD)/obj/launcher: scripts/launcher.c scripts/launcher.py
+	@mkdir -p $(@D)
+	@$(CXX) -x c -O2 -s -Wall -Wextra $< -o $@
+	@python3 -c 'import sys, zipfile; zipfile.ZipFile(sys.argv[1], "a").writestr("__main__.py", sys.stdin.read())' \
+	    $@ < scripts/launcher.py
 
 # Where these can't be downloaded, the command looks for them among Python's own packages.
 $(BUILD)/lib/spillway/rich: | $(DEPS)/cuda-include/cuda.h
@@ -90,6 +97,7 @@ $(BUILD)/include/spillway.h: interpose/spillway.h
 
 include tests/programs.mk
 include tests/bench/programs.mk
+include tests/pytorch/programs.mk
 include tests/variants.mk
 include tests/gpu/programs.mk
 
@@ -117,7 +125,12 @@ test:
 	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS) variants
 	@$(PYTHON) -m pytest -n $(JOBS) $(TESTS)
 
-NATIVE_FILES := $(shell find interpose pools report tests -name '*.h' -o -name '*.cpp' -o \
+test-frameworks:
+	@scripts/setup $(DEPS) frameworks
+	@$(MAKE) -s -j$(JOBS) all
+	@$(PYTHON) -m pytest tests/frameworks/check_frameworks.py $(TESTS)
+
+NATIVE_FILES := $(shell find interpose pools report scripts tests -name '*.h' -o -name '*.cpp' -o \
     -name '*.c' -o -name '*.cu')
 
 # From version 22 on it skips the system's headers, which makes it quicker.
@@ -129,7 +142,7 @@ lint:
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	shellcheck scripts/setup scripts/install scripts/demo .ci/run
+	shellcheck scripts/setup scripts/install scripts/demo tests/gpu/pack .ci/run
 	$(TIDY) --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
 	@echo "clang-tidy on every C++ file"
 	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \

@@ -34,7 +34,7 @@ void Announcer::announce_first_spill(const Shortage& shortage, SiteId site) {
   Event spill = event("spill", shortage.request, site,
                       "device " + std::to_string(device_) + " is full (" + state(usage) +
                           "), so a request for " + readable_size(shortage.request) + " spills to " +
-                          tiers_.expected_name() + " memory on the host");
+                          tiers_.expected_name() + " memory on the host" + note_on_stranding(0));
   spill.diagnosis = diagnose(shortage, usage, options_);
   publish(spill, Reason::spill,
           "; work on spilled memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
@@ -53,7 +53,8 @@ void Announcer::announce_refusal(const Shortage& shortage, SiteId site,
 
   const DeviceUsage usage = allocator_.usage();
   Event refusal =
-      event("oom", shortage.request, site, full + " (" + state(usage) + "), and " + what);
+      event("oom", shortage.request, site,
+            full + " (" + state(usage) + "), and " + what + note_on_stranding(shortage.request));
   refusal.diagnosis = diagnose(shortage, usage, options_);
   publish(refusal, Reason::oom);
 }
@@ -69,9 +70,18 @@ void Announcer::announce_failed_call(const std::string& message, size_t bytes, b
   AllocatorOptions options = options_;
   options.limit = unlimited;  // Neither it nor the headroom holds such a call back.
   options.headroom = 0;
-  Event failure = event("oom", bytes, reporter_.call_sites().here(), message);
+  Event failure = event(
+      "oom", bytes, reporter_.call_sites().here(),
+      message + (shortage.lacking > 0 ? note_on_stranding(std::max(bytes, sizing::granule)) : ""));
   failure.diagnosis = diagnose(shortage, usage, options);
   publish(failure, Reason::oom);
+}
+
+const char* Announcer::note_on_stranding(size_t unserved_bytes) {
+  return allocator_.is_short_only_by_stranding(unserved_bytes)
+             ? "; it would have fitted but for space stranded around live blocks, which "
+               "SPILLWAY_POOL=off avoids"
+             : "";
 }
 
 Event Announcer::event(const char* kind, size_t bytes, SiteId site, std::string message) {

@@ -29,6 +29,9 @@ class Announcer {
  private:
   void announce_first_spill(const Shortage& shortage, SiteId site);
   void announce_refusal(const Shortage& shortage, SiteId site, const std::string& why_not_spilled);
+
+  /// For the one case in which a program that fits without Spillway doesn't fit with it.
+  const char* note_on_stranding(size_t unserved_bytes);
   Event event(const char* kind, size_t bytes, SiteId site, std::string message);
   void publish(const Event& event, Reason reason, const char* more = "");
   std::string state(const DeviceUsage& usage) const;

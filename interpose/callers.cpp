@@ -19,13 +19,14 @@ struct KnownLibrary {
   const char* framework = nullptr;  ///< Its name, if it serves the program from a cache of its own.
 };
 
-constexpr std::array<KnownLibrary, 9> known_libraries{
+constexpr std::array<KnownLibrary, 10> known_libraries{
     {{"libc10_cuda*", Caller::pytorch, "PyTorch"},
      {"*/cupy/cuda/memory.*", Caller::cupy, "CuPy"},
+     {"*/cupy/_core/dlpack.*", Caller::cupy_dlpack},
      {"libtensorflow_framework*", Caller::other, "TensorFlow"},
      {"xla_cuda_plugin*", Caller::other, "JAX"},
      {"librmm*", Caller::other, "RMM"},
-     {"libnccl*", Caller::communication},
+     {"libnccl*", Caller::nccl},
      {"libuct_cuda*", Caller::communication},
      {"libnvshmem*", Caller::communication},
      {"libmpi*", Caller::communication}}};
@@ -42,19 +43,6 @@ KnownLibrary library_at(const std::string& path) {
   }
   return {"", Caller::other};
 }
-
-/// The request that this thread was last refused first, and how often in a row.
-struct Refused {
-  int device = 0;
-  size_t bytes = 0;
-  unsigned times = 0;
-
-  unsigned times_for(int asked_device, size_t asked_bytes) const {
-    return device == asked_device && bytes == asked_bytes ? times : 0;
-  }
-};
-
-thread_local Refused last_refused;
 
 bool is_switched_on(const char* variable) {
   const char* value = std::getenv(variable);
@@ -77,10 +65,11 @@ Callers::Callers(const Settings& settings)
       pytorch_has_a_cache_(!is_switched_on("PYTORCH_NO_CUDA_MEMORY_CACHING")),
       always_matter_(settings_name_callers()) {}
 
-/// A communication library mustn't get a mapped block, even as its first.
+/// A communication library mustn't get a mapped block, even as its first. And a retry has to be
+/// seen even if the cache can serve it.
 bool Callers::settings_name_callers() const noexcept {
   return settings_.mode != Mode::automatic || !settings_.rules.empty() ||
-         settings_.pool == Pooling::mapped;
+         settings_.pool == Pooling::mapped || settings_.refuse_first == RefuseFirst::on;
 }
 
 Callers::Identity Callers::identify() {
@@ -101,7 +90,7 @@ Callers::Identity Callers::identify() {
     }
     if (frame - program_.start < program_.size) rules_apply = false;
   }
-  found.resident |= found.caller == Caller::communication;
+  found.resident |= found.caller == Caller::communication || found.caller == Caller::nccl;
   return found;
 }
 
@@ -156,18 +145,20 @@ Terms Callers::terms_for(int device, size_t bytes) {
   unsigned retries = retries_of(caller);
   Terms terms{.mode = windows.mode().value_or(mode.value_or(settings_.mode)),
               .unpooled = retries > 0,
-              .resident = resident};
+              .resident = resident,
+              .may_be_exported = has_exported_};
   if (settings_.refuse_first == RefuseFirst::on) retries = std::max(retries, 1U);
   if (retries > 0) {
-    const unsigned times = last_refused.times_for(device, bytes);
+    const unsigned times = first_refusals_.times_refused(device, bytes);
     terms.refusal = times == 0 ? Refusal::if_due : times < retries ? Refusal::again : Refusal::done;
   }
   return terms;
 }
 
-void Callers::note(const Outcome& outcome, int device, size_t bytes) noexcept {
-  const unsigned times = outcome.refused_first ? last_refused.times_for(device, bytes) + 1 : 0;
-  last_refused = {device, bytes, times};
+void Callers::note_free_memory_query() {
+  if (first_refusals_.is_this_thread_expected_to_retry() && identify().caller == Caller::pytorch) {
+    first_refusals_.note_that_this_thread_gave_up();
+  }
 }
 
 }  // namespace spillway

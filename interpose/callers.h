@@ -6,13 +6,14 @@
 #include <set>
 #include <vector>
 
+#include "interpose/first_refusals.h"
 #include "interpose/settings/settings.h"
 #include "pools/request.h"
 #include "report/modules.h"
 
 namespace spillway {
 
-enum class Caller : std::uint8_t { other, pytorch, cupy, communication };
+enum class Caller : std::uint8_t { other, pytorch, cupy, cupy_dlpack, nccl, communication };
 
 /// The names of those that serve the program from a cache of their own.
 std::set<std::string> frameworks_among(const std::vector<std::string>& modules);
@@ -37,9 +38,13 @@ class Callers {
 
   std::vector<std::string> unmatched_patterns() const;
 
-  /// `note` must follow a request that may be refused first, so that its retry can be known.
+  /// If the terms allow a first refusal, `FirstRefusals::note` must follow.
   Terms terms_for(int device, size_t bytes);
-  static void note(const Outcome& outcome, int device, size_t bytes) noexcept;
+  FirstRefusals& first_refusals() noexcept { return first_refusals_; }
+
+  /// PyTorch asks how much is free for its error message, and so once it has given up.
+  void note_free_memory_query();
+  void note_export() noexcept { has_exported_ = true; }
 
   /// Held across a fork, for the sake of `Modules`.
   std::mutex& walking() noexcept { return mutex_; }
@@ -62,6 +67,8 @@ class Callers {
   std::vector<std::atomic<bool>> matched_;  ///< For each rule.
   bool pytorch_has_a_cache_;
   std::atomic<bool> always_matter_;
+  std::atomic<bool> has_exported_{false};
+  FirstRefusals first_refusals_;
 
   std::mutex mutex_;
   Modules modules_;

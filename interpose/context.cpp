@@ -37,15 +37,20 @@ CUresult Context::allocate_on_terms(StreamUsage& stream, SiteId site, size_t byt
                                     Address& address) {
   Terms terms = callers_.terms_for(device_.ordinal(), bytes);
   terms.site = site;
+  const bool may_be_a_retry = terms.refusal != Refusal::never;
   if (Captures::any()) {
     // Only the driver knows whether this thread may allocate now, and no caller can free its cache.
     terms.unpooled = terms.needs_permission = true;
     terms.refusal = Refusal::never;
   }
   if (!has_missed) address = device_.allocator().allocate_cached(heap_, stream, bytes, terms);
-  if (address != 0) return CUDA_SUCCESS;
-  const Outcome outcome = device_.allocator().allocate_fresh(heap_, stream, bytes, terms);
-  if (terms.refusal != Refusal::never) Callers::note(outcome, device_.ordinal(), bytes);
+  const bool was_cached = address != 0;
+  const Outcome outcome =
+      was_cached ? Outcome{} : device_.allocator().allocate_fresh(heap_, stream, bytes, terms);
+  if (may_be_a_retry) {
+    callers_.first_refusals().note(device_.ordinal(), bytes, outcome.refused_first);
+  }
+  if (was_cached) return CUDA_SUCCESS;
   device_.announcer().announce(outcome, bytes, site);
   address = outcome.address;
   return to_result(outcome.status);

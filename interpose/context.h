@@ -37,6 +37,7 @@ class Context {
   }
 
   CUresult quote_free_bytes(size_t& bytes) {
+    callers_.note_free_memory_query();
     return to_result(device_.allocator().quote_free_bytes(heap_, bytes));
   }
 

@@ -34,6 +34,9 @@ class Device {
   size_t visible_bytes() const noexcept { return std::min(options_.device_bytes, options_.limit); }
 
   DeviceSnapshot snapshot(Detail detail);
+  void finish_trace() noexcept {
+    if (trace_) trace_->finish();
+  }
 
  private:
   /// Makes the async pool, if that is wanted. A device that can't do as asked pools adaptively.

@@ -85,9 +85,15 @@ void Library::begin_reporting() {
   // Even with no report to write, the signal mustn't start to kill the program.
   if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
   report_on_request(reporter_);
-  if (!settings_.report) return;
-  report_on_termination(reporter_);
-  if (settings_.interval) report_periodically(*settings_.interval, reporter_);
+  report_on_termination([](const Ending& ending) { return running()->report_ending(ending); });
+  if (settings_.report && settings_.interval) report_periodically(*settings_.interval, reporter_);
+}
+
+std::string Library::report_ending(const Ending& ending) noexcept {
+  callers_.first_refusals().explain_unanswered();
+  std::string path = reporter_.write(ending);
+  for_each_device([](Device& device) { device.finish_trace(); });
+  return path;
 }
 
 void Library::report_at_exit() noexcept {
@@ -95,7 +101,7 @@ void Library::report_at_exit() noexcept {
   wait_if_terminating();
   if (!call_sites().walking().held_by_this_thread() &&
       !any_device([](Device& device) { return device.allocator().is_locked_by_this_thread(); })) {
-    reporter_.write(Reason::exit);
+    report_ending({Reason::exit, "exit"});
   } else if (settings_.report) {
     log(LogLevel::warn,
         "no report, as a signal handler called exit while the figures were changing");

@@ -41,6 +41,7 @@ class Library {
 
  private:
   Library();
+  std::string report_ending(const Ending& ending) noexcept;
   void describe(Snapshot& snapshot);
   static void stand_down_in_child() noexcept;
 

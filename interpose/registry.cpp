@@ -14,6 +14,7 @@ Context* Registry::context_for(CUcontext handle) {
   if (device == nullptr) return nullptr;
   CUcontext owner = owner_of(handle);
   const std::lock_guard locked(mutex_);
+  live_contexts_.insert(owner);
   return &contexts_
               .try_emplace({owner, *ordinal}, owner, *device, budget_, callers_, events_, settings_)
               .first->second;
@@ -76,9 +77,16 @@ void Registry::finish_deferred_frees(CUcontext handle) {
   });
 }
 
+bool Registry::needs_the_driver() {
+  const std::lock_guard locked(mutex_);
+  return !live_contexts_.empty() ||
+         find_device([](Device& device) { return device.async_pool() != nullptr; }) != nullptr;
+}
+
 void Registry::forget(CUcontext handle) {
   events_.forget(handle);
   const std::lock_guard locked(mutex_);
+  live_contexts_.erase(handle);
   for (auto& [key, context] : contexts_) {
     if (key.first == handle) context.end();
     context.pages().remove_peer(handle);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "interpose/context.h"
@@ -50,7 +51,11 @@ class Registry {
   /// frees having waited for their work.
   void finish_deferred_frees(CUcontext handle);
 
+  HostBudget& host_budget() noexcept { return budget_; }
   EventStocks& events() noexcept { return events_; }
+
+  /// Whether Spillway holds anything of the driver's, and so may call it at any time.
+  bool needs_the_driver();
 
   /// For a context that has ended. Needs `context_lifetimes` alone.
   void forget(CUcontext handle);
@@ -65,6 +70,7 @@ class Registry {
   std::mutex mutex_;
   std::atomic<Device*> first_device_{nullptr};
   std::map<std::pair<CUcontext, CUdevice>, Context> contexts_;
+  std::set<CUcontext> live_contexts_;
   std::map<CUgreenCtx, Green> greens_;
 };
 

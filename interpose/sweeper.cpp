@@ -10,7 +10,8 @@
 namespace spillway {
 namespace {
 
-constexpr std::chrono::seconds between_sweeps{1};
+/// Every second look is a sweep. So an unused cache goes back within a second and a half.
+constexpr std::chrono::milliseconds between_looks{500};
 
 std::atomic<bool> started{false};
 std::atomic<bool> sweeping{false};
@@ -21,11 +22,15 @@ bool may_go_on() { return !exiting && !Captures::any(); }
 
 void* sweep_until_exit(void* /*argument*/) {
   pthread_setname_np(pthread_self(), "spillway-sweep");
-  while (!exiting) {
-    std::this_thread::sleep_for(between_sweeps);
+  for (bool is_sweep = false; !exiting; is_sweep = !is_sweep) {
+    std::this_thread::sleep_for(between_looks);
     sweeping = true;
     try {
-      for_each_device([](Device& device) { device.allocator().sweep(may_go_on); });
+      for_each_device([&](Device& device) {
+        if (is_sweep) device.allocator().sweep(may_go_on);
+        device.allocator().return_cache_if_unused(may_go_on);
+      });
+      if (is_sweep && !exiting) Library::running()->registry().host_budget().refresh();
     } catch (const std::bad_alloc&) {
       // The pages are still there for the next sweep.
     }

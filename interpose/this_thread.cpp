@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include "interpose/driver/driver_libraries.h"
 #include "interpose/sweeper.h"
 
 namespace spillway {
@@ -10,6 +11,9 @@ const Route* ThisThread::learn_route(CUcontext handle) {
   Library* library = Library::start();
   if (library == nullptr) return nullptr;
   library->begin_reporting();
+  // A library's callback may call CUDA while this thread ends a context. Other threads wait for
+  // that end with the allocator's locks held, so the driver answers such calls itself.
+  if (ContextLifetimes::is_held_alone() || frees_can_bypass_hooks) return nullptr;
 
   std::shared_lock alive(context_lifetimes);
   Context* context = library->registry().context_for(handle);

@@ -61,19 +61,19 @@ void Accounts::refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept 
 }
 
 void Accounts::page_added(const Page& page) noexcept {
-  pools_.of(page.kind).pages.add(1);
+  pools_.of(page.listed_as).pages.add(1);
   ++driver_allocs_;
   if (page.kind == PoolKind::dedicated) pooled_bytes_.peak += page.extent.size;
-  page_changed(page.kind, {}, page.extent);
+  page_changed(page.listed_as, {}, page.extent);
 }
 
 void Accounts::page_removed(const Page& page) noexcept {
-  pools_.of(page.kind).pages.subtract(1);
+  pools_.of(page.listed_as).pages.subtract(1);
   if (page.kind == PoolKind::dedicated) {
     pooled_bytes_.peak =
         std::max(pooled_bytes_.now, left_after(pooled_bytes_.peak, page.extent.size));
   }
-  page_changed(page.kind, page.extent, {});
+  page_changed(page.listed_as, page.extent, {});
 }
 
 void Accounts::page_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept {

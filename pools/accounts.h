@@ -6,6 +6,7 @@
 
 #include "pools/journal.h"
 #include "pools/site_accounts.h"
+#include "pools/sizing.h"
 #include "pools/timeline.h"
 #include "pools/usage.h"
 
@@ -31,14 +32,16 @@ class Accounts {
   }
 
   void allocated(const Block& block) noexcept {
-    add(*block.stream, block.site, block.page->kind, block.requested(), block.padding);
+    add(*block.stream, block.site, block.page->listed_as, block.requested(), block.padding);
     pooled_bytes_.add(block.requested());
+    footprints_ += sizing::footprint(block.requested());
     note(Journal::Action::allocate, block.address, block.requested(), *block.stream);
   }
 
   void freed(const Block& block) noexcept {
-    subtract(*block.stream, block.site, block.page->kind, block.requested(), block.padding);
+    subtract(*block.stream, block.site, block.page->listed_as, block.requested(), block.padding);
     pooled_bytes_.subtract(block.requested());
+    footprints_ -= sizing::footprint(block.requested());
     note(Journal::Action::free, block.address, block.requested(), *block.stream);
   }
 
@@ -57,6 +60,9 @@ class Accounts {
   /// The live bytes without the native ones, which no rule of the pools' should follow.
   /// A dedicated page raises the peak by its size for just as long as it is there.
   const Gauge& pooled_bytes() const noexcept { return pooled_bytes_; }
+
+  /// What the same blocks would take if each came from the driver.
+  size_t footprints() const noexcept { return footprints_; }
   void describe(DeviceUsage& usage);
 
  private:
@@ -99,6 +105,7 @@ class Accounts {
 
   Journal* journal_;
   Gauge pooled_bytes_;
+  size_t footprints_ = 0;
   PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.
   size_t bytes_leaked_ = 0;
   std::uint64_t refusals_ = 0;

@@ -85,12 +85,20 @@ void Allocator::enter(const Page& page) noexcept {
     follow_reservoir(*page.heap);
   }
   ledger_.change(page.kind, {}, page.extent);
+  follow_packing();
   accounts_.page_added(page);
 }
 
 void Allocator::change(PoolKind kind, const Extent& before, const Extent& after) noexcept {
   ledger_.change(kind, before, after);
   accounts_.page_changed(kind, before, after);
+  lower_refusal_mark();
+}
+
+void Allocator::lower_refusal_mark() noexcept {
+  const size_t spilled = ledger_.spilled().now;
+  if (spilled == 0) spilled_after_refusal_.reset();
+  if (spilled_after_refusal_ > spilled) spilled_after_refusal_ = spilled;
 }
 
 void Allocator::count(const NativeBlock& block) {

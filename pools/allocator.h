@@ -2,6 +2,7 @@
 //
 //   allocator.cpp    serves blocks from the cache, and gives the figures
 //   ladder.h         gets new pages, and decides what happens when the device is short
+//   headroom.cpp     serves the requests that only fit by using the headroom
 //   room.cpp         finds how much room the device has
 //   freeing.cpp      frees
 //   unbinding.cpp    ends bindings
@@ -49,6 +50,7 @@ struct Location {
   PageSource* source = nullptr;
   PoolKind kind{};
   bool shared = false;  ///< Whether the page may hold other blocks.
+  bool evictable = false;
 
   // The block that the program holds there. All zero if it holds none.
   Address base = 0;
@@ -56,6 +58,7 @@ struct Location {
   std::uint64_t id = 0;
   bool synchronous = false;
 
+  /// Evictable pages too, which are of the same kind of memory.
   bool is_spilled() const noexcept { return kind == PoolKind::spill; }
 
   /// To the source, such memory belongs to a device and to no context.
@@ -109,6 +112,13 @@ class Allocator {
   /// if their context is quiet, and brings back what fits. It stops when `go_on` says so. Never
   /// waits for work that was queued before it looked.
   void sweep(bool (*go_on)());
+
+  /// Returns the whole cache if the program has freed most of what it held and has made no request
+  /// since the last two of these calls. It stops and waits as `sweep` does.
+  void return_cache_if_unused(bool (*go_on)());
+
+  /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.
+  bool is_short_only_by_stranding(size_t request);
 
   /// Empty if the address is in none of our pages.
   std::optional<Location> locate(Address address);
@@ -178,6 +188,16 @@ class Allocator {
   const Block* held_block_around(const Page& page, Address address) const noexcept;
   Block* held_block_at(const Location& location) const noexcept;
   size_t headroom(const Heap& heap, bool about_to_spill = false) const noexcept;
+
+  /// An automatic headroom holds no request back until something has spilled.
+  bool may_use_headroom() const noexcept {
+    return !options_.headroom && ledger_.spilled().now == 0;
+  }
+
+  /// By bytes alone, so the gaps that the driver leaves may still make it fail.
+  bool would_fit_unpooled(size_t request) const noexcept;
+  void follow_packing() noexcept;
+  void lower_refusal_mark() noexcept;
 
   /// The idle page that should go back next, if any should.
   Page* surplus_page(Heap& heap, Growth growth) const noexcept;
@@ -263,7 +283,7 @@ class Allocator {
   Ledger ledger_;
   AllocatorOptions options_;
   std::list<Heap> heaps_;
-  std::optional<size_t> spilled_after_refusal_;
+  std::optional<size_t> spilled_after_refusal_;  ///< The mark of `sizing::refusal_is_due`.
   const Heap* initial_heap_ = nullptr;  ///< The one that has had its chance of the initial page.
   size_t kept_ = 0;  ///< The initial size of an async or mapped pool, until the device is short.
 
@@ -285,6 +305,12 @@ class Allocator {
     std::uint64_t next_sweep = 0;  ///< Nothing comes back before it.
   } coming_back_;
 
+  struct {
+    std::uint64_t id_at_last_look = 0;
+    unsigned looks_without_a_request = 0;
+    std::uint64_t id_when_abandoned = 0;  ///< While this is `last_id_`, no idle page is kept.
+  } cache_use_;
+
   /// Held from a look at the ledger until the page is in it, so that no room is given out twice.
   std::mutex growth_;
   std::mutex settling_;  ///< Held while the bindings are out of their list, to be looked at.
@@ -299,7 +325,9 @@ inline Page* Allocator::surplus_page(Heap& heap, Growth growth) const noexcept {
   if (Page* page = heap.next_to_go()) {
     const size_t idle = occupancy_.idle - occupancy_.initial_idle;
     const size_t budget = reserve_budget(growth.request);
-    const bool too_old = occupancy_.sweeps - page->idle_since >= sizing::sweeps_that_outdate_a_page;
+    const bool too_old =
+        occupancy_.sweeps - page->idle_since >= sizing::sweeps_that_outdate_a_page ||
+        cache_use_.id_when_abandoned == last_id_;
     const bool too_much = options_.release_threshold
                               ? idle > *options_.release_threshold
                               : too_old || occupancy_.busy.now + idle + growth.page > budget;

@@ -47,6 +47,10 @@ struct StreamUsage;
 struct Page {
   Extent extent;
   PoolKind kind = PoolKind::small;
+
+  /// The pool in which reports count it. An evictable page comes from the spill source but is no
+  /// spill, so it counts as unpooled.
+  PoolKind listed_as = kind;
   bool cached = true;          ///< Whether it is worth keeping once it is idle.
   bool handle_is_out = false;  ///< Another process may know the page as one of its blocks.
   Heap* heap = nullptr;

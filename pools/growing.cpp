@@ -24,8 +24,19 @@ bool Allocator::Ladder::add_shrunken_page(Headroom headroom) {
 bool Allocator::Ladder::add_page(const PagePlan& plan, size_t size, Headroom headroom) {
   {
     const std::lock_guard locked(owner_.lock_);
-    if (!owner_.ledger_.admits(sizing::footprint(size), bytes_of(headroom))) return false;
+    const size_t bytes = sizing::footprint(size);
+    const auto admits = [&](size_t cost) {
+      return owner_.ledger_.admits(bytes, cost, bytes_of(headroom));
+    };
+    const bool is_admitted =
+        admits(round_up(bytes, sizing::granule)) ||
+        (admits(0) && bytes < sizing::granule && heap_.packed_pages().has_gap_for(bytes));
+    if (!is_admitted) return false;
   }
+  return acquire_page(plan, size);
+}
+
+bool Allocator::Ladder::acquire_page(const PagePlan& plan, size_t size) {
   Extent extent;
   const Status status = heap_.page_source().acquire(size, extent);
   return status == Status::ok ? adopt(extent, plan) : failed(status);
@@ -78,7 +89,8 @@ Status Allocator::Ladder::map_for(size_t request, size_t ahead, Headroom headroo
   }
   start = placement->start;
   if (placement->granules.empty()) return Status::ok;
-  if (!owner_.ledger_.admits(placement->bytes, bytes_of(headroom))) return Status::out_of_memory;
+  if (!owner_.ledger_.admits(placement->bytes, placement->bytes, bytes_of(headroom)))
+    return Status::out_of_memory;
   locked.unlock();
   const Status status = heap_.granule_source().map(placement->granules);
   return status == Status::ok ? adopt_granules(pool, placement->granules) : status;
@@ -117,7 +129,7 @@ bool Allocator::Ladder::adopt(const Extent& extent, const PagePlan& plan) {
       if (!heap_.page_source().still_owns(extent)) return nullptr;
       Block& block = heap_.adopt(extent, plan, bytes_);
       owner_.enter(*block.page);
-      if (plan.kind == PoolKind::spill && terms_.refusal == Refusal::done) {
+      if (extent.host_bytes > 0 && terms_.refusal == Refusal::done) {
         owner_.spilled_after_refusal_ =
             std::max(owner_.spilled_after_refusal_.value_or(0), owner_.ledger_.spilled().now);
       }

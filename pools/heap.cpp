@@ -132,8 +132,12 @@ Block& Heap::adopt(const Extent& extent, const PagePlan& plan, size_t request) {
   Page& page = arriving.front();
   std::set<Address> spilled;
   if (plan.kind == PoolKind::spill) spilled.insert(extent.base);
+  const bool is_packed = extent.size < sizing::granule && plan.kind != PoolKind::async;
+  PackedPages::Entry packed = is_packed ? PackedPages::entry_for(extent) : PackedPages::Entry();
   by_base_.emplace(extent.base, &page);
 
+  if (is_packed) packed_.add(std::move(packed));
+  has_had_shared_evictable_pages_ |= plan.evictable && request <= sizing::largest_small;
   spilled_pages_.merge(spilled);
   if (plan.kind == PoolKind::dedicated) occupancy_.busy.peak += extent.size;
   if (plan.kind == PoolKind::small) in_small_pages_ += extent.size;
@@ -142,6 +146,7 @@ Block& Heap::adopt(const Extent& extent, const PagePlan& plan, size_t request) {
   }
   page.extent = extent;
   page.kind = plan.kind;
+  page.listed_as = plan.evictable ? PoolKind::unpooled : plan.kind;
   page.cached = plan.cached;
   page.heap = this;
   page.blocks_in_use = 1;
@@ -180,6 +185,7 @@ void Heap::evict(Page& page, std::list<Page>& leaving) noexcept {
   if (page.pool == &initial_) occupancy_.initial_idle -= page.extent.size;
   if (page.kind == PoolKind::small) in_small_pages_ -= page.extent.size;
   if (page.kind == PoolKind::spill) spilled_pages_.erase(page.extent.base);
+  packed_.remove(page.extent);
   if (page.kind == PoolKind::dedicated) {
     occupancy_.busy.peak =
         std::max(occupancy_.busy.now, left_after(occupancy_.busy.peak, page.extent.size));

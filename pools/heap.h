@@ -9,6 +9,7 @@
 #include "pools/binding.h"
 #include "pools/exclusive_pool.h"
 #include "pools/mapped_pool.h"
+#include "pools/packed_pages.h"
 #include "pools/page_source.h"
 #include "pools/request.h"
 #include "pools/sizing.h"
@@ -24,9 +25,10 @@ enum class Pooling : std::uint8_t { adaptive, exclusive, off, async, mapped };
 struct PagePlan {
   PoolKind kind = PoolKind::small;
   size_t size = 0;
-  size_t least_size = 0;  ///< What it shrinks to on a device that is short.
-  bool initial = false;   ///< It is the page of SPILLWAY_INITIAL_POOL_SIZE.
-  bool cached = true;     ///< It is worth keeping once it is idle.
+  size_t least_size = 0;   ///< What it shrinks to on a device that is short.
+  bool initial = false;    ///< It is the page of SPILLWAY_INITIAL_POOL_SIZE.
+  bool cached = true;      ///< It is worth keeping once it is idle.
+  bool evictable = false;  ///< See `SpillSource::place_evictable`.
 
   /// A plain allocation from the source, which goes back when it is freed.
   static PagePlan uncached(size_t request, Mode mode = Mode::automatic) {
@@ -125,6 +127,11 @@ class Heap {
   /// The bases of the spill pool's pages.
   const std::set<Address>& spilled_pages() const noexcept { return spilled_pages_; }
 
+  PackedPages& packed_pages() noexcept { return packed_; }
+  const PackedPages& packed_pages() const noexcept { return packed_; }
+
+  bool has_had_shared_evictable_pages() const noexcept { return has_had_shared_evictable_pages_; }
+
   /// For a spilled page whose border has moved.
   void set_host_bytes(Page& page, size_t bytes) noexcept;
 
@@ -178,7 +185,7 @@ class Heap {
 
   std::list<Page>& idle_list(const Page& page) noexcept {
     if (page.pool == &initial_) return idle_initial_;
-    return page.pool == &small_spills_ && page.came_back == 0 ? spare_spills_ : idle_;
+    return page.pool == &small_spills_ && page.extent.device_bytes() == 0 ? spare_spills_ : idle_;
   }
 
   /// Notes that a block, if there is one, has come into use.
@@ -224,6 +231,8 @@ class Heap {
   Bindings deferred_;
   std::map<Address, Page*> by_base_;
   std::set<Address> spilled_pages_;
+  PackedPages packed_;
+  bool has_had_shared_evictable_pages_ = false;
   size_t in_small_pages_ = 0;
   size_t largest_adaptive_ = 0;  ///< The largest footprint that an adaptive page was made for.
 

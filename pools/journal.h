@@ -11,7 +11,8 @@ class Journal {
 
   virtual ~Journal() = default;
 
-  /// Called under the pool lock, so that the order is the one in which things happened.
+  /// Called under the pool lock, so that the order is the one in which things happened. It must
+  /// not wait.
   virtual void note(Action action, Address address, size_t bytes,
                     const StreamUsage& stream) noexcept = 0;
 };

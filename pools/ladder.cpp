@@ -18,7 +18,7 @@ Outcome Allocator::Ladder::descend() {
 }
 
 bool Allocator::Ladder::go_anywhere() {
-  return grow_after_trimming() || scavenge() || refuse_first() ||
+  return grow_after_trimming() || scavenge() || use_headroom() || refuse_first() ||
          take_back_lent_room(Headroom::as_if_nothing_spilled) || spill(Headroom::kept) ||
          give_up_headroom();
 }
@@ -137,11 +137,14 @@ bool Allocator::Ladder::scavenge() {
 bool Allocator::Ladder::refuse_first() {
   if (!heap_.spill_source().may_spill()) return false;
   const std::lock_guard locked(owner_.lock_);
+  // A request that only our own headroom holds back is one that the driver would have served.
+  const size_t spilled = owner_.ledger_.spilled().now;
+  const size_t room = owner_.ledger_.room(owner_.options_.headroom.value_or(0));
+  if (spilled > 0 && spilled + round_up(bytes_, sizing::granule) <= room) return false;
   outcome_.refused_first =
       terms_.refusal == Refusal::again ||
       (terms_.refusal == Refusal::if_due &&
-       sizing::refusal_is_due(owner_.ledger_.spilled().now, owner_.spilled_after_refusal_,
-                              owner_.pressure()));
+       sizing::refusal_is_due(spilled, owner_.spilled_after_refusal_, owner_.pressure()));
   if (outcome_.refused_first) owner_.hold_off_coming_back(2);  // What it frees is for its retry.
   return outcome_.refused_first;
 }

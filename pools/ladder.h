@@ -1,5 +1,5 @@
-// One request's way down the steps that it takes when no cached memory can serve it. ladder.cpp has
-// the steps, and growing.cpp the ways in which one can get device memory.
+// One request's way down the steps that it takes when no cached memory can serve it. ladder.cpp and
+// headroom.cpp have the steps, and growing.cpp the ways in which one can get device memory.
 #pragma once
 
 #include "pools/allocator.h"
@@ -37,6 +37,7 @@ class Allocator::Ladder {
   bool grow_after_trimming();
   bool trim(size_t wanted);
   bool scavenge();
+  bool use_headroom();
   bool refuse_first();
   bool take_back_lent_room(Headroom headroom);
   bool spill(Headroom headroom);
@@ -45,6 +46,9 @@ class Allocator::Ladder {
   bool add_planned(Headroom headroom);
   bool add_shrunken_page(Headroom headroom);
   bool add_page(const PagePlan& plan, size_t size, Headroom headroom);
+  bool acquire_page(const PagePlan& plan, size_t size);
+  bool add_evictable_page();
+  bool make_up_for_evictable_pages(bool is_small);
   bool draw(Headroom headroom);
   bool add_granules(size_t ahead, Headroom headroom);
   bool adopt(const Extent& extent, const PagePlan& plan);

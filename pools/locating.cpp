@@ -10,7 +10,8 @@ std::optional<Location> Allocator::locate(Address address) {
   Location location{.page = page->extent,
                     .source = &page->heap->page_source(),
                     .kind = page->kind,
-                    .shared = page->heap->is_shared(*page)};
+                    .shared = page->heap->is_shared(*page),
+                    .evictable = page->listed_as != page->kind};
   if (const Block* block = held_block_around(*page, address)) {
     location.base = block->address;
     location.size = block->requested();

@@ -83,7 +83,8 @@ std::vector<PageUse> Allocator::map_pages() {
       {
         const std::lock_guard locked(lock_);
         from = heap.visit_pages(from, batch, [&](const Page& page) {
-          pages.push_back({page.extent, page.kind, heap.is_shared(page), page.blocks_in_use == 0});
+          pages.push_back(
+              {page.extent, page.listed_as, heap.is_shared(page), page.blocks_in_use == 0});
         });
       }
       lock_.give_way();

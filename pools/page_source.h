@@ -27,6 +27,7 @@ struct Extent {
   size_t size = 0;
   size_t host_bytes = 0;       ///< How much of it, at its end, lies on the host.
   std::uint64_t lifetime = 0;  ///< The source's own mark; see `PageSource::still_owns`.
+  std::uint8_t tier = 0;       ///< A spill source's own mark, for the kind of memory.
 
   Address end() const { return base + size; }
   size_t device_bytes() const { return size - host_bytes; }
@@ -100,6 +101,13 @@ class SpillSource {
 
   /// Places `bytes`, at most the first `device_bytes` of them on the device, or says why not.
   virtual bool place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) = 0;
+
+  /// Places all of `bytes` on the device, in memory that the driver evicts if it needs the room.
+  /// Never waits for the program's work. False if there is no such memory.
+  virtual bool place_evictable(size_t /*bytes*/, Extent& /*extent*/) { return false; }
+
+  /// Waits until what was sent to the device has arrived, and says whether that is known.
+  virtual bool finish_prefetches() noexcept { return false; }
 
   /// Also takes the extents of a context that has ended, since some memory outlives it.
   virtual void remove(const Extent& extent) noexcept = 0;

@@ -31,6 +31,9 @@ struct Terms {
   /// It has to be on the device, so it may have the headroom and never spills.
   bool resident = false;
 
+  /// The program shares memory with other processes, which evictable memory doesn't allow.
+  bool may_be_exported = false;
+
   Refusal refusal = Refusal::never;
   SiteId site = no_site;
 };

@@ -16,12 +16,8 @@ size_t Allocator::make_room() {
     const std::lock_guard locked(lock_);
     if (coming_back_.now == 0) return bytes;
   }
-  // The thread that ends a context may get here, while another that is growing waits for it.
-  std::unique_lock growing(growth_, std::defer_lock);
-  for (int tries = 0; tries < 1000 && !growing.try_lock(); ++tries) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return bytes + (growing ? send_back(unlimited) : 0);
+  const std::lock_guard growing(growth_);
+  return bytes + send_back(unlimited);
 }
 
 size_t Allocator::return_idle_pages(size_t wanted) {
@@ -105,6 +101,29 @@ void Allocator::sweep(bool (*go_on)()) {
   if (go_on()) bring_back();
 }
 
+void Allocator::return_cache_if_unused(bool (*go_on)()) {
+  std::unique_lock locked(lock_);
+  unsigned& looks = cache_use_.looks_without_a_request;
+  looks = std::exchange(cache_use_.id_at_last_look, last_id_) == last_id_ ? looks + 1 : 0;
+  if (looks < 2 || options_.release_threshold) return;
+  locked.unlock();
+  for_each_heap([&](Heap& heap) {
+    if (go_on()) collect_deferred(heap);
+  });
+
+  locked.lock();
+  if (idle_bytes() > occupancy_.busy.now) cache_use_.id_when_abandoned = cache_use_.id_at_last_look;
+  if (cache_use_.id_when_abandoned != last_id_) return;
+  const size_t spare = std::min(reservoir_.spare - reservoir_.stuck,
+                                left_after(reservoir_.drawn + reservoir_.spare, kept_));
+  locked.unlock();
+  for_each_heap([&](Heap& heap) {
+    while (go_on() && return_one_if_quiet(heap, {})) {
+    }
+    if (go_on() && heap.reservoir() != nullptr) trim_reservoir_if_quiet(heap, spare);
+  });
+}
+
 void Allocator::evict(Page& page, std::list<Page>& leaving) noexcept {
   ++pages_leaving_;
   bytes_leaving_ += page.extent.device_bytes();
@@ -123,7 +142,9 @@ void Allocator::strike_off(const Page& page) {
   const std::lock_guard locked(lock_);
   page.heap->vacate(page);
   ledger_.change(page.kind, page.extent, {});
+  follow_packing();
   accounts_.page_removed(page);
+  lower_refusal_mark();
   if (page.kind == PoolKind::async) {
     reservoir_.drawn -= page.extent.size;
     follow_reservoir(*page.heap);

@@ -105,6 +105,11 @@ constexpr size_t automatic_headroom(size_t device_bytes, bool spilling) {
   return spilling ? std::min(1 * GiB, device_bytes / 20) : std::min(512 * MiB, device_bytes / 100);
 }
 
+/// How far evictable pages may take a process beyond its device, to make up for their own cost.
+constexpr size_t most_overcommitted(size_t device_bytes) {
+  return std::max(4 * granule, automatic_headroom(device_bytes, true));
+}
+
 /// Whether a caller with a cache of its own should be refused before it spills. `mark` is what was
 /// spilled once it had last emptied that cache in vain, which it must not do at every request.
 constexpr bool refusal_is_due(size_t spilled, std::optional<size_t> mark, const Pressure& device) {

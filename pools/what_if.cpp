@@ -44,7 +44,11 @@ class ModelDevice final : public PageSource, public SpillSource, public GranuleS
   }
 
   bool may_spill() const noexcept override { return true; }
-  void remove(const Extent& /*extent*/) noexcept override {}
+  bool finish_prefetches() noexcept override { return true; }
+  void remove(const Extent& extent) noexcept override { release(extent); }
+  bool place_evictable(size_t bytes, Extent& extent) override {
+    return acquire(bytes, extent) == Status::ok;
+  }
   bool place(size_t /*bytes*/, size_t /*device_bytes*/, Extent& /*extent*/,
              std::string& /*why_not*/) override {
     return figures.fits = false;

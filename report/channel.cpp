@@ -17,22 +17,15 @@ namespace {
 constexpr char write_a_file = 'f';
 constexpr char send_the_text = 't';
 
-int listener = -1;
-struct stat listener_status;
-
-/// The program may close a descriptor that it never opened, and then get its number.
-bool listener_is_ours() noexcept {
-  struct stat status {};
-  return fstat(listener, &status) == 0 && status.st_dev == listener_status.st_dev &&
-         status.st_ino == listener_status.st_ino;
-}
+constinit OwnDescriptor listener;
 
 /// The name is abstract, so that no file is left however the process ends. It is made of the
 /// socket's inode, which is unique across containers, and which /proc/PID/fd shows.
 bool start_listening() {
   const FileDescriptor opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  if (!opened.is_open() || fstat(opened.get(), &listener_status) != 0) return false;
-  const std::string name = "spillway-" + std::to_string(listener_status.st_ino);
+  struct stat status {};
+  if (!opened.is_open() || fstat(opened.get(), &status) != 0) return false;
+  const std::string name = "spillway-" + std::to_string(status.st_ino);
   sockaddr_un address{.sun_family = AF_UNIX};
   const size_t length =
       offsetof(sockaddr_un, sun_path) + 1 + name.copy(address.sun_path + 1, name.size());
@@ -40,8 +33,8 @@ bool start_listening() {
       listen(opened.get(), 16) != 0) {
     return false;
   }
-  listener = fcntl(opened.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-  return listener >= 0;
+  listener = OwnDescriptor(fcntl(opened.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
+  return listener.get() >= 0;
 }
 
 bool is_same_user(int connection) {
@@ -70,8 +63,8 @@ void answer(int connection, Reporter& reporter) {
 void* answer_requests(void* reporter) {
   pthread_setname_np(pthread_self(), "spillway-listen");
   // To wait in `accept` would reserve a descriptor's number, which the program may want.
-  for (pollfd waiting{listener, POLLIN}; poll(&waiting, 1, -1), listener_is_ours();) {
-    const FileDescriptor connection(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
+  for (pollfd waiting{listener.get(), POLLIN}; poll(&waiting, 1, -1), listener.is_still_ours();) {
+    const FileDescriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (connection.is_open()) {
       answer(connection.get(), *static_cast<Reporter*>(reporter));
       shutdown(connection.get(), SHUT_RDWR);  // Closing wouldn't end it, had the program forked.
@@ -94,7 +87,7 @@ void report_on_request(Reporter& reporter) {
 }
 
 void stop_reporting_on_request() noexcept {
-  if (listener_is_ours()) close(listener);
+  if (listener.is_still_ours()) close(listener.get());
 }
 
 }  // namespace spillway

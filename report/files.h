@@ -28,6 +28,28 @@ class FileDescriptor {
   int number_;
 };
 
+/// One that stays open while the program runs. The program may close a descriptor that it never
+/// opened, and then get its number for a file of its own.
+class OwnDescriptor {
+ public:
+  OwnDescriptor() = default;
+  explicit OwnDescriptor(int number) noexcept : number_(number) {
+    if (number >= 0) fstat(number, &opened_);
+  }
+
+  int get() const noexcept { return number_; }
+
+  bool is_still_ours() const noexcept {
+    struct stat now {};
+    return number_ >= 0 && fstat(number_, &now) == 0 && now.st_dev == opened_.st_dev &&
+           now.st_ino == opened_.st_ino;
+  }
+
+ private:
+  int number_ = -1;
+  struct stat opened_ {};
+};
+
 /// About the first `most` bytes of a file, or nothing if it can't be read.
 std::string read_file(const std::string& path, size_t most = unlimited);
 

@@ -9,16 +9,6 @@
 namespace spillway {
 namespace {
 
-/// The loader's lock is held during the walk, so `visit` must not throw. False from it ends the
-/// walk.
-template <class Visit>
-void for_each_module(Visit visit) {
-  const auto callback = [](dl_phdr_info* module, size_t /*size*/, void* argument) {
-    return (*static_cast<Visit*>(argument))(*module) ? 0 : 1;
-  };
-  dl_iterate_phdr(callback, &visit);
-}
-
 std::string build_id_in(std::string_view notes, size_t alignment) {
   for (ElfW(Nhdr) note{}; notes.size() >= sizeof note;) {
     std::memcpy(&note, notes.data(), sizeof note);
@@ -33,8 +23,8 @@ std::string build_id_in(std::string_view notes, size_t alignment) {
 }
 
 Module describe(const dl_phdr_info& loaded) {
-  Module module{.name = loaded.dlpi_name, .bias = loaded.dlpi_addr};
   const std::span segments(loaded.dlpi_phdr, loaded.dlpi_phnum);
+  Module module{.name = loaded.dlpi_name, .bias = loaded.dlpi_addr, .segments = segments};
   const auto is_in_memory = [&](const auto& part) {
     return std::ranges::any_of(segments, [&](const auto& segment) {
       return segment.p_type == PT_LOAD && part.p_vaddr >= segment.p_vaddr &&
@@ -46,8 +36,6 @@ Module describe(const dl_phdr_info& loaded) {
     if (segment.p_type == PT_LOAD) {
       if (module.size == 0) module.start = address;
       module.size = address + segment.p_memsz - module.start;
-    } else if (segment.p_type == PT_DYNAMIC) {
-      module.dynamic = reinterpret_cast<const ElfW(Dyn)*>(address);
     } else if (segment.p_type == PT_NOTE && module.build_id.empty() && is_in_memory(segment)) {
       module.build_id = build_id_in({reinterpret_cast<const char*>(address), segment.p_memsz},
                                     segment.p_align == 8 ? 8 : 4);
@@ -68,18 +56,6 @@ std::string path_mapped_at(Address address) {
     return std::string(line.substr(std::min(line.find('/'), line.size())));
   }
   return {};
-}
-
-/// The table has no length of its own, but the hash table's last chain ends at its last symbol.
-size_t symbols_hashed_in(const std::uint32_t* table) {
-  const size_t filter_words = table[2] * sizeof(Address) / sizeof *table;
-  const std::span buckets(table + 4 + filter_words, table[0]);
-  const std::uint32_t first_hashed = table[1];
-  std::uint32_t last = buckets.empty() ? 0 : std::ranges::max(buckets);
-  if (last < first_hashed) return 0;
-  const std::uint32_t* chains = buckets.data() + buckets.size();
-  while (chains[last - first_hashed] % 2 == 0) ++last;
-  return size_t{last} + 1;
 }
 
 bool overlap(const Module& one, const Module& other) {
@@ -108,23 +84,10 @@ ModuleFile Module::file() const {
 }
 
 std::string Module::symbol_at(Address address) const {
-  const ElfW(Sym)* symbols = nullptr;
-  const char* names = nullptr;
-  size_t count = 0;
-  for (const auto* entry = dynamic; entry != nullptr && entry->d_tag != DT_NULL; ++entry) {
-    // The loader has relocated these, unless they are read-only.
-    const Address table = holds(entry->d_un.d_ptr) ? entry->d_un.d_ptr : bias + entry->d_un.d_ptr;
-    if (entry->d_tag == DT_SYMTAB) symbols = reinterpret_cast<const ElfW(Sym)*>(table);
-    if (entry->d_tag == DT_STRTAB) names = reinterpret_cast<const char*>(table);
-    if (entry->d_tag == DT_GNU_HASH)
-      count = symbols_hashed_in(reinterpret_cast<const std::uint32_t*>(table));
-  }
-  if (symbols == nullptr || names == nullptr) return {};
-  for (const auto& symbol : std::span(symbols, count)) {
-    const bool is_function =
-        ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_shndx != SHN_UNDEF;
-    if (is_function && address - bias - symbol.st_value < symbol.st_size)
-      return names + symbol.st_name;
+  const ElfImage image(bias, segments);
+  for (const ElfImage::Symbol& symbol : image.symbols()) {
+    if (ElfImage::defines_function(symbol) && address - image.address_of(symbol) < symbol.st_size)
+      return image.name_of(symbol);
   }
   return {};
 }

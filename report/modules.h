@@ -1,14 +1,12 @@
 // The executable and the libraries that are loaded, and what names them once the process has gone.
 #pragma once
 
-#include <link.h>
-
 #include <compare>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "pools/sizes.h"
+#include "report/elf_image.h"
 
 namespace spillway {
 
@@ -38,7 +36,7 @@ struct Module {
   Address start = 0;
   size_t size = 0;
   std::string build_id;
-  const ElfW(Dyn) * dynamic = nullptr;
+  std::span<const ElfImage::Segment> segments;
 };
 
 /// Not thread-safe. No thread may fork during `refresh`, as the C library leaves the lock on its

@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <semaphore.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <csignal>
@@ -19,18 +20,6 @@ bool replaced_a_handler() {
   return replaced.sa_handler != SIG_DFL && replaced.sa_handler != SIG_IGN;
 }
 
-void on_signal(int signal, siginfo_t* info, void* context) {
-  const int saved_errno = errno;
-  sem_post(&requests);
-  errno = saved_errno;
-  if (!replaced_a_handler()) return;
-  if ((replaced.sa_flags & SA_SIGINFO) != 0) {
-    replaced.sa_sigaction(signal, info, context);
-  } else {
-    replaced.sa_handler(signal);
-  }
-}
-
 void* write_reports(void* reporter) {
   pthread_setname_np(pthread_self(), "spillway-report");
   for (;;) {
@@ -44,12 +33,32 @@ void* write_reports(void* reporter) {
 
 }  // namespace
 
+void on_report_signal(int signal, siginfo_t* info, void* context) {
+  // A program with a handler of its own may use the signal between its threads, as the JVM does.
+  const bool is_the_programs =
+      replaced_a_handler() &&
+      (info->si_code > 0 || info->si_code == SI_TIMER || info->si_pid == getpid());
+  const int saved_errno = errno;
+  if (!is_the_programs) sem_post(&requests);
+  errno = saved_errno;
+  if (!replaced_a_handler()) return;
+  if ((replaced.sa_flags & SA_SIGINFO) != 0) {
+    replaced.sa_sigaction(signal, info, context);
+  } else {
+    replaced.sa_handler(signal);
+  }
+}
+
+void show_replaced_handler(struct sigaction& ours) noexcept {
+  if (replaced_a_handler()) ours = replaced;
+}
+
 void report_on_signal(int signal, Reporter& reporter) {
   sem_init(&requests, 0, 0);
   if (!start_thread_or_warn(write_reports, &reporter, "no reports on a signal")) return;
   sigaction(signal, nullptr, &replaced);
   struct sigaction action {};
-  action.sa_sigaction = on_signal;
+  action.sa_sigaction = on_report_signal;
   action.sa_mask = replaced.sa_mask;
   // A program with a handler of its own may count on the signal to interrupt its system calls.
   const int kept = replaced.sa_flags & (SA_RESTART | SA_ONSTACK | SA_NODEFER);
@@ -61,7 +70,7 @@ void report_on_signal(int signal, Reporter& reporter) {
 void stop_reporting_on_signal() noexcept {
   struct sigaction current {};
   if (report_signal != 0 && sigaction(report_signal, nullptr, &current) == 0 &&
-      current.sa_sigaction == on_signal) {
+      (current.sa_sigaction == on_report_signal || current.sa_handler == replaced.sa_handler)) {
     sigaction(report_signal, &replaced, nullptr);
   }
 }

@@ -74,13 +74,21 @@ Snapshot Reporter::snapshot(Reason reason, Detail detail) {
   return snapshot;
 }
 
-std::string Reporter::write(Reason reason) noexcept {
+std::string Reporter::write(const Ending& ending) noexcept {
+  const std::lock_guard locked(writing_);
+  std::string path = write_file(ending.reason, ending.cause);
+  finished_ |= !ending.can_fail;
+  return path;
+}
+
+std::string Reporter::write_file(Reason reason, const char* ended_by) noexcept {
   const std::lock_guard locked(writing_);
   if (!path_ || finished_) return {};
-  finished_ = reason == Reason::exit || reason == Reason::term;
   try {
     const unsigned number = reason == Reason::exit ? 0 : ++numbered_reports_;
-    std::string path = write_report_file(*path_, number, to_json(snapshot(reason)), process_);
+    Snapshot taken = snapshot(reason);
+    taken.ended_by = ended_by;
+    std::string path = write_report_file(*path_, number, to_json(taken), process_);
     log(LogLevel::info, "wrote %s", path.c_str());
     if (reason == Reason::interval && !is_stream(path)) keep_the_latest(path);
     return path;

@@ -27,11 +27,13 @@ class Reporter {
   CallSites& call_sites() noexcept { return call_sites_; }
   Snapshot snapshot(Reason reason, Detail detail = Detail::full);
 
-  /// Returns the report's path, or nothing. Only the first failure gets a warning, and nothing is
-  /// written after the report at exit or on SIGTERM.
-  std::string write(Reason reason) noexcept;
+  /// Both return the report's path, or nothing. Only the first failure gets a warning, and nothing
+  /// is written after the report of the program's end.
+  std::string write(Reason reason) noexcept { return write_file(reason, nullptr); }
+  std::string write(const Ending& ending) noexcept;
 
  private:
+  std::string write_file(Reason reason, const char* ended_by) noexcept;
   void keep_the_latest(std::string interval_report);
 
   Process process_ = Process::current();

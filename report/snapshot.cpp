@@ -164,6 +164,7 @@ std::string to_json(const Snapshot& snapshot) {
               {"process", json_of(snapshot.process, snapshot.seconds)},
               {"settings", Json::object()},
               {"notes", snapshot.notes}};
+  if (snapshot.ended_by != nullptr) report["ended_by"] = snapshot.ended_by;
   for (const char* list : {"events", "devices", "streams", "sites", "timeline", "pages"}) {
     report[list] = Json::array();
   }

@@ -17,6 +17,13 @@ inline constexpr int report_format = 1;
 
 enum class Reason : std::uint8_t { exit, signal, interval, spill, oom, term, api };
 
+/// How a program ends.
+struct Ending {
+  Reason reason = Reason::exit;
+  const char* cause = nullptr;  ///< A call or a signal, by name.
+  bool can_fail = false;        ///< The program may go on after all, as when `exec` fails.
+};
+
 /// The brief kind has no sites, timeline or pages.
 enum class Detail : std::uint8_t { full, brief };
 
@@ -36,6 +43,7 @@ struct DeviceSnapshot {
 
 struct Snapshot {
   Reason reason = Reason::exit;
+  const char* ended_by = nullptr;
   Detail detail = Detail::full;
   Process process;
   double seconds = 0;

@@ -7,7 +7,9 @@
 
 #include <atomic>
 #include <cerrno>
+#include <climits>
 
+#include "report/files.h"
 #include "report/thread.h"
 
 namespace spillway {
@@ -16,76 +18,134 @@ namespace {
 constexpr int handler_milliseconds = 1000;
 constexpr std::chrono::seconds longest_report{5};
 
-sem_t signalled;
-pid_t owner = 0;
-std::atomic<Address> installed{0};  ///< Ours, or a sanitizer's that calls ours.
-std::atomic<bool> terminating{false};
+struct FatalSignal {
+  int number;
+  Ending ending;
+};
 
-void end_by_default_action() noexcept {
-  struct sigaction action {};
-  action.sa_handler = SIG_DFL;
-  sigaction(SIGTERM, &action, nullptr);
-  sigset_t term;
-  sigemptyset(&term);
-  sigaddset(&term, SIGTERM);
-  pthread_sigmask(SIG_UNBLOCK, &term, nullptr);
-  raise(SIGTERM);
+constexpr std::array<FatalSignal, 4> fatal_signals{{{SIGTERM, {Reason::term, "SIGTERM"}},
+                                                    {SIGINT, {Reason::term, "SIGINT"}},
+                                                    {SIGHUP, {Reason::term, "SIGHUP"}},
+                                                    {SIGABRT, {Reason::term, "SIGABRT"}}}};
+
+const FatalSignal* find_fatal(int signal) {
+  const auto* found = std::ranges::find(fatal_signals, signal, &FatalSignal::number);
+  return found != fatal_signals.end() ? found : nullptr;
 }
 
-/// Not from `sigaction`, which hides ours. The kernel's record starts with it.
-Address handler_in_the_kernel() noexcept {
+WriteLastReport write_last_report = nullptr;
+sem_t wake_up;
+std::atomic<pid_t> owner{0};                    ///< A forked child has none of our threads.
+std::atomic<Address> installed{0};              ///< Our handler, or a sanitizer's that calls ours.
+std::atomic<int> terminating{0};                ///< The signal that is about to end the process.
+std::atomic<const Ending*> requested{nullptr};  ///< From `report_before`, until it is written.
+std::array<char, PATH_MAX> written_file{};      ///< The answer to that request.
+
+bool is_owner() { return owner != 0 && owner == getpid(); }
+
+/// These two go past `sigaction`, which hides our handler. The kernel's record starts with it.
+Address handler_in_the_kernel(int signal) noexcept {
   std::array<Address, 4> action{};
-  syscall(SYS_rt_sigaction, SIGTERM, nullptr, action.data(), _NSIG / 8);
+  syscall(SYS_rt_sigaction, signal, nullptr, action.data(), _NSIG / 8);
   return action.front();
 }
 
-void* write_and_end(void* reporter) {
-  static_cast<Reporter*>(reporter)->write(Reason::term);
-  end_by_default_action();
+void end_by_default_action(int signal) noexcept {
+  const std::array<Address, 4> default_action{};
+  syscall(SYS_rt_sigaction, signal, default_action.data(), nullptr, _NSIG / 8);
+  sigset_t only;
+  sigemptyset(&only);
+  sigaddset(&only, signal);
+  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
+  raise(signal);
+}
+
+void* write_and_end(void* /*argument*/) {
+  write_last_report(find_fatal(terminating)->ending);
+  end_by_default_action(terminating);
   return nullptr;
 }
 
-/// Another thread writes, so that the process ends even if the file system hangs.
-void* await_termination(void* reporter) {
+void* write_requested(void* /*argument*/) {
+  const std::string path = write_last_report(*requested);
+  written_file[is_stream(path) ? 0 : path.copy(written_file.data(), PATH_MAX - 1)] = '\0';
+  requested = nullptr;
+  return nullptr;
+}
+
+/// It only starts writers, so that it can still end the process if one of them is stuck.
+void* await_termination(void* /*argument*/) {
   pthread_setname_np(pthread_self(), "spillway-term");
-  while (sem_wait(&signalled) != 0) {
+  for (;;) {
+    if (sem_wait(&wake_up) != 0) continue;
+    if (terminating != 0) break;
+    if (start_thread(write_requested, nullptr) != 0) requested = nullptr;
   }
-  if (start_thread(write_and_end, reporter) == 0) std::this_thread::sleep_for(longest_report);
-  end_by_default_action();
+  if (start_thread(write_and_end, nullptr) == 0) std::this_thread::sleep_for(longest_report);
+  end_by_default_action(terminating);
   return nullptr;
 }
 
 }  // namespace
 
-void on_termination(int /*signal*/) {
+void report_on_termination(WriteLastReport write) {
+  write_last_report = write;
+  sem_init(&wake_up, 0, 0);
+  if (!start_thread_or_warn(await_termination, nullptr, "no report on SIGTERM or _exit")) return;
+  owner = getpid();
+  for (const FatalSignal& signal : fatal_signals) handle_if_default(signal.number);
+}
+
+void handle_if_default(int signal) noexcept {
+  // The kernel doesn't let a default action end a container's first process.
+  if (find_fatal(signal) == nullptr || !is_owner() || owner == 1) return;
+  struct sigaction action {};
+  if (sigaction(signal, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) return;
+  action.sa_handler = on_termination;
+  action.sa_flags = SA_RESTART | SA_ONSTACK;
+  sigfillset(&action.sa_mask);
+  sigaction(signal, &action, nullptr);
+  installed = handler_in_the_kernel(signal);
+}
+
+void on_termination(int signal) {
   // A later handler may be calling the one that it replaced.
-  if (installed != 0 && installed != handler_in_the_kernel()) return;
-  if (getpid() != owner) return end_by_default_action();  // A forked child has no such thread.
+  if (installed != 0 && installed != handler_in_the_kernel(signal)) return;
+  // This thread must be the one to abort, so that a core dump leads with its stack.
+  if (signal == SIGABRT) report_before(find_fatal(signal)->ending);
+  if (signal == SIGABRT || !is_owner()) return end_by_default_action(signal);
   const int saved_errno = errno;
-  if (!terminating.exchange(true)) sem_post(&signalled);
+  if (int none = 0; terminating.compare_exchange_strong(none, signal)) sem_post(&wake_up);
   // The thread should get no further, and its system call should not fail. But it may hold a lock
   // that the report needs, so in the end it goes on.
   poll(nullptr, 0, handler_milliseconds);
   errno = saved_errno;
 }
 
-void report_on_termination(Reporter& reporter) {
-  struct sigaction action {};
-  owner = getpid();
-  // The kernel doesn't let the default action end a container's first process.
-  if (owner == 1 || sigaction(SIGTERM, nullptr, &action) != 0 || action.sa_handler != SIG_DFL)
-    return;
-  sem_init(&signalled, 0, 0);
-  if (!start_thread_or_warn(await_termination, &reporter, "no report on SIGTERM")) return;
-  action.sa_handler = on_termination;
-  action.sa_flags = SA_RESTART | SA_ONSTACK;
-  sigfillset(&action.sa_mask);
-  sigaction(SIGTERM, &action, nullptr);
-  installed = handler_in_the_kernel();
+void wait_if_terminating() noexcept {
+  while (terminating != 0 && is_owner()) pause();
 }
 
-void wait_if_terminating() noexcept {
-  while (terminating && getpid() == owner) pause();
+void report_before(const Ending& ending) noexcept {
+  if (!is_owner()) return;
+  wait_if_terminating();
+  const auto deadline = std::chrono::steady_clock::now() + longest_report;
+  if (const Ending* none = nullptr; requested.compare_exchange_strong(none, &ending)) {
+    sem_post(&wake_up);
+  }
+  const timespec nap{.tv_nsec = 200'000};
+  while (requested != nullptr && std::chrono::steady_clock::now() < deadline) {
+    syscall(SYS_nanosleep, &nap, nullptr);  // `nanosleep` would let the thread be cancelled.
+  }
+  wait_if_terminating();
+}
+
+void withdraw_report() noexcept {
+  if (!is_owner() || requested != nullptr) return;
+  const int saved_errno = errno;
+  unlink(written_file.data());
+  written_file.front() = '\0';
+  errno = saved_errno;
 }
 
 }  // namespace spillway

@@ -1,7 +1,6 @@
 #include "report/trace_file.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/file.h>
 #include <sys/xattr.h>
 
@@ -9,9 +8,7 @@
 #include <cerrno>
 #include <cinttypes>
 #include <cstdio>
-#include <cstring>
 #include <ctime>
-#include <tuple>
 
 #include "report/log.h"
 #include "report/report_path.h"
@@ -48,15 +45,12 @@ bool is_another_trace_of_the_run(int file, const Process& process) {
 
 TraceFile::TraceFile(std::string_view pattern, const Process& process,
                      std::optional<int> further_device)
-    : path_(path_for(pattern, process, further_device)), file_(open_for(process)) {
-  if (!file_.is_open() || fstat(file_.get(), &opened_) != 0) {
-    give_up(std::strerror(errno));
-    return;
-  }
+    : path_(path_for(pattern, process, further_device)),
+      writer_(open_for(process), [this](const char* why) { warn(why); }) {
   const time_t now = time(nullptr);
   if (tm local{}; localtime_r(&now, &local) != nullptr) seconds_ahead_of_utc_ = local.tm_gmtoff;
   log(LogLevel::info, "tracing to %s", path_.c_str());
-  write("Thread,Time,Action,Pointer,Size,Stream\n");
+  writer_.wait_for(writer_.add("Thread,Time,Action,Pointer,Size,Stream\n"));
 }
 
 int TraceFile::open_for(const Process& process) {
@@ -79,11 +73,6 @@ int TraceFile::open_for(const Process& process) {
 
 void TraceFile::note(Action action, Address address, size_t bytes,
                      const StreamUsage& stream) noexcept {
-  if (failed_) return;
-  const int saved_errno = errno;
-  int cancelling = 0;
-  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancelling);
-
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   const long second = (now.tv_sec + seconds_ahead_of_utc_) % (24L * 3600);
@@ -93,27 +82,11 @@ void TraceFile::note(Action action, Address address, size_t bytes,
                 kernel_thread_id(), second / 3600, second / 60 % 60, second % 60,
                 now.tv_nsec / 1000, action_names[static_cast<size_t>(action)], address, bytes,
                 has_handle ? stream.name.c_str() : "0x0");
-  write(line.data());
-
-  pthread_setcancelstate(cancelling, nullptr);
-  errno = saved_errno;
+  own_lines_end_ = writer_.add(line.data());
+  last_noted_in_ = this;
 }
 
-void TraceFile::write(std::string_view line) noexcept {
-  // A program that closes every descriptor may have one of its own files under this number now.
-  struct stat now {};
-  if (fstat(file_.get(), &now) != 0 || now.st_dev != opened_.st_dev ||
-      now.st_ino != opened_.st_ino) {
-    give_up("the program has closed it");
-  } else if (!write_all(file_.get(), line)) {
-    const int error = errno;
-    if (opened_.st_size == 0) std::ignore = ftruncate(file_.get(), now.st_size);
-    give_up(std::strerror(error));
-  }
-}
-
-void TraceFile::give_up(const char* why) noexcept {
-  failed_ = true;
+void TraceFile::warn(const char* why) const noexcept {
   log(LogLevel::warn, "can't write the trace %s: %s; SPILLWAY_TRACE sets another path",
       path_.c_str(), why);
 }

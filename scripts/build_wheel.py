@@ -29,6 +29,7 @@ class LibraryHook(BuildHookInterface):  # type: ignore[type-arg]
         _make_library(self.root, build)
         for part in "lib", "include", "share":
             build_data["force_include"][str(build / part)] = f"spillway/{part}"
+        build_data["shared_scripts"][str(build / "obj/launcher")] = "spillway"
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-{platform_tag(build / 'lib/libspillway.so')}"
 
@@ -52,7 +53,8 @@ def _make_library(root: str, build: Path) -> None:
         "CUDA_HOME": str(files_of("nvidia-cuda-runtime") / "nvidia/cu13"),
         "MAKEFLAGS": "",
     }
-    command = ["make", f"-j{variables['JOBS']}", f"BUILD={build}", f"DEPS={deps}", "library"]
+    command = ["make", f"-j{variables['JOBS']}", f"BUILD={build}", f"DEPS={deps}"]
+    command += ["library", str(build / "obj/launcher")]
     try:
         status = subprocess.run(command, cwd=root, env=variables).returncode
     except FileNotFoundError:

@@ -1,5 +1,4 @@
-#!/usr/bin/env python3
-"""Installed as PREFIX/bin/spillway. It finds the package from there, so the prefix can move."""
+"""Part of PREFIX/bin/spillway (see launcher.c). It finds the package from there."""
 
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ OLDEST_PYTHON = (3, 9)
 if __name__ == "__main__":
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"spillway: this needs Python 3.9 or later, and {sys.executable} is older")
-    lib = Path(__file__).resolve().parent.parent / "lib"
+    lib = Path(sys.argv[0]).resolve().parent.parent / "lib"
     # lib/python may go on a program's PYTHONPATH, so the command's copy of rich lies apart.
     sys.path[:0] = [str(lib / "python"), str(lib / "spillway")]
     from spillway.cli import main

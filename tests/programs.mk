@@ -12,7 +12,8 @@ DEMO_PROGRAMS := $(SIM) $(TEST_BUILD)/outgrow
 HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so look_ups \
     plugins/liblook_ups.so libnext_link1.so libnext_link2.so libdlsym_from_next.so \
     libdlsym_from_default.so)
-TEST_PROGRAMS := $(HOOK_PROGRAMS) $(call built,unit differential lifecycle replay warm_path \
+C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_plugin.so)
+TEST_PROGRAMS := $(HOOK_PROGRAMS) $(C_LIBRARIES) $(call built,outgrow-for-gprof unit differential lifecycle replay warm_path \
     windows solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
 
 LINK = mkdir -p $(@D) && echo "  LINK $@" && \
@@ -21,6 +22,8 @@ LINK = mkdir -p $(@D) && echo "  LINK $@" && \
 # Like NVIDIA's driver, the simulator answers with its own functions whatever is preloaded.
 $(SIM) $(SIM_CUDA11): $(call objects,$(wildcard tests/sim/*.cpp))
 	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs $(SIM_FLAGS)
+$(SIM): SIM_FLAGS := -Wl,--version-script=tests/sim/exports.map
+$(SIM): tests/sim/exports.map
 $(SIM_CUDA11): SIM_FLAGS := -Wl,--version-script=tests/sim/cuda11.map
 $(SIM_CUDA11): tests/sim/cuda11.map
 $(SIM_INSTANT): $(call objects,tests/sim/instant/driver.cpp)
@@ -46,6 +49,15 @@ $(TEST_BUILD)/solver-without-id: $(CLIENTS)/solver.o
 $(call built,libroutes.so liblate_free.so libcaller.so): $(TEST_BUILD)/lib%.so: $(CLIENTS)/%.o
 	@$(LINK) -shared -ldl
 $(TEST_BUILD)/routes $(TEST_BUILD)/libroutes.so: $(SIM)
+
+# A program that is built for gprof has a `__gmon_start__` of its own.
+$(TEST_BUILD)/outgrow-for-gprof: $(CLIENTS)/outgrow.o
+	@$(LINK) -pg -rdynamic -ldl
+
+$(C_LIBRARIES): $(TEST_BUILD)/lib%.so: tests/clients/%.c
+	@mkdir -p $(@D)
+	@$(CC) -Wall -Wextra -Werror -fPIC -shared $(filter %.c %.so.1,$^) -ldl -o $@
+$(TEST_BUILD)/liblinked_plugin.so: $(SIM)
 
 $(call built,libnext_link1.so libnext_link2.so): $(CLIENTS)/next_link.o
 	@$(LINK) -shared -ldl

@@ -34,7 +34,7 @@ Json describe_host() {
 Json describe_current_device() {
   const CUdevice device = current_device().value();
   Json tiers = Json::array();
-  for (const auto& [choice, tier] : tiers_by_choice) {
+  for (const auto& [choice, tier] : tiers_in_order(device)) {
     std::string obstacle;
     if (TierChoice(device, choice).settle(obstacle) != nullptr) obstacle.clear();
     const char* unless_named = tier->obstacle(device, false);

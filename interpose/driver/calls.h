@@ -102,7 +102,7 @@
   X(cuGraphLaunch)                     \
   X(cuGraphLaunch_ptsz)
 
-// The exported symbols, `dlsym` and `cuGetProcAddress` all derive from this table.
+// The entry points, the redirected symbols and `cuGetProcAddress` all derive from this table.
 #define SPILLWAY_HOOKED_CALLS(X) SPILLWAY_HANDLED_CALLS(X) SPILLWAY_REPEATED_CALLS(X)
 
 #define SPILLWAY_OTHER_CALLS(X)        \

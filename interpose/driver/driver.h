@@ -41,16 +41,14 @@ struct Driver {
   SPILLWAY_HOOKED_CALLS(SPILLWAY_DECLARE)
   SPILLWAY_OTHER_CALLS(SPILLWAY_DECLARE)
 #undef SPILLWAY_DECLARE
-
-  static const Driver& find() noexcept;
-  static inline std::atomic<const Driver*> found{nullptr};
 };
 
-/// Spillway never loads the driver. Until the program has, every call is missing.
-inline const Driver& driver() noexcept {
-  const Driver* found = Driver::found.load(std::memory_order_acquire);
-  return found != nullptr ? *found : Driver::find();
-}
+inline constexpr Driver no_driver;
+inline constinit std::atomic<const Driver*> active_driver{&no_driver};
+
+/// The functions of the driver library that the program uses (see driver_libraries.h). Until it has
+/// used one, every call is missing.
+inline const Driver& driver() noexcept { return *active_driver.load(std::memory_order_acquire); }
 
 /// Such as "CUDA_ERROR_INVALID_VALUE".
 std::string error_name(CUresult result);

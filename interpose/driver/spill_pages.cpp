@@ -9,19 +9,32 @@ bool SpillPages::place(size_t bytes, size_t device_bytes, Extent& extent, std::s
   const SpillTier* tier = tiers_.settle(why_not);
   if (tier == nullptr) return false;
   extent = {.size = bytes, .host_bytes = tier->splits ? bytes - device_bytes : bytes};
+  return place_in(*tier, extent, why_not);
+}
+
+bool SpillPages::place_evictable(size_t bytes, Extent& extent) {
+  const RelaxedCaptureMode relaxed;
+  const SpillTier* tier = tiers_.evictable();
+  std::string why_not;
+  extent = {.size = bytes};
+  return tier != nullptr && place_in(*tier, extent, why_not);
+}
+
+bool SpillPages::place_in(const SpillTier& tier, Extent& extent, std::string& why_not) {
   if (!budget_.reserve(extent.host_bytes, why_not)) return false;
 
   std::shared_lock alive(context_lifetimes);
   extent.lifetime = context_.lifetime();
-  const CUresult result = tier->place(tiers_.device(), extent);
+  const CUresult result = tier.place(tiers_.device(), extent);
+  if (result == CUDA_SUCCESS) prefetch_device_part(extent);
   alive.unlock();
   if (result != CUDA_SUCCESS) {
     budget_.cancel(extent.host_bytes);
-    why_not = std::string("allocating ") + tier->name + " memory gave " + error_name(result);
+    why_not = std::string("allocating ") + tier.name + " memory gave " + error_name(result);
     return false;
   }
   try {
-    budget_.placed(extent);
+    budget_.placed(extent, &tier == &pinned_tier);
   } catch (...) {
     budget_.cancel(extent.host_bytes);
     remove(extent);
@@ -30,13 +43,26 @@ bool SpillPages::place(size_t bytes, size_t device_bytes, Extent& extent, std::s
   return true;
 }
 
+/// If this fails, the part still moves to the device, a fault at a time as kernels touch it.
+void SpillPages::prefetch_device_part(const Extent& extent) noexcept {
+  CUstream stream = nullptr;
+  if (extent.device_bytes() == 0 || stream_.find(stream) != CUDA_SUCCESS) return;
+  driver().cuMemPrefetchAsync(extent.base, extent.device_bytes(), tiers_.device(), stream);
+}
+
+bool SpillPages::finish_prefetches() noexcept {
+  const std::shared_lock alive(context_lifetimes);
+  const RelaxedCaptureMode relaxed;
+  return stream_.exists() && stream_.wait() == CUDA_SUCCESS;
+}
+
 void SpillPages::remove(const Extent& extent) noexcept {
   const std::shared_lock alive(context_lifetimes);
   {
     const std::lock_guard locked(moving_);
     budget_.removed(extent);
   }
-  const SpillTier& tier = *tiers_.expected();
+  const SpillTier& tier = tier_of(extent);
   if (!context_.still_owns(extent)) {
     if (tier.outlives_context) tier.unmap(extent);
     return;

@@ -15,6 +15,8 @@ class SpillPages final : public SpillSource {
 
   bool may_spill() const noexcept override { return tiers_.expected() != nullptr; }
   bool place(size_t bytes, size_t device_bytes, Extent& extent, std::string& why_not) override;
+  bool place_evictable(size_t bytes, Extent& extent) override;
+  bool finish_prefetches() noexcept override;
   void remove(const Extent& extent) noexcept override;
   bool can_move() const noexcept override;
   bool move(const Extent& extent, size_t host_bytes) noexcept override;
@@ -22,6 +24,9 @@ class SpillPages final : public SpillSource {
   void end() noexcept { stream_.end(); }
 
  private:
+  bool place_in(const SpillTier& tier, Extent& extent, std::string& why_not);
+  void prefetch_device_part(const Extent& extent) noexcept;
+
   const DevicePages& context_;
   TierChoice& tiers_;
   HostBudget& budget_;

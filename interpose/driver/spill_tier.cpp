@@ -24,6 +24,7 @@ CUresult advise_split(CUdevice device, const Extent& extent) {
 }  // namespace
 
 CUresult SpillTier::place(CUdevice device, Extent& extent) const {
+  extent.tier = static_cast<std::uint8_t>(std::ranges::find(all_tiers, this) - all_tiers.begin());
   if (const CUresult result = map(extent)) return result;
   const CUresult result = splits ? advise_split(device, extent) : CUDA_SUCCESS;
   if (result != CUDA_SUCCESS) unmap(extent);

@@ -1,6 +1,8 @@
 // A kind of memory that a device can address and the host can hold.
 #pragma once
 
+#include <array>
+
 #include "interpose/driver/driver.h"
 
 namespace spillway {
@@ -32,5 +34,9 @@ CUresult move_border(CUdevice device, const Extent& before, size_t host_bytes, C
 extern const SpillTier sam_tier;
 extern const SpillTier managed_tier;
 extern const SpillTier pinned_tier;
+
+/// `Extent::tier` is an index into these.
+inline constexpr std::array all_tiers{&sam_tier, &managed_tier, &pinned_tier};
+inline const SpillTier& tier_of(const Extent& extent) { return *all_tiers[extent.tier]; }
 
 }  // namespace spillway

@@ -1,5 +1,7 @@
 #include "interpose/driver/tier_choice.h"
 
+#include <algorithm>
+
 #include "interpose/driver/tier_probe.h"
 
 namespace spillway {
@@ -17,6 +19,15 @@ bool may_pass(CUresult result) {
 
 }  // namespace
 
+std::remove_const_t<decltype(tiers_by_choice)> tiers_in_order(CUdevice device) {
+  auto tiers = tiers_by_choice;
+  if (device_attribute(device, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) ==
+      0) {
+    std::swap(tiers[0], tiers[1]);
+  }
+  return tiers;
+}
+
 TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
   if (choice == SpillChoice::off) {
     obstacles_ = "SPILLWAY_SPILL is off";
@@ -26,7 +37,7 @@ TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
     obstacles_ = "an integrated GPU has nowhere to spill to";
     return;
   }
-  for (const auto& [name, tier] : tiers_by_choice) {
+  for (const auto& [name, tier] : tiers_in_order(device)) {
     if (choice != name && choice != SpillChoice::automatic) continue;
     if (const char* obstacle = tier->obstacle(device, choice == name)) {
       note(obstacles_, *tier, obstacle);
@@ -35,6 +46,13 @@ TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
     }
   }
   if (!untried_.empty()) expected_ = untried_.front();
+}
+
+const SpillTier* TierChoice::evictable() {
+  if (std::ranges::count(untried_, &managed_tier) > 0) return &managed_tier;
+  const SpillTier* tier = expected_;
+  if (std::string why_not; tier != nullptr && tier->splits) tier = settle(why_not);
+  return tier != nullptr && tier->splits ? tier : nullptr;
 }
 
 const SpillTier* TierChoice::settle(std::string& why_not) {

@@ -12,10 +12,14 @@
 
 namespace spillway {
 
-/// In the order in which `auto` tries them.
 inline constexpr std::array tiers_by_choice{std::pair{SpillChoice::sam, &sam_tier},
                                             std::pair{SpillChoice::managed, &managed_tier},
                                             std::pair{SpillChoice::pinned, &pinned_tier}};
+
+/// In the order in which `auto` tries them. Under HMM the GPU maps system-allocated memory in 4 KiB
+/// pages and managed memory in large ones, so `sam` leads only where it shares the CPU's page
+/// tables.
+std::remove_const_t<decltype(tiers_by_choice)> tiers_in_order(CUdevice device);
 
 class TierChoice {
  public:
@@ -30,6 +34,11 @@ class TierChoice {
 
   /// The first tier that passes its probe, or null and the reason. For one thread at a time.
   const SpillTier* settle(std::string& why_not);
+
+  /// The tier for memory that stays on the device unless the driver evicts it, or null. That is
+  /// managed memory wherever it may be, as its probe can be skipped, and a probe waits for the
+  /// device. For the same thread as `settle`.
+  const SpillTier* evictable();
 
   /// Why the tiers ruled out so far were. For the same thread as `settle`.
   const std::string& obstacles() const noexcept { return obstacles_; }

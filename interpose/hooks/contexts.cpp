@@ -44,9 +44,14 @@ using Retentions = References<CUdevice>;
 
 /// `call` may end contexts, and tells the library of those that it does.
 CUresult while_ending(auto call) {
-  const std::lock_guard alone(context_lifetimes);
+  std::unique_lock alone(context_lifetimes);
   ++Registry::epoch;
-  return call();
+  const CUresult result = call();
+  alone.unlock();
+  if (!ContextLifetimes::is_held_alone() && !Library::running()->registry().needs_the_driver()) {
+    DriverLibrary::release_claim();
+  }
+  return result;
 }
 
 CUresult create(const auto& real, auto... arguments) {

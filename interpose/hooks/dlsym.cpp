@@ -1,54 +1,29 @@
-// Our `dlsym`. glibc reads the return address to resolve RTLD_NEXT and RTLD_DEFAULT, so a look-up
-// that isn't ours must reach it by a jump. Only assembly guarantees one at every optimisation
-// level.
-#include <dlfcn.h>
-
-#include "interpose/driver/driver.h"
+// Our `dlsym`. It changes no answer: it only gives redirect.h a chance to find a new driver first.
+//
+// glibc reads the return address to resolve RTLD_NEXT and RTLD_DEFAULT, so the look-up must reach
+// it by a jump. Only assembly guarantees one at every optimisation level.
 #include "interpose/driver/next_dlsym.h"
-#include "interpose/hooks/table.h"
+#include "interpose/hooks/redirect.h"
 
 namespace spillway {
 namespace {
 
-void* look_up_hooked_name(void* handle, const char* name) {
-  driver();  // First, so that `dlerror` tells of the program's look-up and not of ours.
-  void* found = next_dlsym(handle)(handle, name);
-  if (found == nullptr) return nullptr;
-  // Our own export must not make a program believe in a driver, or a call, that isn't there.
-  if (!is_hook_without_call(found)) return hook_instead_of(found);
-  // Here it must not be a jump, as the search has to start after this library.
-  void* volatile later = next_dlsym(RTLD_NEXT)(RTLD_NEXT, name);
-  return later;
-}
-
-void* answer_with_hook(void* /*handle*/, const char* name) {
-  dlerror();
-  return hook_named(name);
-}
-
-/// RTLD_NEXT would take a library that links the driver straight to the driver's call, and it
-/// might then free a whole page. A library that defines the name itself is a link in a chain of
-/// interposers, and is left to find the next.
-bool would_pass_us_by(const void* caller, const char* name) {
-  Dl_info module{};
-  if (dladdr(caller, &module) == 0) return false;
-  void* handle = dlopen(module.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
-  if (handle == nullptr) return false;
-  void* found = next_dlsym(handle)(handle, name);
-  dlclose(handle);
-  return hook_instead_of(found) != found;
+/// Each search takes the loader's lock, which a child inherits if another thread forks meanwhile.
+/// So only a process that needs it searches at every look-up.
+bool must_always_search = false;
+[[gnu::constructor]] void decide_when_to_search() {
+  must_always_search = !sees_every_library_start();
 }
 
 }  // namespace
 
 /// Picks the function that `dlsym` jumps to.
 extern "C" [[gnu::used, gnu::visibility("hidden")]] SPILLWAY_RUNS_EARLY DlsymFunction
-choose_dlsym(void* handle, const char* name, const void* caller) noexcept {
+choose_dlsym(void* handle, const char* name) noexcept {
   if (const DlsymFunction own = dlsym_for_own_look_up(name)) return own;
-  const bool may_be_hooked = name != nullptr && name[0] == 'c' && name[1] == 'u';
-  if (!may_be_hooked || hook_named(name) == nullptr) return next_dlsym(handle);
-  if (handle != RTLD_NEXT) return look_up_hooked_name;
-  return would_pass_us_by(caller, name) ? answer_with_hook : next_dlsym(handle);
+  if (must_always_search || (name != nullptr && name[0] == 'c' && name[1] == 'u'))
+    redirect_drivers();
+  return next_dlsym(handle);
 }
 
 }  // namespace spillway
@@ -67,7 +42,6 @@ spillway_dlsym_first:
 #if defined(__x86_64__)
     R"(
   endbr64
-  mov (%rsp), %rdx
   push %rdi
   .cfi_adjust_cfa_offset 8
   push %rsi
@@ -85,7 +59,6 @@ spillway_dlsym_first:
 )"
 #else
     R"(
-  mov x2, x30
   stp x29, x30, [sp, -32]!
   .cfi_def_cfa_offset 32
   .cfi_offset x29, -32

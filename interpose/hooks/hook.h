@@ -1,8 +1,9 @@
 // What every hook is made with.
 #pragma once
 
-#include "interpose/driver/driver.h"
+#include "interpose/driver/driver_libraries.h"
 #include "pools/spin_lock.h"
+#include "report/trace_file.h"
 
 namespace spillway {
 
@@ -22,16 +23,45 @@ CUresult guarded(Body body) {
 /// part of our pages that the program doesn't hold, and can't mistake it for the page.
 inline constexpr CUdeviceptr nobodys_address = 1;
 
+/// One function for each slot of `driver_libraries`. Each calls `Body()(library, arguments...)`.
+template <class Signature, class Body>
+struct HookFunctions;
+
+template <class... Parameters, class Body>
+struct HookFunctions<CUresult(Parameters...), Body> {
+  [[gnu::noinline]] static CUresult run(Parameters... arguments, DriverLibrary& library) {
+    const CUresult result = guarded([&] { return Body()(library, arguments...); });
+    TraceFile::wait_for_own_lines();
+    return result;
+  }
+
+  template <size_t slot>
+  static CUresult enter(Parameters... arguments) {
+    return run(arguments..., driver_libraries[slot]);
+  }
+
+  static constexpr std::array all{enter<0>, enter<1>, enter<2>, enter<3>};
+};
+
 }  // namespace spillway
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 
+/// entry.cpp jumps through these pointers.
+#define SPILLWAY_HOOK_IF(condition, name, function)                                         \
+  constexpr auto body_of_##name = [](spillway::DriverLibrary& library, auto... arguments) { \
+    return condition ? function(library.calls.name, arguments...)                           \
+                     : library.calls.name(arguments...);                                    \
+  };                                                                                        \
+  extern "C" [[gnu::used]] constinit const auto spillway_hook_##name =                      \
+      spillway::HookFunctions<decltype(::name), decltype(body_of_##name)>::all
+
 /// Makes `function(real, arguments...)` the hook of `name`, where `real` is the driver's own call.
-/// So one function serves every version of a call. entry.cpp jumps through this pointer.
-#define SPILLWAY_HOOK(name, function)                                                              \
-  extern "C" [[gnu::used]] constinit decltype(::name)* const spillway_hook_##name =                \
-      [](auto... arguments) {                                                                      \
-        return spillway::guarded([&] { return function(spillway::driver().name, arguments...); }); \
-      }
+/// So one function serves every version of a call.
+#define SPILLWAY_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function)
+
+/// The same for a hook that claims no driver library, and runs in those that Spillway doesn't
+/// serve.
+#define SPILLWAY_HOOK_IN_EVERY_DRIVER(name, function) SPILLWAY_HOOK_IF(true, name, function)
 
 // NOLINTEND(bugprone-macro-parentheses)

@@ -9,9 +9,18 @@ using namespace spillway;
 namespace {
 
 CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr address) {
+  if (Library* library = Library::running()) library->callers().note_export();
   const std::optional<Found> block = locate(address);
   if (!block || handle == nullptr) return real(handle, address);
   if (block->size == 0) return real(handle, nobodys_address);
+  if (block->evictable) {
+    static Once once;
+    once.warn(
+        "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "
+        "is "
+        "movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
   if (block->is_spilled()) {
     static Once once;
     once.warn("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");

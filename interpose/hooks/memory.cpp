@@ -84,6 +84,8 @@ CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) 
 
 SPILLWAY_HOOK(cuMemAlloc_v2, allocate);
 SPILLWAY_HOOK(cuMemAllocPitch_v2, allocate_pitched);
-SPILLWAY_HOOK(cuMemFree_v2, free_now);
-SPILLWAY_HOOK(cuMemFreeAsync, free_in_stream);
-SPILLWAY_HOOK(cuMemFreeAsync_ptsz, free_in_stream);
+
+// A block is ours to free whichever library the call comes through.
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFree_v2, free_now);
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync, free_in_stream);
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync_ptsz, free_in_stream);

@@ -24,6 +24,24 @@ void put_boolean(void* answer, bool value) { put(answer, value); }
 
 DevicePages& pages_of(const Location& block) { return *static_cast<DevicePages*>(block.source); }
 
+enum class Description : std::uint8_t { managed, device, host };
+
+/// A spilled block is described as what it can do: movable memory as managed, which can be advised
+/// and prefetched but not exported, and pinned memory as the host's. Two callers fail on "managed",
+/// and are told less.
+Description description_of(const Location& spilled) {
+  if (!tier_of(spilled.page).splits) return Description::host;
+  switch (Library::running()->callers().identify().caller) {
+    case Caller::cupy_dlpack:  // It would export kDLCUDAManaged, which PyTorch refuses to import.
+      return Description::device;
+    case Caller::nccl:  // ncclCommRegister skips the host's memory, and takes any other that it
+                        // can't export for virtual memory.
+      return Description::host;
+    default:
+      return Description::managed;
+  }
+}
+
 /// An address, and what the driver doesn't know about it.
 class Pointer {
  public:
@@ -64,19 +82,20 @@ class Pointer {
     if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT && own_ &&
         (is_spilled() || own_->is_async_or_mapped()))
       put(answer, pages_of(*own_).context());
-    if (is_spilled()) describe_as_managed(attribute, answer);
+    if (is_spilled()) describe_spilled(attribute, answer);
   }
 
  private:
-  /// Whatever the tier. Libraries then use it on the device, and don't try to export it.
-  void describe_as_managed(CUpointer_attribute attribute, void* answer) const {
+  void describe_spilled(CUpointer_attribute attribute, void* answer) const {
     switch (attribute) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-        return put(answer, CU_MEMORYTYPE_DEVICE);
+        return put(answer, description_of(*own_) == Description::host ? CU_MEMORYTYPE_HOST
+                                                                      : CU_MEMORYTYPE_DEVICE);
       case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       case CU_POINTER_ATTRIBUTE_HOST_POINTER:
         return put(answer, address_);
       case CU_POINTER_ATTRIBUTE_IS_MANAGED:
+        return put_boolean(answer, description_of(*own_) == Description::managed);
       case CU_POINTER_ATTRIBUTE_MAPPED:
         return put_boolean(answer, true);
       case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:

@@ -18,6 +18,7 @@ bool is_first_shortage_of(const char* call) {
 }  // namespace
 
 size_t make_room(std::optional<CUdevice> device) {
+  if (ContextLifetimes::is_held_alone()) return 0;  // See `ThisThread::learn_route`.
   size_t bytes = 0;
   for_each_device([&](Device& each) {
     if (!device || each.ordinal() == *device) bytes += each.allocator().make_room();

@@ -1,42 +1,43 @@
 #include "interpose/hooks/table.h"
 
 #include <algorithm>
-#include <string_view>
 
-#include "interpose/driver/driver.h"
+extern "C" [[gnu::visibility("hidden")]] const char spillway_entry_points[];
 
 namespace spillway {
 namespace {
 
-struct Hook {
-  std::string_view name;
-  void* (*ours)();
-  void* (*real)();
-};
-
-#define SPILLWAY_ROW(name) \
-  {#name, [] { return reinterpret_cast<void*>(&::name); }, [] { return driver().name.address; }},
-constexpr Hook hooks[] = {SPILLWAY_HOOKED_CALLS(SPILLWAY_ROW)};
+#define SPILLWAY_ROW(name) {#name, [](Driver& calls) -> void*& { return calls.name.address; }},
+constexpr CallRow rows[] = {SPILLWAY_HOOKED_CALLS(SPILLWAY_ROW) SPILLWAY_OTHER_CALLS(SPILLWAY_ROW)};
 #undef SPILLWAY_ROW
+
+#define SPILLWAY_NAME(name) #name,
+constexpr size_t hooked_count = std::size({SPILLWAY_HOOKED_CALLS(SPILLWAY_NAME)});
+#undef SPILLWAY_NAME
+
+Address first_entry_point() { return reinterpret_cast<Address>(spillway_entry_points); }
 
 }  // namespace
 
-void* hook_named(const char* name) noexcept {
-  const Hook* found = std::ranges::find(hooks, name, &Hook::name);
-  return found != std::end(hooks) ? found->ours() : nullptr;
+bool CallRow::is_hooked() const noexcept { return this < rows + hooked_count; }
+
+Address CallRow::entry_point(const DriverLibrary& library) const noexcept {
+  const size_t index =
+      (this - rows) * driver_libraries.size() + (&library - driver_libraries.data());
+  return first_entry_point() + index * entry_point_size;
 }
 
-void* hook_instead_of(void* address) noexcept {
-  if (address == nullptr) return nullptr;
-  for (const Hook& hook : hooks) {
-    if (hook.real() == address) return hook.ours();
-  }
-  return address;
+std::span<const CallRow> hooked_calls() noexcept { return {rows, hooked_count}; }
+
+const CallRow* call_named(std::string_view name) noexcept {
+  const CallRow* found = std::ranges::find(rows, name, &CallRow::name);
+  return found != std::end(rows) ? found : nullptr;
 }
 
-bool is_hook_without_call(const void* address) noexcept {
-  return std::ranges::any_of(
-      hooks, [&](const Hook& hook) { return hook.ours() == address && hook.real() == nullptr; });
+DriverLibrary* library_of_entry_point(Address address) noexcept {
+  const size_t index = (address - first_entry_point()) / entry_point_size;
+  if (index >= hooked_count * driver_libraries.size()) return nullptr;
+  return &driver_libraries[index % driver_libraries.size()];
 }
 
 }  // namespace spillway

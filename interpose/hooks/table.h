@@ -1,16 +1,31 @@
-// Looks hooks up by name, and by the address of the driver's call that they replace.
+// The calls of calls.h as a table, for finding them by name or by address.
 #pragma once
+
+#include <span>
+#include <string_view>
+
+#include "interpose/driver/driver_libraries.h"
 
 namespace spillway {
 
-/// Null if there is none.
-void* hook_named(const char* name) noexcept;
+inline constexpr size_t entry_point_size = 64;
 
-/// Our hook if `address` is that of a hooked call in the real driver, and otherwise `address`.
-/// Going by address settles which version of a call the driver has chosen.
-void* hook_instead_of(void* address) noexcept;
+struct CallRow {
+  bool is_hooked() const noexcept;
 
-/// Whether `address` is a hook whose call no loaded driver has.
-bool is_hook_without_call(const void* address) noexcept;
+  /// Where a hooked call through this library is redirected to.
+  Address entry_point(const DriverLibrary& library) const noexcept;
+
+  std::string_view name;
+  void*& (*address_in)(Driver& calls);
+};
+
+std::span<const CallRow> hooked_calls() noexcept;
+
+/// Among the hooked calls and the others. Null if there is none.
+const CallRow* call_named(std::string_view name) noexcept;
+
+/// The library that an entry point belongs to. Null for any other address.
+DriverLibrary* library_of_entry_point(Address address) noexcept;
 
 }  // namespace spillway

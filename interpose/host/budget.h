@@ -1,11 +1,13 @@
 // Decides whether the host can take a spill. All of a process's devices share one budget.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <string>
 
+#include "interpose/host/claims.h"
 #include "interpose/host/memory.h"
 #include "interpose/settings/values.h"
 #include "pools/page_source.h"
@@ -22,17 +24,36 @@ class HostBudget {
   /// Sets `bytes` aside, or says why it can't. `placed` or `cancel` must follow a success.
   bool reserve(size_t bytes, std::string& why_not);
   void cancel(size_t bytes) noexcept;
-  void placed(const Extent& extent);
+
+  /// `is_backed` says that the kernel has given it memory already, as it does for pinned memory.
+  void placed(const Extent& extent, bool is_backed = false);
 
   /// Whether it has been placed and not removed, as it must be for `moved`.
   bool holds(const Extent& extent) noexcept;
+
+  /// Bytes that leave the device must have been reserved, and their reservation is then cancelled.
   void moved(const Extent& extent, size_t host_bytes) noexcept;
 
   /// Comes before the extent is unmapped, since its address may be used again at once.
   void removed(const Extent& extent) noexcept;
 
+  /// Lowers what other processes see as claimed by what has been touched since. For once a second.
+  void refresh() noexcept;
+
  private:
-  size_t promised_but_untouched() const;
+  using Clock = std::chrono::steady_clock;
+
+  struct Placed {
+    Extent extent;
+    size_t untouched = 0;  ///< Of its host bytes, at the last look.
+  };
+
+  /// Says whether the kernel has room for `bytes`, and if so claims them.
+  bool claim(size_t bytes, const HostMemory& host, size_t& claimed_by_others);
+
+  /// Says whether that has changed anything.
+  bool look_at_pages() noexcept;
+  void publish() noexcept;
 
   Size limit_;
   std::uint64_t ranks_;
@@ -40,7 +61,11 @@ class HostBudget {
 
   std::mutex mutex_;
   size_t reserved_ = 0;
-  std::map<Address, Extent> extents_;
+  size_t untouched_ = 0;  ///< The part of `reserved_` that the kernel's figures may not show yet.
+  std::map<Address, Placed> extents_;
+  std::map<std::string, Claims> claims_;  ///< By the file of each limit.
+  unsigned refreshes_without_change_ = 0;
+  Clock::time_point next_wait_for_others_;
 };
 
 }  // namespace spillway

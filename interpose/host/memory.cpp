@@ -1,12 +1,14 @@
 #include "interpose/host/memory.h"
 
-#include <sys/mman.h>
+#include <fcntl.h>
+#include <glob.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <memory>
+#include <span>
 
-#include "report/files.h"
 #include "report/text.h"
 
 namespace spillway {
@@ -22,15 +24,34 @@ size_t figure(std::string_view text, std::string_view label) {
   return 0;
 }
 
-/// On coherent systems a GPU's memory is a NUMA node without CPUs, and /proc/meminfo counts it.
+/// The contents of the files whose paths match.
+std::vector<std::string> read_files(const std::string& pattern) {
+  glob_t found{};
+  const std::unique_ptr<glob_t, decltype(&globfree)> owner(&found, globfree);
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> contents;
+  for (const char* path : std::span(found.gl_pathv, found.gl_pathc))
+    contents.push_back(read_file(path));
+  return contents;
+}
+
+/// On coherent systems a GPU's memory is NUMA nodes without CPUs, and /proc/meminfo counts it. Only
+/// there does NVIDIA's kernel module have a `numa_status`. CXL memory has no CPUs either, but is
+/// the host's, and shows as the target of a DAX device.
 void leave_out_gpu_nodes(HostMemory& host, const std::string& root) {
+  if (read_files(root + "/proc/driver/nvidia/gpus/*/numa_status").empty()) return;
+  const std::vector<std::string> dax_nodes =
+      read_files(root + "/sys/bus/dax/devices/*/target_node");
   const std::string nodes = root + "/sys/devices/system/node/";
   const std::string with_memory = read_file(nodes + "has_memory");  // such as "0-1,4"
   for (const std::string_view range : split(trimmed(with_memory), ',')) {
     const size_t last = leading_number(range.substr(range.find('-') + 1)).value_or(0);
     for (size_t node = leading_number(range).value_or(0); node <= last; ++node) {
       const std::string folder = nodes + "node" + std::to_string(node);
-      if (read_file(folder + "/cpulist") != "\n") continue;
+      if (read_file(folder + "/cpulist") != "\n" ||
+          std::ranges::count(dax_nodes, std::to_string(node) + '\n') > 0) {
+        continue;
+      }
       const std::string meminfo = read_file(folder + "/meminfo");
       host.total = left_after(host.total, figure(meminfo, "MemTotal:") * KiB);
       host.available = left_after(host.available, figure(meminfo, "MemFree:") * KiB);
@@ -40,30 +61,42 @@ void leave_out_gpu_nodes(HostMemory& host, const std::string& root) {
 
 struct CgroupFiles {
   const char* mount;
-  const char* limit;
+  std::array<const char*, 2> limits;
   const char* usage;
-  const char* active_cache;
-  const char* inactive_cache;
+  std::array<const char*, 3> reclaimable;  ///< Lines of memory.stat.
 };
 
-constexpr CgroupFiles cgroup_v1{"/sys/fs/cgroup/memory", "/memory.limit_in_bytes",
-                                "/memory.usage_in_bytes", "total_active_file ",
-                                "total_inactive_file "};
-constexpr CgroupFiles cgroup_v2{"/sys/fs/cgroup", "/memory.max", "/memory.current", "active_file ",
-                                "inactive_file "};
+// The file lists hold the page cache, but not tmpfs or shared memory, which can't be dropped. Above
+// memory.high a process isn't killed, but it is throttled for as long as nothing can be reclaimed.
+constexpr CgroupFiles cgroup_v1{"/sys/fs/cgroup/memory",
+                                {"/memory.limit_in_bytes"},
+                                "/memory.usage_in_bytes",
+                                {"total_active_file ", "total_inactive_file "}};
+constexpr CgroupFiles cgroup_v2{"/sys/fs/cgroup",
+                                {"/memory.max", "/memory.high"},
+                                "/memory.current",
+                                {"active_file ", "inactive_file ", "slab_reclaimable "}};
 
-/// Any ancestor of the group may hold the limit. The file cache counts as available.
+size_t unreclaimable_in(const std::string& folder, const CgroupFiles& files) {
+  const std::string stat = read_file(folder + "/memory.stat");
+  size_t used = leading_number(read_file(folder + files.usage)).value_or(0);
+  for (const char* line : files.reclaimable) {
+    if (line != nullptr) used = left_after(used, figure(stat, line));
+  }
+  return used;
+}
+
+/// Any ancestor of the group may hold a limit. Version 1 writes "none" as a huge number.
 void apply_cgroup(HostMemory& host, const std::string& root, const CgroupFiles& files,
                   std::string_view group) {
   for (;; group = group.substr(0, group.rfind('/'))) {
     const std::string folder = root + files.mount + std::string(group);
-    if (const auto limit = leading_number(read_file(folder + files.limit))) {
-      const std::string stat = read_file(folder + "/memory.stat");
-      const size_t used =
-          left_after(leading_number(read_file(folder + files.usage)).value_or(0),
-                     figure(stat, files.active_cache) + figure(stat, files.inactive_cache));
+    for (const char* file : files.limits) {
+      const auto limit = file != nullptr ? leading_number(read_file(folder + file)) : std::nullopt;
+      if (!limit || *limit > size_t{1} << 60) continue;
+      host.limits.push_back({folder + file, left_after(*limit, unreclaimable_in(folder, files))});
       host.total = std::min(host.total, *limit);
-      host.available = std::min(host.available, left_after(*limit, used));
+      host.available = std::min(host.available, host.limits.back().available);
     }
     if (!group.starts_with('/')) return;
   }
@@ -95,21 +128,25 @@ HostMemory HostMemory::read(const std::string& root) {
             static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES)) * host_page_size()};
   }
   leave_out_gpu_nodes(host, root);
+  host.limits.push_back({root + "/proc/meminfo", host.available});
   apply_cgroups(host, root);
   return host;
 }
 
-size_t untouched_bytes(Address base, size_t size) {
+PageTables::PageTables() : file_(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC)) {}
+
+/// A page that has only been read is present, but is the zero page that all processes share.
+size_t PageTables::untouched_bytes(Address base, size_t size) const noexcept {
+  constexpr std::uint64_t present_and_exclusive = std::uint64_t{1} << 63 | std::uint64_t{1} << 56;
   const size_t page_size = host_page_size();
-  std::array<unsigned char, 4096> resident{};
-  size_t untouched = 0;
-  for (size_t done = 0; done < size; done += resident.size() * page_size) {
-    const size_t pages = std::min(resident.size(), (size - done) / page_size);
-    if (mincore(reinterpret_cast<void*>(base + done), pages * page_size, resident.data()) != 0) {
-      resident.fill(0);
-    }
-    for (size_t page = 0; page < pages; ++page) {
-      if ((resident[page] & 1U) == 0) untouched += page_size;
+  std::array<std::uint64_t, 512> entries{};
+  size_t untouched = size;
+  for (size_t page = base / page_size; page < (base + size) / page_size; page += entries.size()) {
+    const size_t count = std::min(entries.size(), (base + size) / page_size - page);
+    const auto offset = static_cast<off_t>(page * sizeof entries[0]);
+    if (pread(file_.get(), entries.data(), count * sizeof entries[0], offset) <= 0) break;
+    for (const std::uint64_t entry : std::span(entries).first(count)) {
+      if ((entry & present_and_exclusive) == present_and_exclusive) untouched -= page_size;
     }
   }
   return untouched;

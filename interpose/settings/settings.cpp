@@ -112,15 +112,16 @@ constexpr Setting table[] = {
        return word_or(settings.device_limit, value, "none", parse_size);
      }},
     {"SPILLWAY_SPILL", "auto", "auto, sam, managed, pinned or off",
-     "The kind of memory that serves requests when the device is short. auto takes the first of "
-     "the three that works. off refuses such requests.",
+     "The kind of memory that serves requests when the device is short. auto takes the first that "
+     "works of managed, sam and pinned, with sam first where the GPU shares the CPU's page tables. "
+     "off refuses such requests.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.spill, value, {"auto", "sam", "managed", "pinned", "off"});
      }},
     {"SPILLWAY_HEADROOM", "auto", "auto, or a size such as 512M or 2%",
      "Device memory left free for modules, kernels' local memory and library handles. auto is the "
      "lesser of 512 MiB and 1%, or of 1 GiB and 5% while anything is spilled, and 0 where nothing "
-     "can spill.",
+     "can spill. Until something has spilled, auto holds no request back.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.headroom, value, "auto", parse_size);
      }},

@@ -8,6 +8,7 @@ import io
 import signal
 import sys
 
+from . import inherited
 from .errors import CommandError
 from .installation import PREFIX, VERSION
 from .text import printable
@@ -26,6 +27,7 @@ SUBCOMMANDS = {
 
 
 def main() -> int:
+    inherited.take_note_from(sys.argv)
     parser = argparse.ArgumentParser(
         prog="spillway",
         description="Pool, spill and account for the GPU memory of unmodified CUDA programs.",

@@ -15,8 +15,9 @@ from typing import Any
 
 from . import library, program
 from .errors import CommandError
+from .inherited import inherited_environment
 from .installation import LIBRARY, PACKAGE
-from .preload import inherited_environment, with_preload
+from .preload import with_preload
 from .progress import Progress
 
 # With -c, the first place on the path would be the user's present folder.

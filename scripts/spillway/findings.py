@@ -28,7 +28,7 @@ def findings(report: Report, sites: Sites) -> list[Finding]:
             Finding("Further requests were refused. The last:", [last.text, *last.details])
         )
     if report.reason == "term":
-        found.append(Finding(f"SIGTERM ended the process after {report.seconds:.1f} s."))
+        found.append(Finding(f"{report.ended_by} ended the process after {report.seconds:.1f} s."))
     for device in report.devices:
         found += _of_device(device, report, sites)
     return found + [Finding(sentence(note)) for note in report.notes]

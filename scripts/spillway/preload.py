@@ -2,22 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-from pathlib import Path
 
 from .errors import CommandError
 from .installation import LIBRARY
-
-
-def inherited_environment() -> dict[str, str]:
-    """The environment from before Python started, which sets LC_CTYPE in the C locale."""
-    try:
-        entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
-    except OSError:
-        return dict(os.environ)
-    parts = (entry.partition("=") for entry in entries)
-    return {name: value for name, equals, value in parts if name and equals}
 
 
 def with_preload(environment: dict[str, str]) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
@@ -58,8 +59,8 @@ def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:
         found.append(
             Finding(text, [f"It rose most on {worst.label}, by {size(worst.total('risen'))}."])
         )
-    if ended := sum(report.reason == "term" for report in ranks):
-        found.append(Finding(f"SIGTERM ended {counted(ended, 'rank')}."))
+    signals = Counter(report.ended_by for report in ranks if report.reason == "term")
+    found += [Finding(f"{name} ended {counted(ended, 'rank')}.") for name, ended in signals.items()]
     notes = dict.fromkeys(itertools.chain.from_iterable(report.notes for report in ranks))
     return found + [Finding(sentence(note)) for note in notes]
 

@@ -106,6 +106,7 @@ class Event(NamedTuple):
 
 class Report(NamedTuple):
     reason: str
+    ended_by: str  # a call or a signal, if the report is of the program's end
     command: str
     host: str
     pid: int
@@ -144,12 +145,20 @@ BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outsid
 LATER_BYTES = ["native", "idle", "stranded", "risen", "brought_back", "sent_back"]
 
 
+def _ended_by(report: Record) -> str:
+    """Reports without the field knew only one signal."""
+    if report.has("ended_by"):
+        return report.text("ended_by")
+    return {"exit": "exit", "term": "SIGTERM"}.get(report.text("reason"), "")
+
+
 def read_report(file: str, pictures: bool = False) -> Report:
     """Without `pictures`, the timelines and the pages are left unread."""
     report = read_record(file)
     process = report.record("process")
     return Report(
         reason=report.text("reason"),
+        ended_by=_ended_by(report),
         command=shlex.join(process.texts("command")),
         host=process.text("host"),
         pid=process.count("pid"),

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import signal
 from typing import NoReturn
 
 from .errors import CommandError
+from .inherited import inherited_environment, restore_signals
 from .library import settings_problems, settings_table
-from .preload import inherited_environment, with_preload
+from .preload import with_preload
 
 
 def main(arguments: list[str]) -> NoReturn:
@@ -26,9 +26,7 @@ def main(arguments: list[str]) -> NoReturn:
         raise CommandError(*problems)
 
     environment = with_preload(inherited_environment() | chosen)
-    # Python ignores these two, and a program would inherit that.
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    restore_signals()
     try:
         os.execvpe(command[0], command, environment)
     except OSError as error:

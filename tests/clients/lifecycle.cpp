@@ -183,6 +183,19 @@ bool handle_the_signal_from_after() {
   return !read_is_interrupted() && handled > 0;
 }
 
+/// As the JVM does to suspend a thread.
+bool signal_its_own_threads() {
+  install_handler(SA_RESTART);
+  churn();
+  for (int sent = 0; sent < 50; ++sent) {
+    pthread_kill(pthread_self(), SIGUSR2);
+    usleep(1000);
+  }
+  struct sigaction shown {};
+  sigaction(SIGUSR2, nullptr, &shown);
+  return handled == 50 && (shown.sa_flags & SA_SIGINFO) == 0;
+}
+
 bool terminate_while_threads_allocate() {
   start_churning_threads();
   kill(getpid(), SIGTERM);
@@ -246,6 +259,7 @@ int main(int argc, char** argv) {
       CASE(read_through_the_signal),        CASE(handle_the_signal_from_before),
       CASE(handle_the_signal_from_after),   CASE(terminate_while_threads_allocate),
       CASE(terminate_while_asleep),         CASE(terminate_inside_a_request),
-      CASE(find_the_default_action),        CASE(call_the_replaced_handler)};
+      CASE(find_the_default_action),        CASE(call_the_replaced_handler),
+      CASE(signal_its_own_threads)};
   return argc == 2 && cases.contains(argv[1]) && cases.find(argv[1])->second() ? 0 : 1;
 }

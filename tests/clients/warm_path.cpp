@@ -42,7 +42,7 @@ void churn(const ThinRuntime& cuda) {
 extern "C" void* __libc_malloc(size_t size);  // NOLINT(clang-diagnostic-reserved-*)
 
 extern "C" __attribute__((visibility("default"))) void* malloc(size_t size) {
-  if (heap_is_forbidden) _exit(3);
+  if (heap_is_forbidden) syscall(SYS_exit_group, 3);
   return __libc_malloc(size);
 }
 
@@ -52,5 +52,5 @@ int main() {
   forbid_system_calls();
   heap_is_forbidden = true;
   for (int round = 0; round < 20; ++round) churn(cuda);
-  _exit(0);
+  syscall(SYS_exit_group, 0);  // `_exit` would write a report.
 }

@@ -99,9 +99,10 @@ void Program::query(Block& block) {
   const bool id_is_right =
       block.buffer_id == 0 ? buffer_ids_.insert(id).second : block.buffer_id == id;
   block.buffer_id = id;
+  const bool is_pinned = manners_.may_spill && type == CU_MEMORYTYPE_HOST && managed == 0;
   seen_.see(reinterpret_cast<CUcontext>(context) == places_[block.owner].context, id_is_right,
-            inside - start, inside - on_device, manners_.may_spill ? 0 : managed, length, type,
-            synchronous, device);
+            inside - start, inside - on_device, manners_.may_spill ? 0 : managed, length,
+            is_pinned ? std::uint64_t{CU_MEMORYTYPE_DEVICE} : type, synchronous, device);
 
   size_t available = 0;
   if (below(50) == 0 && CALL(cuMemGetInfo_v2, &available, &size)) seen_.see(available <= size);

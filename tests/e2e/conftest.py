@@ -1,11 +1,10 @@
 """Fixtures that several files share."""
 
 import json
-import os
 
 import pytest
 
-from harness import DEPS, ON_INSTALLED_DRIVER, finds_a_driver, lacking
+from harness import ON_INSTALLED_DRIVER, real_driver_path
 from schema import faults_in
 
 # Tests give the files that they spoil on purpose this name.
@@ -26,9 +25,4 @@ def every_report_keeps_to_the_schema(tmp_path):
 
 @pytest.fixture
 def driver_path(tmp_path):
-    """An LD_LIBRARY_PATH under which libcuda.so.1 is NVIDIA's."""
-    fetched = DEPS / "driver" / "cuda-compat"
-    path = fetched if fetched.exists() else os.environ.get("LD_LIBRARY_PATH", "")
-    if not finds_a_driver(path, tmp_path):
-        lacking("NVIDIA's libcuda.so.1 is not installed, and conda could not fetch it")
-    return path
+    return real_driver_path(tmp_path)

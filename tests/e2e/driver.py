@@ -25,6 +25,7 @@ ATTRIBUTES = {
     "context": 1,
     "type": 2,
     "device_pointer": 3,
+    "host_pointer": 4,
     "sync_memops": 6,
     "buffer_id": 7,
     "managed": 8,
@@ -61,8 +62,8 @@ class IpcHandle(ctypes.Structure):
 class Cuda:
     """Starts with the first device's primary context current."""
 
-    def __init__(self):
-        self.library = ctypes.CDLL("libcuda.so.1")
+    def __init__(self, library=None):
+        self.library = library or ctypes.CDLL("libcuda.so.1")
         self.call("cuInit", 0)
         self.primary = self.use_device(0)
 

@@ -90,6 +90,7 @@ def run(command, folder, status=0, stdin=b"", timeout=120, **variables):
     )
     done.stdout = done.stdout.decode(errors="replace")
     done.stderr = done.stderr.decode(errors="replace")
+    # Spillway says the second only of a tier that the device doesn't claim. One that fails, fails.
     if ON_INSTALLED_DRIVER and (done.returncode == SKIPPED or "can't spill (" in done.stderr):
         pytest.skip(done.stderr)
     assert status in (None, done.returncode), f"{done.returncode}\n{done.stdout}{done.stderr}"
@@ -111,6 +112,15 @@ def play(program, folder, *arguments, **options):
 def finds_a_driver(search_path, folder):
     load = [sys.executable, "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
     return run(load, folder, None, preload=False, LD_LIBRARY_PATH=search_path).returncode == 0
+
+
+def real_driver_path(folder):
+    """An LD_LIBRARY_PATH under which libcuda.so.1 is NVIDIA's."""
+    fetched = DEPS / "driver" / "cuda-compat"
+    path = fetched if fetched.exists() else os.environ.get("LD_LIBRARY_PATH", "")
+    if not finds_a_driver(path, folder):
+        lacking("NVIDIA's libcuda.so.1 is not installed, and conda could not fetch it")
+    return path
 
 
 def live_through(case, folder, **options):

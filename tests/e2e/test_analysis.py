@@ -11,7 +11,7 @@ from test_causes import fragmentation
 
 
 def test_a_jobs_ranks_are_merged_and_the_outlier_is_named_with_its_site(tmp_path):
-    files = run_ranks(tmp_path, [80, 88, 4000, 72, 80], mib=256)
+    files = run_ranks(tmp_path, [80, 88, 4000, 72, 80], mib=250)
     assert len(files) == 6  # The outlier has spilled, and that report doesn't count twice.
     shown = spillway(tmp_path, "show", *files).stdout
     assert "5 ranks on 1 host" in shown and shown.count("Pool ") == 1
@@ -139,7 +139,7 @@ def test_folded_stacks_start_at_main_and_add_up(weight, field, tmp_path):
 
 
 def test_the_perfetto_trace_has_the_timeline_the_peak_and_the_events(tmp_path):
-    run_ranks(tmp_path, [4000], mib=256)
+    run_ranks(tmp_path, [4000], mib=250)
     report = exit_report(tmp_path)
     events = json.loads(spillway(tmp_path, "export", "r0.json", "--format=perfetto").stdout)[
         "traceEvents"

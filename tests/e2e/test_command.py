@@ -159,3 +159,12 @@ def test_a_log_gets_no_progress(tmp_path):
     sample = SAMPLES / "report-format-1.json"
     done = run(["sh", "-c", script, "sh", sample, sys.executable, COMMAND], tmp_path, preload=False)
     assert (done.stdout, done.stderr) == (sample.with_suffix(".txt").read_text(), "")
+
+
+@pytest.mark.parametrize("ignored", ["", "PIPE", "XFSZ", "PIPE,XFSZ,INT,HUP"])
+def test_the_program_ignores_just_the_signals_that_the_command_did(ignored, tmp_path):
+    start = ["env", "--default-signal", *[f"--ignore-signal={ignored}"] * bool(ignored)]
+    command = ["grep", "SigIgn", "/proc/self/status"]
+    direct = run([*start, *command], tmp_path, preload=False).stdout
+    assert run([*start, COMMAND, "run", "--", *command], tmp_path, preload=False).stdout == direct
+    assert (int(direct.split()[1], 16) >> signal.SIGPIPE - 1) % 2 == ("PIPE" in ignored)

@@ -129,7 +129,7 @@ def driver_with(folder, call, body):
         ("cuInit", "return raise(11)", "Driver", "it crashed (Segmentation fault)", "nvidia-smi"),
         ("cuInit", "return pause()", "Driver", "no answer in 5 s", "nvidia-smi"),
         ("cuDevicePrimaryCtxRetain", "return 2", "", "CUDA_ERROR_OUT_OF_MEMORY", "device 0 faulty"),
-        ("cuMemAlloc_v2", "return 0", "", "don't pass through Spillway", "LD_PRELOAD"),
+        ("cuCtxGetCurrent", "return 0", "", "don't pass through Spillway", "LD_PRELOAD"),
     ],
 )
 def test_a_broken_driver_gets_a_finding_and_a_step(call, body, label, finding, step, tmp_path):

@@ -57,7 +57,8 @@ def varied_program(cuda):
         free_after_work(allocate(size), stream, "cuMemFreeAsync", stream)
         pointer = allocate(size)
         assert cuda.address_range(pointer + 1) == (pointer, size)
-        assert cuda.attribute(pointer, "type") == 2
+        is_pinned = os.environ.get("SPILLWAY_SPILL") == "pinned"
+        assert cuda.attribute(pointer, "type") in ([1, 2] if is_pinned else [2])
         cuda.set_sync_memops(pointer, 1)
         if cuda.result("cuIpcGetMemHandle", byref(IpcHandle()), pointer) != NOT_SUPPORTED:
             cuda.export(pointer)

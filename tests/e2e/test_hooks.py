@@ -160,8 +160,12 @@ def test_the_library_needs_only_libc_and_exports_only_its_own_names(tmp_path):
     assert "libc" in needed and needed <= {"libc", "libdl", "libpthread", "ld"}
     assert "GLIBC_PRIVATE" not in dynamic
     symbols = run(["nm", "-Dj", "--defined-only", LIBRARY], tmp_path, preload=False).stdout.split()
-    others = {name for name in symbols if not re.match("cu[A-Z]|spillway_|dlsym@|GLIBC_", name)}
-    assert others == {"sigaction", "signal"}
+    # The driver's names have only hidden versions, with one @, to which nothing can bind.
+    ours = r"cu\w+@SPILLWAY_|spillway_|dlsym@|GLIBC_|SPILLWAY_"
+    assert {name for name in symbols if not re.match(ours, name)} == {
+        *("sigaction", "signal", "__gmon_start__", "_exit", "_Exit", "quick_exit"),
+        *("execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "fexecve"),
+    }
 
 
 def test_a_program_that_uses_the_header_runs_without_the_preload(tmp_path):

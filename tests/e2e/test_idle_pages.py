@@ -37,6 +37,16 @@ def make_no_further_call(cuda):
     assert cuda.read(kept, 4) == b"kept"
 
 
+def unload_a_model(cuda):
+    """The other device's page is older, but most of that device's memory is still in use."""
+    for device, freed in (1, 100 * MiB), (0, 600 * MiB):
+        cuda.use_device(device)
+        cuda.allocate(200 * MiB)
+        cuda.free(cuda.allocate(freed))
+    wait_until_reserved(200 * MiB)
+    assert cuda.figure("used", 1) == 300 * MiB
+
+
 def assert_it_stays(cuda):
     before = reserved()
     time.sleep(WELL_PAST_OLD_AGE)
@@ -98,6 +108,7 @@ def test_long_idle_pages_go_back_when_that_takes_no_wait(tmp_path):
     cases = [
         (make_no_further_call, [], {}),
         (make_no_further_call, [], {"free": "deferred"}),
+        (unload_a_model, [], {"devices": 2}),
         (keep_the_device_busy, [False], {}),
         (keep_the_device_busy, [True], {"devices": 2}),
         (capture_all_the_while, [], {}),

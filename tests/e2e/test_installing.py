@@ -45,6 +45,8 @@ def assert_it_works(commands, folder):
     assert prefix.startswith(str(folder)) and f"{prefix}/lib/libspillway.so loads" in say(
         "spillway doctor"
     )
+    ignored = "grep SigIgn /proc/self/status"
+    assert say(f"trap '' PIPE; spillway run {ignored}") == say(f"trap '' PIPE; {ignored}")
     say("./program", status=1)
     assert "every byte read back" in say("spillway run --stacks 8 -- ./program")
     assert exit_report(work)["devices"][0]["bytes_spilled_peak"] > 0

@@ -57,7 +57,7 @@ def frame(page, chart, name):
 
 
 def test_each_chart_answers_a_hover_and_zooms(browser, tmp_path):
-    run_ranks(tmp_path, [4000], mib=256)
+    run_ranks(tmp_path, [4000], mib=250)
     with opened(browser, tmp_path, "r0.json") as page:
         expect(page.locator("#findings")).to_contain_text("looks like a leak")
         label = hover(page, "timeline", plot_of(page, "timeline"))
@@ -109,7 +109,7 @@ def test_the_page_map_shows_fragmentation(browser, tmp_path):
 
 
 def test_a_job_has_a_view_of_all_its_ranks_and_one_of_each_report(browser, tmp_path):
-    with opened(browser, tmp_path, *run_ranks(tmp_path, [80, 4000, 80], mib=256)) as page:
+    with opened(browser, tmp_path, *run_ranks(tmp_path, [80, 4000, 80], mib=250)) as page:
         expect(page.locator("#findings")).to_contain_text("The outlier is rank 1")
         expect(page.locator("#timeline .scatterlayer .trace")).to_have_count(3)
         expect(page.locator("#view option")).to_have_count(5)

@@ -98,7 +98,7 @@ def allocate_through_the_handle(cuda):
     free = cuda.free_bytes()
     device = device_report()
     assert (device["bytes_native"], device["bytes_idle"]) == (60 * MiB, 40 * MiB)
-    assert free == (1024 - 60 - 12) * MiB
+    assert free == (1024 - 60) * MiB
     cuda.free(own)
 
     first = spillway.pool_handle()

@@ -1,13 +1,23 @@
 """What a program learns about its pointers, and finds in its new blocks."""
 
+import ctypes
+import os
 from ctypes import byref, c_uint, c_uint64
 
 import pytest
 
-from driver import ATTRIBUTES, INVALID_CONTEXT, INVALID_VALUE, NOT_FOUND, RELAXED, device_report
+from callers import Caller
+from driver import (
+    ATTRIBUTES,
+    INVALID_CONTEXT,
+    INVALID_VALUE,
+    NOT_FOUND,
+    RELAXED,
+    device_report,
+)
 from harness import SETUPS, TIERS, MiB, play
 
-DEVICE_MEMORY = 2
+HOST_MEMORY, DEVICE_MEMORY = 1, 2
 SIZES = [1, 1000, 1000, MiB, 3 * MiB + 1, 3 * MiB + 1, 20 * MiB + 1]
 
 
@@ -41,7 +51,8 @@ def the_device_can_use_every_block(cuda):
         context = cuda.use_device(device)
         for size in SIZES[1:]:
             inside = cuda.allocate(size) + 8
-            expected = [DEVICE_MEMORY, device, context, inside, 1]
+            kind = HOST_MEMORY if os.environ.get("SPILLWAY_SPILL") == "pinned" else DEVICE_MEMORY
+            expected = [kind, device, context, inside, 1]
             assert cuda.attributes(inside, *names) == expected
             assert [cuda.attribute(inside, name) for name in names] == expected
 
@@ -87,14 +98,47 @@ def test_queries(program, setup, tmp_path):
     play(program, tmp_path, devices=2, **SETUPS[setup])
 
 
-def look_at_a_spilled_block(cuda):
-    assert cuda.attributes(cuda.allocate(1000), "managed", "exportable") == [1, 0]
+def look_at_a_spilled_block(cuda, tier):
+    """Each call that the description invites works."""
+    block, stream = cuda.allocate(4 * MiB), cuda.new_stream()
+    description = cuda.attributes(block, "type", "managed", "exportable", "host_pointer")
+    expected = [HOST_MEMORY, 0] if tier == "pinned" else [DEVICE_MEMORY, 1]
+    assert description == [*expected, 0, block]
+    assert (cuda.result("cuMemAdvise", block, 4 * MiB, 3, 0) == 0) == expected[1]
+    assert (cuda.result("cuMemPrefetchAsync", block, 4 * MiB, 0, stream) == 0) == expected[1]
+    if hasattr(
+        cuda.library, "cuMemRangeGetAttribute"
+    ):  # cuda.h promises it only for managed memory.
+        result = cuda.result("cuMemRangeGetAttribute", byref(c_uint64()), 4, 2, block, 4 * MiB)
+        assert (result == 0) == expected[1]
+    cuda.write(block, b"seen")
+    cuda.call("cuCtxSynchronize")
+    assert ctypes.string_at(block, 4) == b"seen"
+
+
+def ask_from(cuda, name, expected):
+    caller, block = Caller(cuda, name), cuda.allocate(1000)
+    for attribute, answer in zip(["type", "managed"], expected):
+        assert caller.result("cuPointerGetAttribute", ATTRIBUTES[attribute], c_uint64(block)) == 0
+        assert caller.answer.value == answer
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("cupy/_core/dlpack.cpython-312-x86_64-linux-gnu.so", [DEVICE_MEMORY, 0]),
+        ("libnccl.so.2", [HOST_MEMORY, 0]),
+        ("libuct_cuda.so.0", [DEVICE_MEMORY, 1]),
+    ],
+)
+def test_callers_that_fail_on_managed_memory_are_told_less(name, expected, tmp_path):
+    play(ask_from, tmp_path, name, expected, **SETUPS["managed"])
 
 
 @pytest.mark.any_driver
 @pytest.mark.parametrize("tier", TIERS)
-def test_a_spilled_block_is_described_as_managed(tier, tmp_path):
-    play(look_at_a_spilled_block, tmp_path, **SETUPS[tier])
+def test_a_spilled_block_is_described_as_what_it_can_do(tier, tmp_path):
+    play(look_at_a_spilled_block, tmp_path, tier, **SETUPS[tier])
 
 
 def unset_beside_a_neighbour(cuda):

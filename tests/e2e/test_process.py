@@ -1,10 +1,15 @@
 """Fork, exec, signals and every way of ending."""
 
+import ctypes
 import os
+import threading
+import time
+from ctypes import byref, c_uint64
 
 import pytest
 
-from harness import exit_report, live_through, reports
+from driver import OUT_OF_MEMORY
+from harness import PATIENCE, MiB, exit_report, live_through, play, reports
 
 DEINITIALIZED = 4
 
@@ -74,3 +79,44 @@ def test_a_full_disk_or_an_unwritable_path_costs_one_warning(path, tmp_path):
 )
 def test_the_programs_signals_stay_its_own(case, tmp_path):
     live_through(case, tmp_path, report="off")
+
+
+def call_back_while_a_pool_grows(cuda, call):
+    """The other thread is inside its request, and waits for the context's end."""
+    ending, growing = cuda.make("cuCtxCreate_v2", 0, 0), threading.Event()
+    cuda.allocate(1000)
+    results = []
+
+    def grow():
+        cuda.use_device(0)
+        cuda.allocate(1000)
+        cuda.simulator("simcuda_delay")(b"cuMemGetInfo_v2", 300)
+        growing.set()
+        cuda.allocate(50 * MiB)
+
+    @ctypes.CFUNCTYPE(None)
+    def callback():
+        answers = c_uint64(), c_uint64()
+        arguments = {"cuMemGetInfo_v2": byref(answers[1]), "cuMemAlloc_v2": 50 * MiB}
+        if call == "cuModuleLoadData":
+            cuda.fail(call, OUT_OF_MEMORY)
+        results.append(cuda.result(call, byref(answers[0]), arguments.get(call, b"image")))
+        results.append(answers[1].value)
+
+    thread = threading.Thread(target=grow)
+    thread.start()
+    growing.wait()
+    time.sleep(0.1)
+    cuda.simulator("simcuda_while_ending")(callback)
+    cuda.call("cuCtxDestroy_v2", ending)
+    thread.join()
+    print(*results)
+
+
+@pytest.mark.parametrize(
+    ("call", "answers"),
+    [("cuMemGetInfo_v2", [0, 512 * MiB]), ("cuMemAlloc_v2", [0, 0]), ("cuModuleLoadData", [2, 0])],
+)
+def test_a_profiler_may_call_cuda_from_inside_a_contexts_end(call, answers, tmp_path):
+    done = play(call_back_while_a_pool_grows, tmp_path, call, device_limit="50%", timeout=PATIENCE)
+    assert list(map(int, done.stdout.split())) == answers

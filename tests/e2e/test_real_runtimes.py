@@ -1,11 +1,14 @@
 """NVIDIA's own runtimes, on NVIDIA's own driver library, are handed Spillway's calls."""
 
+import re
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
 from harness import DEPS, LIBRARY, PROGRAMS, lacking, run
+from test_symbols import hide_that_it_is_a_driver
 
 CALLS = {"cuMemAlloc_v2", "cuMemAllocPitch_v2", "cuMemFree_v2"}
 VERSIONS = [2000, 3010, 3020, 4010, 7000, 10000, *range(11000, 11090, 10), *range(12000, 12100, 10)]
@@ -40,9 +43,11 @@ def test_the_runtime_receives_the_hooks(runtime, driver_path, tmp_path):
     assert hooked == {(call, LIBRARY.name) for call in CALLS}
 
 
-def test_every_version_of_a_call_gets_its_own_hook_or_none(driver_path, tmp_path):
+@pytest.mark.parametrize("is_forwarded", [False, True])
+def test_every_version_of_a_call_gets_its_own_hook_or_none(is_forwarded, driver_path, tmp_path):
+    """Behind a forwarder the addresses tell nothing, so the name and the version have to."""
     exports = run(["nm", "-Dj", "--defined-only", LIBRARY], tmp_path, preload=False).stdout.split()
-    hooks = {name for name in exports if name.startswith("cu")}
+    hooks = {name.partition("@")[0] for name in exports if name.startswith("cu")}
     code = f"""
 import ctypes
 look_up, dladdr = ctypes.CDLL('libcuda.so.1').cuGetProcAddress, ctypes.CDLL(None).dladdr
@@ -56,7 +61,15 @@ for name in {sorted({name.split("_")[0] for name in hooks})}:
 """
     command = [sys.executable, "-c", code]
     alone = run(command, tmp_path, preload=False, LD_LIBRARY_PATH=driver_path).stdout.split()[::2]
-    done = run(command, tmp_path, LD_LIBRARY_PATH=driver_path)
+    options = {"LD_LIBRARY_PATH": driver_path}
+    if is_forwarded:
+        find = "import ctypes; ctypes.CDLL('libcuda.so.1'); print(open('/proc/self/maps').read())"
+        maps = run([sys.executable, "-c", find], tmp_path, preload=False, **options).stdout
+        real = Path(re.search(r"/.*/libcuda\.so.*", maps)[0])
+        hide_that_it_is_a_driver(real, tmp_path / "libbackend.so")
+        shutil.copy(PROGRAMS / "liblazy_stubs.so", tmp_path / "libcuda.so.1")
+        options = {"LD_LIBRARY_PATH": tmp_path, "DRIVER_BEHIND": tmp_path / "libbackend.so"}
+    done = run(command, tmp_path, **options)
     assert {"cuMemAlloc", "cuMemAlloc_v2", "cuMemFreeAsync_ptsz"} <= set(alone)
     assert set(alone) - hooks <= {"none", *LEFT_TO_THE_DRIVER}
     assert done.stdout.splitlines() == [f"{name} {name in hooks}" for name in alone]

@@ -29,7 +29,7 @@ def test_the_sample_reads_as_it_always_has(tmp_path):
     done = replay(tmp_path, SAMPLE)
     assert done.stdout.startswith("6 requests, with 1.3 GiB live at the peak, on a device of 80.0")
     assert " ".join(done.stdout.split()).endswith(
-        "off 1.3 GiB 1.00 6 100.00% 1.3 GiB 1.01 mapped 1.3 GiB 1.01 52 866.67% 1.3 GiB 1.01"
+        "off 1.3 GiB 1.00 6 100.00% 1.3 GiB 1.00 mapped 1.3 GiB 1.01 52 866.67% 1.3 GiB 1.00"
     )
     assert done.stderr == "spillway: t: line 9: a request that failed is left out\n"
 

@@ -121,8 +121,13 @@ def test_with_the_signal_off_it_does_what_it_did_before(tmp_path):
     play(raise_the_signal, tmp_path, signal="off", status=-signal.SIGUSR2)
 
 
+def be_signalled_from_outside(cuda):
+    os.system(f"kill -USR2 {os.getpid()}")
+    wait_for(Path("r.1.json"))
+
+
 def test_the_programs_own_handler_still_runs(tmp_path):
-    *python, code = command_for(raise_the_signal)
+    *python, code = command_for(be_signalled_from_outside)
     install = "import signal; signal.signal(signal.SIGUSR2, lambda *_: print('mine')); "
     assert run([*python, install + code], tmp_path, report="r.json").stdout == "mine\n"
 

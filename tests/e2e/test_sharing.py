@@ -124,7 +124,7 @@ def empty_the_cache(cuda):
     # Others in the process keep their pools, and are not refused.
     for _ in range(10):
         cuda.free(cuda.allocate(1000))
-    assert cuda.figure("cuMemAlloc_v2") == 6 and device_report()["bytes_spilled_peak"] == 0
+    assert cuda.figure("cuMemAlloc_v2") == 7 and device_report()["bytes_spilled_peak"] == 0
     cuda.allocate(600 * MiB)
 
 

@@ -112,7 +112,7 @@ def allocate_what_is_reported(cuda, piece, expected):
 
 
 @pytest.mark.parametrize("piece", [MiB // 4, 2 * MiB, 8 * MiB, 10 * MiB, 200 * MiB, GiB])
-@pytest.mark.parametrize(("limit", "expected"), [("none", 1012 * MiB), ("50%", 512 * MiB)])
+@pytest.mark.parametrize(("limit", "expected"), [("none", 1024 * MiB), ("50%", 512 * MiB)])
 @pytest.mark.parametrize("pool", POOL_SETTINGS)
 def test_what_fits_in_the_reported_free_memory_never_spills(pool, piece, limit, expected, tmp_path):
     done = play(allocate_what_is_reported, tmp_path, piece, expected, pool=pool, device_limit=limit)
@@ -186,17 +186,18 @@ def spill_once(cuda):
 @pytest.mark.parametrize(
     ("features", "setting", "tier"),
     [
-        ("sam,managed", "auto", "sam"),
+        ("sam,managed", "auto", "managed"),
+        ("sam", "auto", "sam"),
         ("managed", "auto", "managed"),
         ("", "auto", "pinned"),
         ("sam,managed,coherent,numa", "auto", "sam"),
         ("sam,managed,coherent", "auto", "managed"),
         ("sam,managed,coherent", "sam", "sam"),
-        ("sam,managed,sam-refuses-cuMemcpyDtoHAsync_v2", "auto", "managed"),
+        ("sam,managed,coherent,numa,sam-refuses-cuMemcpyDtoHAsync_v2", "auto", "managed"),
         ("sam,sam-refuses-cuMemAdvise", "auto", "pinned"),
-        ("sam,managed,sam-drops-cuMemsetD2D32Async", "auto", "managed"),
-        ("sam,managed,sam-drops-cuMemcpy2D_v2", "auto", "managed"),
-        ("sam,managed,sam-drops-cuMemcpyDtoDAsync_v2", "auto", "managed"),
+        ("sam,managed,coherent,numa,sam-drops-cuMemsetD2D32Async", "auto", "managed"),
+        ("sam,managed,coherent,numa,sam-drops-cuMemcpy2D_v2", "auto", "managed"),
+        ("sam,managed,coherent,numa,sam-drops-cuMemcpyDtoDAsync_v2", "auto", "managed"),
     ],
 )
 def test_the_first_tier_that_works_is_taken(features, setting, tier, tmp_path):

@@ -1,6 +1,8 @@
 """SPILLWAY_TRACE records every request, in order, however the program ends."""
 
 import csv
+import fcntl
+import itertools
 import json
 import os
 import re
@@ -11,7 +13,7 @@ import threading
 
 import pytest
 
-from harness import PROGRAMS, MiB, command_for, exit_report, play, run, spillway
+from harness import PATIENCE, PROGRAMS, MiB, command_for, exit_report, play, run, spillway
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream"
 ROW = r"\d+,\d\d:\d\d:\d\d\.\d{6},(allocate|free|allocate failure),0x[0-9a-f]+,\d+,0x[0-9a-f]+"
@@ -129,3 +131,28 @@ def close_every_file(cuda):
 def test_nothing_is_written_into_a_file_of_the_programs(tmp_path):
     assert "has closed it" in play(close_every_file, tmp_path, trace="t.csv").stderr
     assert (tmp_path / "own.txt").read_text() == ""
+
+
+def allocate_past_a_stalled_pipe(cuda, reads_at_last):
+    os.mkfifo("pipe")
+    pipe = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 4096)
+    for _ in range(2):
+        cuda.in_thread(lambda: [cuda.free(cuda.allocate(1000)) for _ in range(500)])
+    os.set_blocking(pipe, True)
+    with open(pipe, closefd=False) as lines:
+        for line in itertools.islice(lines, 2001 * reads_at_last):
+            print(line, end="")
+
+
+def test_a_stalled_pipe_holds_up_no_thread_and_loses_no_line(tmp_path):
+    done = play(allocate_past_a_stalled_pipe, tmp_path, True, trace="pipe", timeout=PATIENCE)
+    (tmp_path / "t.csv").write_text(done.stdout)
+    assert rows_of(tmp_path / "t.csv") == [("allocate", 1000), ("free", 1000)] * 1000
+    assert done.stderr == ""
+
+
+def test_one_that_is_never_read_costs_a_warning_at_exit(tmp_path):
+    done = play(allocate_past_a_stalled_pipe, tmp_path, False, trace="pipe", timeout=PATIENCE)
+    (line,) = done.stderr.splitlines()
+    assert "can't write the trace" in line and "its last lines are lost" in line

@@ -63,6 +63,7 @@ void require_nothing_held(Rig& rig) {
 
 void run_random_program(Rig& rig, std::mt19937_64& random) {
   Model model;
+  rig.device.packs = true;
   for (int step = 0; step < 3000; ++step) {
     const bool filling = step / 500 % 2 == 0;
     if (model.bytes() > 0 && random() % 10 < (filling ? 3 : 7)) {
@@ -72,7 +73,7 @@ void run_random_program(Rig& rig, std::mt19937_64& random) {
       const auto mode = static_cast<Mode>(random() % 8 == 0 ? random() % 3 : 0);
       if (const Address base = rig.allocate(size, mode)) model.add(rig.device, base, size);
     }
-    BOOST_REQUIRE_LE(rig.device.used + rig.device.promised, rig.device.capacity);
+    BOOST_REQUIRE_LE(rig.device.used + rig.device.slack + rig.device.promised, rig.device.capacity);
     if (step % 16 != 0) continue;
     if (random() % 100 == 0) rig.quote();
     if (random() % 4 == 0) rig.sweep();

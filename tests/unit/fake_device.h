@@ -39,8 +39,11 @@ class FakeDevice final : public PageSource,
   Status acquire(size_t bytes, Extent& extent) override {
     const std::lock_guard locked(mutex_);
     const size_t size = sizing::footprint(bytes);
-    if (const Status status = check(size); status != Status::ok) return status;
-    extent = make(size, 0);
+    const Address gap = packs && size < sizing::granule ? gap_for(size) : 0;
+    const size_t cost = !packs ? size : gap != 0 ? 0 : round_up(size, sizing::granule);
+    if (const Status status = check(cost); status != Status::ok) return status;
+    extent = gap != 0 ? extents[gap] = {gap, size, 0, lifetime} : make(size, 0);
+    slack += cost - size;
     charge(size);
     ++acquired;
     return Status::ok;
@@ -84,7 +87,8 @@ class FakeDevice final : public PageSource,
     const size_t growth = left_after(round_up(needed, chunk), held_);
     if (const Status status = check(growth); status != Status::ok) return status;
     if (held_ + growth > most_held) return Status::out_of_memory;
-    extent = make(bytes, 0);
+    extent = extents[next_drawn_] = {next_drawn_, bytes, 0, lifetime};
+    next_drawn_ += round_up(bytes, sizing::granule);
     drawn_ = needed;
     held_ += growth;
     charge(growth);
@@ -113,13 +117,19 @@ class FakeDevice final : public PageSource,
   void end_context() {
     ++lifetime;
     std::erase_if(extents, [&](const auto& entry) { return !spills_.contains(entry.first); });
-    used = drawn_ = held_ = 0;
+    used = slack = drawn_ = held_ = 0;
   }
 
   void release(const Extent& extent) noexcept override {
     const std::lock_guard locked(mutex_);
     bad_releases += 1 - extents.erase(extent.base);
     used -= extent.size;
+    if (!packs || extent.size >= sizing::granule) return;
+    const Address granule = round_down(extent.base, sizing::granule);
+    slack += extent.size;
+    if (extents.lower_bound(granule) == extents.lower_bound(granule + sizing::granule)) {
+      slack -= sizing::granule;
+    }
   }
 
   Status wait() override {
@@ -143,7 +153,7 @@ class FakeDevice final : public PageSource,
   /// Nothing is ever touched here, so bytes promised to the device never show.
   Status free_bytes(size_t& bytes) override {
     const std::lock_guard locked(mutex_);
-    bytes = capacity - used;
+    bytes = capacity - used - slack;
     return Status::ok;
   }
 
@@ -206,6 +216,7 @@ class FakeDevice final : public PageSource,
   std::function<void()> while_mapping;
   std::function<void()> while_unmapping;  ///< These two run once.
   std::function<void()> while_moving;
+  bool packs = false;  ///< Small pages share granules, as in the driver. Else each costs its size.
   bool has_fences = true;
   bool spills_move = true;
   size_t moves_to_fail = 0;
@@ -214,6 +225,7 @@ class FakeDevice final : public PageSource,
 
   std::map<Address, Extent> extents;
   size_t used = 0;
+  size_t slack = 0;  ///< In granules of packed pages, beyond `used`.
   size_t peak = 0;
   size_t on_host = 0;
   size_t promised = 0;
@@ -227,7 +239,7 @@ class FakeDevice final : public PageSource,
  private:
   Status check(size_t bytes) {
     if (next_error != Status::ok) return std::exchange(next_error, Status::ok);
-    return bytes > capacity - used ? Status::out_of_memory : Status::ok;
+    return bytes > capacity - used - slack ? Status::out_of_memory : Status::ok;
   }
 
   void charge(size_t bytes) {
@@ -237,6 +249,20 @@ class FakeDevice final : public PageSource,
 
   static size_t cost_of_drawing(size_t bytes) {
     return std::min(bytes + sizing::granule / 4, sizing::footprint(bytes));
+  }
+
+  /// Room for a small page in a granule that holds others, or 0.
+  Address gap_for(size_t size) const {
+    for (auto page = extents.begin(); page != extents.end(); ++page) {
+      if (page->second.size >= sizing::granule || page->first >= first_drawn) continue;
+      const Address granule = round_down(page->first, sizing::granule);
+      const auto next = std::next(page);
+      const Address end =
+          std::min(granule + sizing::granule, next != extents.end() ? next->first : unlimited);
+      if (page == extents.lower_bound(granule) && page->first - granule >= size) return granule;
+      if (end - page->second.end() >= size) return page->second.end();
+    }
+    return 0;
   }
 
   Extent make(size_t size, size_t host_bytes) {
@@ -249,7 +275,9 @@ class FakeDevice final : public PageSource,
   std::set<Address> spills_;
   size_t drawn_ = 0;
   std::atomic<size_t> held_ = 0;
+  static constexpr Address first_drawn = Address{1} << 56;
   Address next_base_ = Address{1} << 40;
+  Address next_drawn_ = first_drawn;
 };
 
 /// An allocator on a fake device, with one context and one stream.

@@ -91,7 +91,7 @@ BOOST_AUTO_TEST_CASE(small_spills_share_pages_and_one_stays_while_the_device_is_
 
 BOOST_AUTO_TEST_CASE(an_automatic_headroom_is_given_up_before_a_refusal) {
   Rig rig({1000 * MiB}, /*host_capacity=*/1);
-  BOOST_TEST(rig.quote() == 990 * MiB);
+  BOOST_TEST(rig.quote() == 1000 * MiB);
   BOOST_TEST(rig.allocate(1000 * MiB) != 0U);
   const Outcome refused = rig.allocator.allocate_fresh(rig.heap, rig.stream, 1);
   BOOST_CHECK(refused.status == Status::out_of_memory);

@@ -179,4 +179,27 @@ BOOST_AUTO_TEST_CASE(the_initial_page_goes_only_when_nothing_else_makes_room) {
   BOOST_TEST(rig.allocator.usage().bytes_spilled.peak == 0U);
 }
 
+BOOST_AUTO_TEST_CASE(a_program_that_has_freed_most_and_gone_quiet_keeps_no_cache) {
+  for (const Pooling pooling : {Pooling::adaptive, Pooling::mapped, Pooling::async}) {
+    Rig rig({80 * GiB, pooling});
+    const auto look = [&] { rig.allocator.return_cache_if_unused([] { return true; }); };
+    rig.allocate(2 * GiB);
+    const Address first = rig.allocate(GiB);
+    const Address second = rig.allocate(5 * GiB);
+    rig.free(first);
+    for (int times = 0; times < 5; ++times) look();
+    BOOST_TEST(rig.device.used >= 8 * GiB);  // It still holds most.
+
+    rig.free(second);
+    for (int times = 0; times < 5; ++times) {
+      rig.free(rig.allocate(GiB));
+      look();
+    }
+    look();
+    BOOST_TEST(rig.device.used >= 8 * GiB);  // It isn't quiet yet.
+    look();
+    BOOST_TEST(rig.device.used == 2 * GiB);
+  }
+}
+
 BOOST_AUTO_TEST_SUITE_END()

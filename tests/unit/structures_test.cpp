@@ -1,10 +1,11 @@
-// The address table and the free index, against ordered containers as models.
+// The address table, the free index and the packed pages, each against a simple model.
 #include <boost/test/unit_test.hpp>
 #include <map>
 #include <random>
 
 #include "pools/address_table.h"
 #include "pools/free_index.h"
+#include "pools/packed_pages.h"
 #include "pools/spin_lock.h"
 
 using namespace spillway;
@@ -70,6 +71,36 @@ BOOST_AUTO_TEST_CASE(the_pool_lock_never_waits_for_its_own_thread) {
   BOOST_TEST(lock.held_by_this_thread());
   std::jthread([&] { BOOST_TEST(!lock.held_by_this_thread()); }).join();
   BOOST_CHECK_THROW(lock.lock(), Reentered);
+}
+
+BOOST_AUTO_TEST_CASE(packed_pages_agree_with_a_bitmap) {
+  constexpr size_t unit = sizing::granule / 16;
+  std::mt19937_64 random(3);
+  PackedPages pages;
+  std::map<Address, size_t> live;
+  std::array<std::string, 6> granules;
+  granules.fill(std::string(16, '.'));
+  for (int step = 0; step < 20'000; ++step) {
+    const size_t start = random() % (16 * granules.size());
+    const size_t units = 1 + random() % 8;
+    std::string& granule = granules[start / 16];
+    if (const auto page = live.extract(start * unit)) {
+      pages.remove({page.key(), page.mapped()});
+      std::fill_n(&granule[start % 16], page.mapped() / unit, '.');
+    } else if (granule.substr(start % 16, units) == std::string(units, '.')) {
+      pages.add(PackedPages::entry_for({start * unit, live[start * unit] = units * unit}));
+      std::fill_n(&granule[start % 16], units, '#');
+    }
+    size_t slack = 0;
+    bool has_gap = false;
+    for (const std::string& each : granules) {
+      if (each.find('#') == std::string::npos) continue;
+      slack += std::ranges::count(each, '.') * unit;
+      has_gap |= each.find(std::string(units, '.')) != std::string::npos;
+    }
+    BOOST_REQUIRE_EQUAL(pages.slack(), slack);
+    BOOST_REQUIRE_EQUAL(pages.has_gap_for(units * unit), has_gap);
+  }
 }
 
 BOOST_AUTO_TEST_SUITE_END()

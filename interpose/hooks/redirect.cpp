@@ -1,0 +1,193 @@
+#include "interpose/hooks/redirect.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "interpose/driver/next_dlsym.h"
+#include "interpose/hooks/hook.h"
+#include "interpose/hooks/table.h"
+#include "interpose/library.h"
+#include "report/elf_image.h"
+
+// NOLINTNEXTLINE(clang-diagnostic-reserved-*)
+extern "C" [[gnu::visibility("default")]] void __gmon_start__();
+
+namespace spillway {
+namespace {
+
+// A sanitizer's runtime is one of the libraries that start, and our code can't run before it has.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+constexpr bool can_run_while_libraries_start = false;
+#else
+constexpr bool can_run_while_libraries_start = true;
+#endif
+
+std::string_view file_name(std::string_view path) { return path.substr(path.rfind('/') + 1); }
+
+/// By name, as the stubs in TensorFlow and XLA define the very same symbols.
+bool is_driver(const dl_phdr_info& module) {
+  constexpr std::string_view name = "libcuda.so";
+  return file_name(module.dlpi_name).starts_with(name) ||
+         ElfImage(module).soname().starts_with(name);
+}
+
+/// Calls `visit(image, symbol)` for each function that `dlsym` would find through the driver's
+/// handle: its own first, and then those of the libraries that it links, as a forwarder may.
+template <class Visit>
+void for_each_function(const dl_phdr_info& driver_module, Visit visit) {
+  const auto visit_image = [&](const ElfImage& image) {
+    for (const ElfImage::Symbol& symbol : image.symbols()) {
+      if (ElfImage::defines_function(symbol)) visit(image, symbol);
+    }
+  };
+  const ElfImage own(driver_module);
+  visit_image(own);
+  for_each_module([&](const dl_phdr_info& module) {
+    const ElfImage image(module);
+    if (own.needs(image.soname()) || own.needs(module.dlpi_name) ||
+        own.needs(file_name(module.dlpi_name))) {
+      visit_image(image);
+    }
+    return true;
+  });
+}
+
+/// The slot that a driver has been redirected to, or null. The symbols tell, where the address
+/// wouldn't: a library may have been unloaded and loaded again at the same one.
+DriverLibrary* slot_of(const dl_phdr_info& driver_module) {
+  DriverLibrary* slot = nullptr;
+  for_each_function(driver_module, [&](const ElfImage& image, const ElfImage::Symbol& symbol) {
+    if (slot == nullptr) slot = library_of_entry_point(image.address_of(symbol));
+  });
+  return slot;
+}
+
+/// This and the next say whether they could write all that they had to.
+bool redirect_symbols(const dl_phdr_info& driver_module, DriverLibrary& library) {
+  bool is_whole = true;
+  for_each_function(driver_module, [&](const ElfImage& image, const ElfImage::Symbol& symbol) {
+    const char* name = image.name_of(symbol);
+    const CallRow* call = name[0] == 'c' && name[1] == 'u' ? call_named(name) : nullptr;
+    if (call == nullptr || call->address_in(library.calls) != nullptr) return;
+    call->address_in(library.calls) = reinterpret_cast<void*>(image.address_of(symbol));
+    if (call->is_hooked()) is_whole &= image.redirect(symbol, call->entry_point(library));
+  });
+  return is_whole;
+}
+
+/// The modules that were loaded together with the driver have been bound to it already.
+bool redirect_bindings(const dl_phdr_info& driver_module, DriverLibrary& library) {
+  bool is_whole = true;
+  for_each_module([&](const dl_phdr_info& module) {
+    if (module.dlpi_phdr == driver_module.dlpi_phdr) return true;
+    const ElfImage image(module);
+    image.for_each_binding([&](const char* name, const Address& word) {
+      const CallRow* call = name[0] == 'c' && name[1] == 'u' ? call_named(name) : nullptr;
+      if (call != nullptr && call->is_hooked() && word != 0 &&
+          word == reinterpret_cast<Address>(call->address_in(library.calls))) {
+        is_whole &= image.overwrite(word, call->entry_point(library));
+      }
+    });
+    return true;
+  });
+  return is_whole;
+}
+
+void vacate_unloaded() {
+  std::array<bool, driver_libraries.size()> is_loaded{};
+  for_each_module([&](const dl_phdr_info& module) {
+    const DriverLibrary* slot = is_driver(module) ? slot_of(module) : nullptr;
+    if (slot != nullptr) is_loaded[slot - driver_libraries.data()] = true;
+    return true;
+  });
+  for (size_t slot = 0; slot < is_loaded.size(); ++slot) {
+    if (!is_loaded[slot] && driver_libraries[slot].path != nullptr) driver_libraries[slot].vacate();
+  }
+}
+
+/// Gives what went wrong, or null. Needs the loader's lock on its list of modules.
+const char* redirect_new() {
+  vacate_unloaded();
+  const char* failure = nullptr;
+  for_each_module([&](const dl_phdr_info& module) {
+    if (!is_driver(module) || slot_of(module) != nullptr) return true;
+    auto* const library = std::ranges::find(driver_libraries, nullptr, &DriverLibrary::path);
+    if (library == driver_libraries.end()) {
+      failure = "more than four driver libraries are loaded";
+      return false;
+    }
+    library->path = module.dlpi_name;
+    if (!redirect_symbols(module, *library) || !redirect_bindings(module, *library)) {
+      failure = "the system forbids redirecting the driver's symbols, as mprotect fails";
+    }
+    return true;
+  });
+  return failure;
+}
+
+/// Calls `work(changes)` under the loader's lock on its list of modules. The figure counts every
+/// load and unload so far.
+template <class Work>
+void with_modules_locked(Work work) {
+  for_each_module([&](const dl_phdr_info& first) {
+    work(first.dlpi_adds + first.dlpi_subs);
+    return false;
+  });
+}
+
+}  // namespace
+
+void redirect_drivers() noexcept {
+  static std::atomic<std::uint64_t> changes_done{0};
+  const int saved_errno = errno;
+  const char* failure = nullptr;
+  // A module is in the list before it has been relocated, and must not be touched until then.
+  // `dladdr` waits for any load in another thread, so a list that is the same after it is safe.
+  for (std::uint64_t waited_at = 0;;) {
+    bool is_done = false;
+    with_modules_locked([&](std::uint64_t changes) {
+      if (changes == waited_at && changes_done.exchange(changes) != changes)
+        failure = redirect_new();
+      is_done = changes == changes_done;
+      waited_at = changes;
+    });
+    if (is_done) break;
+    Dl_info unused{};
+    dladdr(&unused, &unused);
+  }
+  if (failure != nullptr) stand_aside(failure);
+  errno = saved_errno;
+}
+
+bool sees_every_library_start() noexcept {
+  return can_run_while_libraries_start &&
+         next_dlsym(RTLD_DEFAULT)(RTLD_DEFAULT, "__gmon_start__") ==
+             reinterpret_cast<void*>(&__gmon_start__);
+}
+
+void stand_aside(const char* why) noexcept {
+  if (frees_can_bypass_hooks.exchange(true)) return;
+  ++Registry::epoch;
+  guarded([] {
+    Library::start();  // It reads SPILLWAY_LOG.
+    return CUDA_SUCCESS;
+  });
+  log(LogLevel::warn,
+      "%s. A free could then miss Spillway, so it hands out no slices: the driver serves every "
+      "request, and nothing spills",
+      why);
+}
+
+}  // namespace spillway
+
+/// Every library's start-up code calls this if it is defined, once the loader has relocated it and
+/// before its constructors. It is meant for gprof, so a program that is built with -pg has its own,
+/// and there the next `dlsym` finds the driver.
+// NOLINTNEXTLINE(clang-diagnostic-reserved-*)
+SPILLWAY_RUNS_EARLY void __gmon_start__() {
+  if constexpr (spillway::can_run_while_libraries_start) spillway::redirect_drivers();
+}
+
+[[gnu::constructor]] static void redirect_linked_driver() { spillway::redirect_drivers(); }

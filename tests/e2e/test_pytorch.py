@@ -1,0 +1,112 @@
+"""PyTorch's real CUDA wheel, on the stand-ins of tests/pytorch."""
+
+import fcntl
+import json
+import os
+
+import pytest
+
+from harness import DEPS, PROGRAMS, ROOT, MiB, exit_report, lacking, reasons_in, run, warnings_in
+
+PYTHON = DEPS / "pytorch/bin/python"
+MODEL = DEPS / "distilgpt2"
+ROOMY, SMALL = 4096, 160
+
+
+def job(folder, *arguments, **options):
+    if not PYTHON.exists():
+        lacking("PyTorch could not be installed")
+    return run(
+        [PYTHON, ROOT / "tests/pytorch/jobs.py", *arguments],
+        folder,
+        timeout=600,
+        LD_LIBRARY_PATH=f"{PROGRAMS}/pytorch:{PROGRAMS}/sim",
+        PYTHONPATH="",
+        HOME=folder,
+        **options,
+    )
+
+
+@pytest.fixture
+def output_alone(tmp_path, tmp_path_factory):
+    """Of a job on a roomy device. Each runs once, whichever of pytest's workers asks first."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared
+
+    def output(name, *arguments):
+        with (shared / f"{name}.alone").open("a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            if file.seek(0, os.SEEK_END) == 0:
+                done = job(tmp_path, name, *arguments, mib=ROOMY, preload=False)
+                json.dump([done.stdout, done.stderr], file)
+            file.seek(0)
+            return tuple(json.load(file))
+
+    return output
+
+
+def assert_it_is_rescued(folder, expected, *arguments):
+    alone = job(folder, *arguments, mib=SMALL, preload=False, status=1)
+    assert "torch.OutOfMemoryError" in alone.stderr
+    done = job(folder, *arguments, mib=SMALL)
+    (line,) = warnings_in(done)
+    assert done.stdout == expected and "spills to managed memory" in line
+    assert reasons_in(folder) == ["exit", "spill"]
+    (device,) = exit_report(folder)["devices"]
+    assert device["bytes_in_use_peak"] >= 2 * SMALL * MiB
+    assert 0 < device["refusals"] < 30
+
+
+@pytest.mark.parametrize("name", ["train", "train_with_workers", "train_in_a_graph"])
+def test_a_transformer_of_twice_its_device_trains_with_the_same_losses(
+    name, output_alone, tmp_path
+):
+    # The workers deliver the very batches that the plain job has.
+    expected, _ = output_alone(name.removesuffix("_with_workers"))
+    first, second, third = map(float, expected.split())
+    assert first > second > third > 0
+    assert_it_is_rescued(tmp_path, expected, name)
+
+
+def test_a_language_model_of_twice_its_device_generates_the_same_text(output_alone, tmp_path):
+    if not MODEL.exists():
+        pytest.skip("distilgpt2 could not be downloaded from Hugging Face")
+    expected, _ = output_alone("generate", MODEL)
+    assert expected.startswith("The capital of France is the capital of")
+    assert_it_is_rescued(tmp_path, expected, "generate", MODEL)
+
+
+@pytest.mark.parametrize(
+    ("allocator", "is_pooled"),
+    [
+        ("backend:native", True),
+        ("expandable_segments:True", False),
+        ("backend:cudaMallocAsync", False),
+    ],
+)
+def test_on_a_roomy_device_no_allocator_can_tell(allocator, is_pooled, output_alone, tmp_path):
+    options = {"mib": ROOMY, "PYTORCH_CUDA_ALLOC_CONF": allocator}
+    expected = output_alone("train")
+    if not is_pooled:
+        alone = job(tmp_path, "train", preload=False, **options)
+        assert alone.stdout == expected[0]
+        expected = alone.stdout, alone.stderr
+    done = job(tmp_path, "train", **options)
+    assert (done.stdout, done.stderr) == expected
+    (device,) = exit_report(tmp_path)["devices"]
+    assert device["bytes_in_use_peak"] > 300 * MiB
+    assert (device["bytes_reserved_peak"] > 0) == is_pooled
+
+
+def test_a_job_that_fits_once_its_cache_is_emptied_spills_nothing(tmp_path):
+    done = job(tmp_path, "grow", "256", mib=256)
+    assert done.stdout.endswith("256 1\n") and done.stderr == ""
+    (device,) = exit_report(tmp_path)["devices"]
+    assert device["refusals"] > 0 and device["bytes_spilled_peak"] == 0
+
+
+def test_a_private_pool_is_told_the_setting_that_lets_it_spill(tmp_path):
+    lines = job(tmp_path, "use_a_private_pool", "300", mib=256, status=1).stderr.splitlines()
+    assert "SPILLWAY_REFUSE_FIRST=off" in lines[0] and "torch.OutOfMemoryError" in lines[-1]
+    done = job(tmp_path, "use_a_private_pool", "300", mib=256, refuse_first="off")
+    assert done.stdout == "1\n" and "spills to" in done.stderr

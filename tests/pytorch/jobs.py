@@ -1,0 +1,110 @@
+"""PyTorch jobs that know nothing of Spillway. Each prints only what must be the same in every run.
+
+usage: jobs.py JOB [ARGUMENT]
+"""
+
+import contextlib
+import os
+import sys
+
+import torch
+from torch import nn
+
+MiB = 1 << 20
+VOCABULARY, WIDTH, LENGTH = 8192, 512, 32
+
+
+def transformer(layers=4):
+    """With its gradients and Adam's moments, it takes about 330 MiB."""
+    layer = nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, dropout=0, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, layers, enable_nested_tensor=False)
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), encoder, nn.Linear(WIDTH, VOCABULARY))
+    return model.cuda()
+
+
+def loss_of(model, tokens):
+    return nn.functional.cross_entropy(model(tokens).flatten(0, 1), tokens.flatten())
+
+
+def fit(model, batches):
+    optimiser = torch.optim.Adam(model.parameters(), lr=1e-3, foreach=False)
+    for tokens in batches:
+        optimiser.zero_grad()
+        loss = loss_of(model, tokens.cuda(non_blocking=True))
+        loss.backward()
+        optimiser.step()
+        print(loss.item(), flush=True)
+
+
+def train():
+    fit(transformer(), [torch.randint(VOCABULARY, (4, LENGTH))] * 3)
+
+
+def train_with_workers():
+    """They are forked once CUDA has started, and a thread pins their batches."""
+    model, rows = transformer(), torch.randint(VOCABULARY, (4, LENGTH)).repeat(3, 1)
+    fit(model, torch.utils.data.DataLoader(rows, batch_size=4, num_workers=2, pin_memory=True))
+
+
+def train_in_a_graph():
+    """The gradients are allocated during the capture, where PyTorch can't empty its cache."""
+    model, tokens = transformer(layers=10), torch.randint(VOCABULARY, (4, LENGTH)).cuda()
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+    warm_up, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    warm_up.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warm_up):
+        loss_of(model, tokens).backward()
+    torch.cuda.current_stream().wait_stream(warm_up)
+    optimiser.zero_grad()
+    with torch.cuda.graph(graph):
+        loss = loss_of(model, tokens)
+        loss.backward()
+        optimiser.step()
+    for _ in range(3):
+        graph.replay()
+        print(loss.item(), flush=True)
+
+
+def generate(folder):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokeniser = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder).cuda()
+    prompt = tokeniser("The capital of France is", return_tensors="pt").to("cuda")
+    tokens = model.generate(**prompt, max_new_tokens=8, pad_token_id=tokeniser.eos_token_id)
+    print(tokeniser.decode(tokens[0].tolist()))
+
+
+def ones(mebibytes):
+    return torch.ones(mebibytes * MiB, dtype=torch.uint8, device="cuda")
+
+
+def grow(mebibytes):
+    """Each tensor is larger than those in the cache, and the last is as large as it is told."""
+    for size in range(int(mebibytes) // 2, int(mebibytes) + 1, int(mebibytes) // 8):
+        print(size, ones(size)[-1].item(), flush=True)
+
+
+def use_a_private_pool(mebibytes):
+    """PyTorch doesn't empty its cache and ask again here."""
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        print(ones(int(mebibytes))[-1].item(), flush=True)
+
+
+def kernels():
+    """On the simulator, the CPU does their work."""
+    if "SIMCUDA_MIB" not in os.environ:
+        torch.use_deterministic_algorithms(True)
+        return contextlib.nullcontext()
+    from compute import Compute
+
+    torch.set_num_threads(1)
+    return Compute()
+
+
+if __name__ == "__main__":
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:2"
+    torch.manual_seed(0)
+    with kernels():
+        globals()[sys.argv[1]](*sys.argv[2:])
