@@ -1,4 +1,4 @@
-"""`make gpu-check`: tests Spillway on the installed driver, and writes one file of results.
+"""`make gpu-check`: tests Spillway on the installed driver, and keeps each result as it comes.
 
 It needs only Python's standard library and what `make gpu-programs` has left in build/.
 """
@@ -13,26 +13,27 @@ import os
 import platform
 import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS = 450
+SECONDS = 540
 
 # The programs use managed memory, and asking for more of it than is free can hang a GPU.
 LEAST_FREE_BYTES = 6 << 30
 
-# The first three have the GPU to themselves, as they measure it.
+# In order of value, as a run may be cut off. Those that fill or measure the GPU have it alone.
 PARALLEL = ["-n", str(min(os.cpu_count() or 1, 4))]
 STAGES = {
+    "spill": ["tests/gpu/check_spilling.py"],
+    "training": ["tests/gpu/check_training.py", *PARALLEL],
     "facts": ["tests/gpu/test_facts.py"],
-    "timing": ["tests/gpu/check_programs.py::test_timing"],
-    "bench": ["tests/gpu/check_programs.py::test_benchmark"],
-    "programs": ["tests/gpu/check_programs.py", "-k", "not timing and not benchmark", *PARALLEL],
+    "timing": ["tests/gpu/check_times.py", "-k", "not benchmark"],
+    "libraries": ["tests/gpu/check_libraries.py", *PARALLEL],
+    "programs": ["tests/gpu/check_programs.py", *PARALLEL],
+    "bench": ["tests/gpu/check_times.py::test_benchmark"],
     "end-to-end": ["tests/e2e", "-m", "any_driver", *PARALLEL],
 }
 
@@ -68,7 +69,7 @@ def find_gpu() -> dict[str, Any]:
     }
 
 
-def environment(deadline: float) -> dict[str, str]:
+def environment(deadline: float, python: str) -> dict[str, str]:
     def extended(variable: str, *folders: Path) -> str:
         return os.pathsep.join(filter(None, [os.environ.get(variable), *map(str, folders)]))
 
@@ -77,65 +78,86 @@ def environment(deadline: float) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if name != "CI"},
         "LD_LIBRARY_PATH": extended("LD_LIBRARY_PATH", Path("/usr/local/cuda/lib64"), *wheels),
-        "PYTHONPATH": extended("PYTHONPATH", ROOT / "build/gpu/python"),
+        "PYTHONPATH": extended("PYTHONPATH", ROOT / "build/gpu/python", ROOT / "tests/gpu"),
+        "GPU_CHECK_PYTHON": python,
+        "GPU_CHECK_PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "TEST_INSTALLED_DRIVER_UNTIL": str(deadline),
     }
 
 
-def result_of(case: ElementTree.Element) -> dict[str, Any]:
-    result: dict[str, Any] = {"name": case.get("name"), "outcome": "passed"}
-    for tag, outcome in {"skipped": "skipped", "failure": "failed", "error": "failed"}.items():
-        if (node := case.find(tag)) is not None:
-            result |= {"outcome": outcome, "message": node.get("message", "")[-2000:]}
-    for figure in case.iter("property"):
-        result[figure.attrib["name"]] = json.loads(figure.attrib["value"])
-    return result
+class Results:
+    """Lines that grow with each test, and a summary that is rewritten after each stage."""
+
+    def __init__(self, place: Path, gpu: dict[str, Any]) -> None:
+        is_file = place.suffix == ".json"
+        self.summary = (place if is_file else place / "summary.json").resolve()
+        self.lines = (place.with_suffix(".jsonl") if is_file else place / "results.jsonl").resolve()
+        self.start, self.gpu = time.time(), gpu
+        self.lines.parent.mkdir(parents=True, exist_ok=True)
+        self.lines.write_text("")
+
+    def by_stage(self) -> dict[str, list[dict[str, Any]]]:
+        stages: dict[str, list[dict[str, Any]]] = {}
+        for result in map(json.loads, self.lines.read_text().splitlines()):
+            stages.setdefault(result.pop("stage"), []).append(result)
+        return stages
+
+    def summarise(self, finished: bool) -> dict[str, int]:
+        stages = self.by_stage()
+        count = Counter(result["outcome"] for results in stages.values() for result in results)
+        counts = {outcome: count[outcome] for outcome in ("passed", "failed", "skipped")}
+        summary = {
+            "date": datetime.date.today().isoformat(),
+            "host": platform.platform(),
+            "gpu": self.gpu,
+            "seconds": round(time.time() - self.start),
+            "finished": finished,
+            **counts,
+            "stages": stages,
+        }
+        self.summary.write_text(json.dumps(summary, indent=1) + "\n")
+        return counts
 
 
-def run_stage(name: str, deadline: float) -> list[dict[str, Any]]:
+def run_stage(name: str, results: Results, variables: dict[str, str]) -> None:
     print(f"gpu-check: {name}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        listing = Path(folder, "tests.xml")
-        options = ["-p", "xdist.plugin", "--tb=line", "-o", "junit_family=xunit1"]
-        command = [sys.executable, "-m", "pytest", *options, f"--junitxml={listing}", *STAGES[name]]
-        status = subprocess.run(command, cwd=ROOT, env=environment(deadline)).returncode
-        cases = ElementTree.parse(listing).iter("testcase") if listing.exists() else []
-        results = [result_of(case) for case in cases]
-    if status != 0 and all(result["outcome"] != "failed" for result in results):
-        results.append({"name": name, "outcome": "failed", "message": f"pytest gave {status}"})
-    return results
+    command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-p", "record", "--tb=line"]
+    variables = variables | {"GPU_CHECK_STAGE": name, "GPU_CHECK_RESULTS": str(results.lines)}
+    status = subprocess.run([*command, *STAGES[name]], cwd=ROOT, env=variables).returncode
+    if status != 0 and all(
+        each["outcome"] != "failed" for each in results.by_stage().get(name, [])
+    ):
+        failure = {"name": name, "outcome": "failed", "message": f"pytest gave {status}"}
+        with results.lines.open("a") as file:
+            print(json.dumps({"stage": name, **failure}), file=file)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--find-gpu", action="store_true", help="only look for a GPU")
     parser.add_argument("--stage", action="append", choices=STAGES, help="run only these")
-    parser.add_argument("--results", type=Path, default=ROOT / "build/gpu-check.json")
+    parser.add_argument("--results", type=Path, default=ROOT / "build/gpu-check", help="a folder")
+    parser.add_argument("--python", default=sys.executable, help="the one with the frameworks")
     parser.add_argument("--seconds", type=float, default=SECONDS, help="later tests fail unrun")
     arguments = parser.parse_args()
-    start, gpu = time.time(), find_gpu()
+    gpu = find_gpu()
     if arguments.find_gpu:
         return
 
-    stages = {
-        name: run_stage(name, start + arguments.seconds) for name in arguments.stage or STAGES
-    }
-    count = Counter(result["outcome"] for results in stages.values() for result in results)
-    summary = {outcome: count[outcome] for outcome in ("passed", "failed", "skipped")}
-    results = {
-        "date": datetime.date.today().isoformat(),
-        "host": platform.platform(),
-        "gpu": gpu,
-        "seconds": round(time.time() - start),
-        **summary,
-        "stages": stages,
-    }
-    arguments.results.parent.mkdir(parents=True, exist_ok=True)
-    arguments.results.write_text(json.dumps(results, indent=1) + "\n")
-    words = ", ".join(f"{number} {outcome}" for outcome, number in summary.items())
-    print(f"gpu-check on {gpu['name']}: {words}; see {arguments.results}")
-    sys.exit(1 if count["failed"] or not count["passed"] else 0)
+    try:
+        results = Results(arguments.results, gpu)
+    except OSError as error:
+        sys.exit(f"gpu-check: can't write to {arguments.results}: {error.strerror}")
+    variables = environment(results.start + arguments.seconds, arguments.python)
+    for name in STAGES:
+        if name in (arguments.stage or STAGES):
+            results.summarise(finished=False)
+            run_stage(name, results, variables)
+    counts = results.summarise(finished=True)
+    words = ", ".join(f"{number} {outcome}" for outcome, number in counts.items())
+    print(f"gpu-check on {gpu['name']}: {words}; see {results.summary}")
+    sys.exit(1 if counts["failed"] or not counts["passed"] else 0)
 
 
 if __name__ == "__main__":

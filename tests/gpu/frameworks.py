@@ -1,5 +1,6 @@
-"""Short jobs for PyTorch and CuPy. They use whole numbers, so every run prints the same."""
+"""Short jobs for PyTorch, CuPy and JAX. They use whole numbers, so every run prints the same."""
 
+import os
 import sys
 
 MiB = 1 << 20
@@ -42,6 +43,69 @@ def torch_job():
         total = live[1] + live[7]
     graph.replay()
     print([int(tensor.sum()) for tensor in [*live, total]])
+
+
+def torch_holding():
+    import torch
+
+    live = [torch.full((250 * MiB // 8,), index, device="cuda") for index in range(12)]
+    print([int(tensor.sum()) for tensor in live])
+
+
+def small_numbers(*shape):
+    """Sums of their products are exact in single precision."""
+    import torch
+
+    return torch.randint(4, shape, generator=torch.Generator().manual_seed(0)).float().cuda()
+
+
+def print_sum(tensor):
+    """Some of cuDNN's algorithms go through a Fourier transform, and are off by a little."""
+    print(int(tensor.cpu().round().long().sum()))
+
+
+def torch_gemm():
+    factor = small_numbers(2048, 2048)
+    print_sum(factor @ factor.T)
+
+
+def torch_cudnn():
+    import torch
+
+    images, filters = small_numbers(16, 32, 96, 96), small_numbers(32, 32, 3, 3)
+    assert torch.backends.cudnn.is_acceptable(images)
+    torch.backends.cudnn.allow_tf32 = False
+    print_sum(torch.nn.functional.conv2d(images, filters))
+
+
+def torch_triton():
+    from triton_kernel import double
+
+    values = small_numbers(8 * MiB)
+    double[(values.numel() // 1024,)](values)
+    print_sum(values)
+
+
+def cupy_without_a_pool():
+    import cupy
+
+    cupy.cuda.set_allocator(None)
+    print(int(cupy.ones(100 * MiB // 8, dtype=cupy.int64).sum()))
+
+
+def dlpack_from_cupy_to_torch():
+    import cupy
+    import torch
+
+    tensor = torch.from_dlpack(cupy.arange(64 * MiB // 8, dtype=cupy.int64))
+    print(tensor.device, int(tensor.sum()))
+
+
+def jax_start():
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Other jobs run beside it.
+    import jax
+
+    print(jax.default_backend(), int(jax.numpy.arange(1000).sum()))
 
 
 def cupy_job():

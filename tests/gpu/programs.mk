@@ -3,22 +3,26 @@
 GPU_BUILD := $(BUILD)/gpu
 GPU_CUDA := $(DEPS)/cuda-with-libraries
 GPU_PROGRAMS := $(patsubst tests/gpu/%.cu,$(GPU_BUILD)/%,$(wildcard tests/gpu/*.cu))
-GPU_RESULTS ?= $(BUILD)/gpu-check.json
+GPU_RESULTS ?= $(BUILD)/gpu-check
+GPU_TRACES ?= $(wildcard $(addprefix ../shared/traces/,gpu_decomfl.* meta_gpt2_* meta_resnet50_*))
 BUILT_HERE = $(shell uname -n) $(CURDIR)
 
-.PHONY: gpu-programs gpu-check
+.PHONY: gpu-programs gpu-bundle gpu-check
 
 gpu-programs:
 	@scripts/setup $(DEPS) gpu
 	@$(MAKE) -s -j$(JOBS) all $(GPU_PROGRAMS) $(GPU_BUILD)/python $(CONTEST)
 	@echo '$(BUILT_HERE)' > $(GPU_BUILD)/built-by
 
+gpu-bundle: gpu-programs
+	@tests/gpu/pack $(BUILD)/gpu-bundle.tar.gz $(GPU_TRACES)
+
 # Programs that were built elsewhere are run as they are.
 gpu-check:
 	@python3 tests/gpu/check.py --find-gpu
 	@if [ ! -e $(GPU_BUILD)/built-by ] || grep -qxF '$(BUILT_HERE)' $(GPU_BUILD)/built-by; then \
 	    $(MAKE) -s gpu-programs; fi
-	@python3 tests/gpu/check.py --results $(GPU_RESULTS)
+	@python3 tests/gpu/check.py --results '$(GPU_RESULTS)' $(GPU_CHECK)
 
 # They hold PTX alone, which the driver compiles for whichever GPU it has.
 $(GPU_BUILD)/%: tests/gpu/%.cu tests/gpu/common.h

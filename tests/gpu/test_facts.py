@@ -202,6 +202,20 @@ def prefetching_makes_room_and_waits_for_no_other_stream(cuda):
     assert free[1] - free[0] > size / 2, free
 
 
+def the_driver_evicts_managed_memory_that_prefers_the_device(cuda):
+    """The managed block is asked for while there is room for it."""
+    size, stream = 128 * MiB, cuda.new_stream()
+    base = cuda.make("cuMemAllocManaged", size, 1)
+    cuda.call("cuMemAdvise", base, size, PREFER_LOCATION, 0)
+    cuda.call("cuMemPrefetchAsync", base, size, 0, stream)
+    cuda.call("cuMemsetD8Async", base, 7, size, stream)
+    cuda.call("cuStreamSynchronize", stream)
+    cuda.allocate(cuda.free_bytes() - size // 2)
+    assert cuda.free_bytes() < size
+    cuda.free(cuda.allocate(size))
+    assert cuda.read(base + size - 1, 1) == b"\7"
+
+
 def blank_answers_are_written_whole(cuda):
     """Spillway sets only the first byte of a boolean that the driver has written."""
     for attribute in 6, 8, 13:
@@ -302,6 +316,7 @@ FACTS = [
     a_pool_aligns_its_blocks_and_takes_a_plain_free_at_once,
     growing_a_page_source_waits_for_no_other_stream,
     prefetching_makes_room_and_waits_for_no_other_stream,
+    the_driver_evicts_managed_memory_that_prefers_the_device,
     test_pointers.no_buffer_id_comes_twice,
     blank_answers_are_written_whole,
     typed_sets_and_copies_take_pageable_memory,

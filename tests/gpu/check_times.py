@@ -1,0 +1,48 @@
+"""The stages that measure. Their figures go into the results."""
+
+import json
+import sys
+
+import pytest
+
+from comparing import busiest_device, output_alone, program
+from harness import BUILD, PAGE_SOURCES, ROOT, TIERS, MiB, play, reports, run
+
+
+@pytest.mark.parametrize("tier", TIERS)
+def test_bandwidth(tier, tmp_path, record_property):
+    on_the_device = float(output_alone(program("bandwidth")))
+    spilled = float(run(program("bandwidth"), tmp_path, spill=tier, device_limit=0).stdout)
+    figures = {"device": on_the_device, tier: spilled, "ratio": round(on_the_device / spilled, 1)}
+    record_property("gigabytes a second", json.dumps(figures))
+    assert busiest_device(tmp_path)["bytes_spilled_peak"] == 256 * MiB
+
+
+def test_timing(tmp_path, record_property):
+    alone = json.loads(output_alone(program("timing")))
+    pooled = json.loads(run(program("timing"), tmp_path).stdout)
+    figures = {"idle synchronise": alone.pop("idle synchronise")}
+    for size, plain in alone.items():
+        ours = pooled[size]["cudaMalloc"]
+        ratios = {f"Spillway / {name}": round(ours / time, 3) for name, time in plain.items()}
+        figures[f"{size} bytes"] = {**plain, "Spillway": ours, **ratios}
+    record_property("microseconds", json.dumps(figures))
+    (report,) = reports(tmp_path).values()
+    assert report["devices"][0]["pools"]["small"]["pages_peak"] == 1
+
+
+def print_free_bytes(cuda):
+    print(cuda.free_bytes())
+
+
+def test_benchmark(tmp_path, record_property):
+    free = play(print_free_bytes, tmp_path, preload=False).stdout.strip()
+    bench = [sys.executable, ROOT / "tests/bench/bench.py", "--json=figures.json"]
+    bench += ROOT.glob("traces")  # Those that came in the bundle.
+    options = {"preload": False, "PYTHONPATH": BUILD / "lib/python", "timeout": 150}
+    table = run([*bench, "--installed-driver", free], tmp_path, **options).stdout
+    figures = json.loads((tmp_path / "figures.json").read_text())
+    record_property("nanoseconds", json.dumps(figures["nanoseconds"]))
+    record_property("table", json.dumps(table.splitlines()))
+    ours = {f"Spillway, {value}" for value in ["deferred", *PAGE_SOURCES]}
+    assert {"Spillway", *ours, "RMM", "cudaMallocAsync"} < set(figures["time"])
