@@ -46,6 +46,10 @@ def test_the_bundle_runs_in_an_empty_folder(tmp_path):
     (empty := tmp_path / "empty").mkdir()
     run(["tar", "-xf", "../bundle.tar.gz"], empty, preload=False)
 
+    # The stages that are left out below can at least be loaded from it.
+    load = [sys.executable, "-m", "pytest", "--collect-only", "tests/e2e"]
+    run([*load, *empty.glob("tests/gpu/check_*.py")], empty, **ON_A_BARE_MACHINE)
+
     stages = ["bench", "facts", "training", "spill"]
     arguments = [f"--python={DEPS}/pytorch/bin/python", *(f"--stage={name}" for name in stages)]
     done = run(
