@@ -2,9 +2,12 @@
 
 PYTORCH_LIBRARIES = $(wildcard $(DEPS)/pytorch/lib/python*/site-packages/torch/lib)
 STAND_INS := $(TEST_BUILD)/pytorch/libcudart.so.13
-TEST_PROGRAMS += $(if $(PYTORCH_LIBRARIES),$(STAND_INS))
+TEST_PROGRAMS += stand-ins
 
-.PHONY: pytorch
+.PHONY: pytorch stand-ins
+
+# A goal of its own, so that the make which runs after set-up decides whether PyTorch is there.
+stand-ins: $(if $(PYTORCH_LIBRARIES),$(STAND_INS))
 
 pytorch:
 	@scripts/setup $(DEPS) pytorch
