@@ -18,12 +18,18 @@ WHEELS ?= dist
 
 COMMON_FLAGS := -std=c++20 -Wall -Wextra -Wno-missing-field-initializers -I. \
     -isystem $(DEPS)/cuda-include -isystem $(DEPS)/json-include -DJSON_NO_IO
-COMPILE_FLAGS := $(COMMON_FLAGS) -fPIC -fvisibility=hidden -pthread -MMD -MP
+COMPILE_FLAGS := $(COMMON_FLAGS) -fPIC -fvisibility=hidden -pthread -MMD -MP -fpch-preprocess
+
+# Where ccache is installed, it serves every object whose sources and flags it has seen before.
+CCACHE ?= $(shell command -v ccache)
+export CCACHE_SLOPPINESS := pch_defines,time_macros,include_file_mtime,include_file_ctime
+export CCACHE_DEPEND := true
+COMPILE = $(CCACHE) $(CXX) $(COMPILE_FLAGS) $(CXXFLAGS)
 
 objects = $(patsubst %.cpp,$(BUILD)/obj/%.o,$(1))
 
 LIBRARY := $(BUILD)/lib/libspillway.so
-LIBRARY_SOURCES := $(wildcard pools/*.cpp report/*.cpp interpose/*.cpp interpose/*/*.cpp)
+LIBRARY_SOURCES := $(wildcard pools/*.cpp pools/*/*.cpp report/*/*.cpp interpose/*.cpp interpose/*/*.cpp)
 LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
 PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.*))
 SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json LICENSE NOTICE)
@@ -44,12 +50,12 @@ $(PRECOMPILED).gch: Makefile | $(DEPS)/cuda-include/cuda.h
 	@mkdir -p $(@D)
 	@printf '#include <%s>\n' algorithm atomic chrono deque functional list map memory mutex optional \
 	    set shared_mutex span string thread vector > $(PRECOMPILED)
-	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) -x c++-header $(PRECOMPILED) -o $@
+	@$(COMPILE) -x c++-header $(PRECOMPILED) -o $@
 
 $(BUILD)/obj/%.o: %.cpp Makefile | $(PRECOMPILED).gch
 	@mkdir -p $(@D)
 	@echo "  CXX  $<"
-	@$(CXX) $(COMPILE_FLAGS) $(CXXFLAGS) $(OBJECT_FLAGS) -include $(PRECOMPILED) -c $< -o $@
+	@$(COMPILE) $(OBJECT_FLAGS) -include $(PRECOMPILED) -c $< -o $@
 
 # A preloaded library's thread-locals are laid out at start-up, so reaching them needs no call.
 $(LIBRARY_OBJECTS): OBJECT_FLAGS += -ftls-model=initial-exec -ffunction-sections -fdata-sections

@@ -8,7 +8,6 @@
 #include <cstring>
 
 #include "interpose/windows.h"
-#include "report/unwinder.h"
 
 namespace spillway {
 namespace {
@@ -31,6 +30,10 @@ constexpr std::array<KnownLibrary, 10> known_libraries{
      {"libnvshmem*", Caller::communication},
      {"libmpi*", Caller::communication}}};
 
+/// These call the driver for other libraries: the CUDA runtime, CuPy's copy of it, UCX's memory
+/// hooks, and a forwarding driver.
+constexpr std::array relay_patterns{"libcudart*", "*/cupy_backends/*", "libucm*", "libcuda.so*"};
+
 /// A pattern is for the file's name, or for its whole path if it has a slash.
 bool matches(const char* pattern, const std::string& path) {
   const size_t start = std::strchr(pattern, '/') != nullptr ? 0 : path.rfind('/') + 1;
@@ -51,65 +54,79 @@ bool is_switched_on(const char* variable) {
 
 }  // namespace
 
-std::set<std::string> frameworks_among(const std::vector<std::string>& modules) {
-  std::set<std::string> frameworks;
-  for (const std::string& path : modules) {
-    if (const char* name = library_at(path).framework) frameworks.insert(name);
-  }
-  return frameworks;
-}
-
-Callers::Callers(const Settings& settings)
-    : settings_(settings),
-      matched_(settings.rules.size()),
-      pytorch_has_a_cache_(!is_switched_on("PYTORCH_NO_CUDA_MEMORY_CACHING")),
-      always_matter_(settings_name_callers()) {}
-
 /// A communication library mustn't get a mapped block, even as its first. And a retry has to be
 /// seen even if the cache can serve it.
-bool Callers::settings_name_callers() const noexcept {
-  return settings_.mode != Mode::automatic || !settings_.rules.empty() ||
-         settings_.pool == Pooling::mapped || settings_.refuse_first == RefuseFirst::on;
+Callers::Callers(const Settings& settings, StackWalker& walker)
+    : settings_(settings),
+      walker_(walker),
+      matched_(settings.rules.size()),
+      pytorch_has_a_cache_(!is_switched_on("PYTORCH_NO_CUDA_MEMORY_CACHING")),
+      settings_need_the_caller_(settings.mode != Mode::automatic || !settings.rules.empty() ||
+                                settings.pool == Pooling::mapped ||
+                                settings.refuse_first == RefuseFirst::on),
+      need_a_look_(settings_need_the_caller_ || settings.stacks > 0) {}
+
+bool Callers::may_have_options(size_t bytes) {
+  if (settings_need_the_caller_ || first_refusals_.is_this_thread_expected_to_retry()) return true;
+  const LockGuard locked(walker_.lock);
+  if (cache_unit_ == 0) return false;
+  find_modules();
+  const auto is_calling = [](const Module* module) { return module->holds(hook_caller); };
+  return std::ranges::any_of(known_, is_calling, &Known::module) ||
+         (cache_unit_ > 0 && bytes % cache_unit_ == 0 && std::ranges::any_of(relays_, is_calling));
 }
 
-Callers::Identity Callers::identify() {
-  const std::lock_guard locked(mutex_);
+Callers::Identity Callers::identify(CallStack& stack) {
+  const LockGuard locked(walker_.lock);
   find_modules();
   Identity found;
-  if (known_code_.empty()) return found;
-  std::array<Address, 24> frames{};  // Our own and the runtime's take about half of these.
+  if (known_.empty()) return found;
   // What the program asks for in a library's callback is the program's, and follows no rule beyond.
   bool rules_apply = true;
-  const Code last = any_is_built_in_ ? Code{} : program_;
-  for (const Address frame : walk_with_libgcc(frames, last.start, last.size)) {
-    for (const auto& [start, size, identity] : known_code_) {
-      if (frame - start >= size) continue;
+  const std::span frames = walker_.walk(stack, any_is_built_in_ ? nullptr : program_);
+  for (const Address frame : frames.first(std::min(frames.size(), CallStack::frames_to_identify))) {
+    for (const auto& [module, identity] : known_) {
+      if (!module->holds(frame)) continue;
       if (found.caller == Caller::other) found.caller = identity.caller;
       if (rules_apply && !found.mode) found.mode = identity.mode;
       if (rules_apply && identity.resident) found.resident = true;
     }
-    if (frame - program_.start < program_.size) rules_apply = false;
+    if (program_ != nullptr && program_->holds(frame)) rules_apply = false;
   }
   found.resident |= found.caller == Caller::communication || found.caller == Caller::nccl;
   return found;
 }
 
 void Callers::find_modules() {
-  if (modules_.refresh() != Modules::Change::none) is_up_to_date_ = false;
-  if (is_up_to_date_) return;
-  known_code_.clear();
+  const std::uint64_t changes = walker_.refresh();
+  if (changes == modules_seen_) return;
+  known_.clear();
+  relays_.clear();
   any_is_built_in_ = false;
-  bool any_has_a_cache = false;
-  for (const Module& module : modules_.all()) {
-    const Code code{module.start, module.size, identity_of(module)};
-    const auto& [caller, mode, resident] = code.identity;
-    if (module.name.empty()) program_ = code;
-    if (caller != Caller::other || mode || resident) known_code_.push_back(code);
+  cache_unit_ = 0;
+  for (const Module& module : walker_.modules.all()) {
+    const auto& [caller, mode, resident] = identity_of(module);
+    const auto is_named = [&](const char* pattern) { return matches(pattern, module.name); };
+    if (module.name.empty()) program_ = &module;
+    if (caller != Caller::other || mode || resident)
+      known_.push_back({&module, {caller, mode, resident}});
+    if (std::ranges::any_of(relay_patterns, is_named)) relays_.push_back(&module);
     any_is_built_in_ |= caller != Caller::other;
-    any_has_a_cache |= retries_of(caller) > 0;
+    // PyTorch's cache asks only for whole mebibytes, and CuPy's for any size.
+    if (retries_of(caller) > 0)
+      cache_unit_ = caller == Caller::pytorch && cache_unit_ != 1 ? MiB : 1;
   }
-  is_up_to_date_ = true;
-  always_matter_ = any_has_a_cache || settings_name_callers();
+  modules_seen_ = changes;
+  need_a_look_ = cache_unit_ > 0 || settings_need_the_caller_ || settings_.stacks > 0;
+}
+
+std::set<std::string> Callers::frameworks() {
+  const LockGuard locked(walker_.lock);
+  std::set<std::string> names;
+  for (const Module& module : walker_.modules.all()) {
+    if (const char* name = library_at(module.name).framework) names.insert(name);
+  }
+  return names;
 }
 
 Callers::Identity Callers::identity_of(const Module& module) {
@@ -140,23 +157,25 @@ unsigned Callers::retries_of(Caller caller) const noexcept {
   return caller == Caller::pytorch && pytorch_has_a_cache_ ? 1 : 0;
 }
 
-Terms Callers::terms_for(int device, size_t bytes) {
-  const auto [caller, mode, resident] = identify();
+AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes) {
+  const auto [caller, mode, resident] = identify(stack);
   unsigned retries = retries_of(caller);
-  Terms terms{.mode = windows.mode().value_or(mode.value_or(settings_.mode)),
-              .unpooled = retries > 0,
-              .resident = resident,
-              .may_be_exported = has_exported_};
+  AllocOptions options{.mode = windows.mode().value_or(mode.value_or(settings_.mode)),
+                       .unpooled = retries > 0,
+                       .resident = resident,
+                       .may_be_exported = has_exported_};
   if (settings_.refuse_first == RefuseFirst::on) retries = std::max(retries, 1U);
   if (retries > 0) {
     const unsigned times = first_refusals_.times_refused(device, bytes);
-    terms.refusal = times == 0 ? Refusal::if_due : times < retries ? Refusal::again : Refusal::done;
+    options.refusal = times == 0        ? Refusal::if_due
+                      : times < retries ? Refusal::again
+                                        : Refusal::done;
   }
-  return terms;
+  return options;
 }
 
 void Callers::note_free_memory_query() {
-  if (first_refusals_.is_this_thread_expected_to_retry() && identify().caller == Caller::pytorch) {
+  if (first_refusals_.is_this_thread_expected_to_retry() && identify() == Caller::pytorch) {
     first_refusals_.note_that_this_thread_gave_up();
   }
 }

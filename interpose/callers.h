@@ -2,21 +2,19 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <set>
 #include <vector>
 
 #include "interpose/first_refusals.h"
 #include "interpose/settings/settings.h"
-#include "pools/request.h"
-#include "report/modules.h"
+#include "report/stacks/stack_walker.h"
 
 namespace spillway {
 
 enum class Caller : std::uint8_t { other, pytorch, cupy, cupy_dlpack, nccl, communication };
 
-/// The names of those that serve the program from a cache of their own.
-std::set<std::string> frameworks_among(const std::vector<std::string>& modules);
+/// The return address of this thread's latest hooked call.
+inline constinit thread_local Address hook_caller = 0;
 
 class Callers {
  public:
@@ -27,55 +25,62 @@ class Callers {
     bool resident = false;
   };
 
-  explicit Callers(const Settings& settings);
+  Callers(const Settings& settings, StackWalker& walker);
 
-  /// Whether a request needs its terms even if cached memory could serve it: for the settings, or
-  /// as a library with a cache of its own was loaded at the last `identify`.
-  bool always_matter() const noexcept { return always_matter_.load(std::memory_order_relaxed); }
+  /// False if the cache may serve any request, whoever makes it.
+  bool need_a_look() const noexcept { return need_a_look_.load(std::memory_order_relaxed); }
 
-  /// Walks this thread's stack only if a library that is known, or has a rule, is loaded.
-  Identity identify();
+  /// Whether this request's caller must be identified before the cache serves it. This goes by
+  /// `hook_caller` and the size, and walks no stack.
+  bool may_have_options(size_t bytes);
 
+  /// These walk the stack only if a library that is known, or has a rule, is loaded. If the options
+  /// allow a first refusal, `FirstRefusals::note` must follow.
+  AllocOptions options_for(CallStack& stack, int device, size_t bytes);
+  Identity identify(CallStack& stack);
+  Caller identify() {
+    CallStack stack;
+    return identify(stack).caller;
+  }
+
+  /// The names of the loaded libraries that serve the program from a cache of their own.
+  std::set<std::string> frameworks();
   std::vector<std::string> unmatched_patterns() const;
-
-  /// If the terms allow a first refusal, `FirstRefusals::note` must follow.
-  Terms terms_for(int device, size_t bytes);
   FirstRefusals& first_refusals() noexcept { return first_refusals_; }
 
-  /// PyTorch asks how much is free for its error message, and so once it has given up.
+  /// PyTorch asks how much is free for its error message, and so only once it has given up.
   void note_free_memory_query();
   void note_export() noexcept { has_exported_ = true; }
 
-  /// Held across a fork, for the sake of `Modules`.
-  std::mutex& walking() noexcept { return mutex_; }
-
  private:
-  struct Code {
-    Address start = 0;
-    size_t size = 0;
+  struct Known {
+    const Module* module = nullptr;
     Identity identity;
   };
 
-  void find_modules();
+  void find_modules() REQUIRES(walker_.lock);
   Identity identity_of(const Module& module);
-  bool settings_name_callers() const noexcept;
 
   /// How often the caller empties a cache and asks again.
   unsigned retries_of(Caller caller) const noexcept;
 
   const Settings& settings_;
+  StackWalker& walker_;
   std::vector<std::atomic<bool>> matched_;  ///< For each rule.
   bool pytorch_has_a_cache_;
-  std::atomic<bool> always_matter_;
+  bool settings_need_the_caller_;
+  std::atomic<bool> need_a_look_;
   std::atomic<bool> has_exported_{false};
   FirstRefusals first_refusals_;
 
-  std::mutex mutex_;
-  Modules modules_;
-  bool is_up_to_date_ = false;
-  std::vector<Code> known_code_;
-  Code program_;
-  bool any_is_built_in_ = false;
+  std::uint64_t modules_seen_ GUARDED_BY(walker_.lock) = 0;
+  std::vector<Known> known_ GUARDED_BY(walker_.lock);
+  std::vector<const Module*> relays_ GUARDED_BY(walker_.lock);
+  const Module* program_ GUARDED_BY(walker_.lock) = nullptr;
+  bool any_is_built_in_ GUARDED_BY(walker_.lock) = false;
+
+  /// Every request of a loaded library with a cache is a multiple of this. 0 if there is none.
+  size_t cache_unit_ GUARDED_BY(walker_.lock) = 0;
 };
 
 }  // namespace spillway

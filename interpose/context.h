@@ -1,14 +1,14 @@
-// One context's memory: its heap in the device's allocator, and the sources behind that.
+// One context's memory: its heap in the device's allocator, and the backends behind that.
 #pragma once
 
+#include "interpose/backends/async_backend.h"
+#include "interpose/backends/cuda_context.h"
+#include "interpose/backends/filler.h"
+#include "interpose/backends/vmm_backend.h"
 #include "interpose/callers.h"
 #include "interpose/device.h"
-#include "interpose/driver/async_pages.h"
-#include "interpose/driver/captures.h"
-#include "interpose/driver/device_pages.h"
-#include "interpose/driver/filler.h"
-#include "interpose/driver/mapped_pages.h"
-#include "interpose/driver/spill_pages.h"
+#include "interpose/spill/tier_backend.h"
+#include "interpose/sync/captures.h"
 #include "interpose/windows.h"
 
 namespace spillway {
@@ -18,15 +18,13 @@ namespace spillway {
 class Context {
  public:
   Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers,
-          EventStocks& events, const Settings& settings);
+          EventCaches& events, const Settings& settings);
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
-    const SiteId site = call_sites_.here();
-    const bool ordinary = !Captures::any() && !callers_.always_matter() && !windows.any();
-    Address address =
-        ordinary ? device_.allocator().allocate_cached(heap_, stream, bytes, site) : 0;
+    const bool is_plain = !Captures::any() && !windows.any() && !callers_.need_a_look();
+    Address address = is_plain ? allocator_.allocate_cached(heap_, stream, bytes) : 0;
     if (address == 0) [[unlikely]] {
-      if (const CUresult result = allocate_on_terms(stream, site, bytes, ordinary, address))
+      if (const CUresult result = allocate_with_options(stream, bytes, is_plain, address))
         return result;
     }
     if (fill_ != Fill::off) [[unlikely]] {
@@ -38,37 +36,38 @@ class Context {
 
   CUresult quote_free_bytes(size_t& bytes) {
     callers_.note_free_memory_query();
-    return to_result(device_.allocator().quote_free_bytes(heap_, bytes));
+    return to_result(allocator_.quote_free_bytes(heap_, bytes));
   }
 
   /// Brings the device's figure of what others use up to date. It must be the current context.
-  bool look_at_device() { return device_.allocator().look_at_device(heap_) == Status::ok; }
+  bool observe() { return allocator_.observe(heap_) == Status::ok; }
 
-  void finish_deferred_frees() { device_.allocator().finish_deferred_frees(heap_); }
+  void finish_deferred_frees() { allocator_.finish_deferred_frees(heap_); }
   void end();
 
   /// Peer access covers neither async nor mapped memory by itself. Needs `context_lifetimes`.
   CUresult grant_access(CUdevice peer);
 
   Device& device() const noexcept { return device_; }
-  DevicePages& pages() noexcept { return pages_; }
+  CudaContext& cuda() noexcept { return cuda_; }
 
  private:
-  CUresult allocate_on_terms(StreamUsage& stream, SiteId site, size_t bytes, bool has_missed,
-                             Address& address);
+  CUresult allocate_with_options(StreamUsage& stream, size_t bytes, bool has_missed,
+                                 Address& address);
 
   /// Frees the block if it fails.
   CUresult fill(Address address, size_t bytes);
 
   Device& device_;
+  DeviceAllocator& allocator_;
   Callers& callers_;
-  CallSites& call_sites_;
   Fill fill_;
   Filler filler_;
-  DevicePages pages_;
-  SpillPages spills_;
-  std::unique_ptr<MappedPages> mapped_;
-  std::unique_ptr<AsyncPages> async_;
+  CudaContext cuda_;
+  PlainBackend plain_{cuda_};
+  TierBackend spills_;
+  std::unique_ptr<VmmBackend> mapped_;
+  std::unique_ptr<AsyncBackend> async_;
   Heap& heap_;
 };
 

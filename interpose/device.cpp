@@ -2,8 +2,9 @@
 
 #include <array>
 
-#include "interpose/driver/mapped_pages.h"
-#include "report/text.h"
+#include "interpose/backends/vmm_backend.h"
+#include "pools/heap/inspect.h"
+#include "report/base/text.h"
 
 namespace spillway {
 namespace {
@@ -43,12 +44,12 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
                Device* next)
     : trace_(open_trace(settings, reporter.process(),
                         next != nullptr ? std::optional(ordinal) : std::nullopt)),
-      options_(settle_options(ordinal, total_bytes, settings)),
-      allocator_(options_),
+      options_(choose_options(ordinal, total_bytes, settings)),
+      allocator_(options_, trace_.get()),
       identity_(identify(ordinal)),
       tiers_(ordinal, settings.spill),
       call_sites_(reporter.call_sites()),
-      announcer_(ordinal, allocator_, options_, tiers_, reporter),
+      oom_reporter_(ordinal, allocator_, options_, tiers_, reporter),
       next_(next) {
   log(LogLevel::info, "device %d is %s with %s; spill tier: %s", ordinal, identity_.name.c_str(),
       readable_size(total_bytes).c_str(), tiers_.expected_name());
@@ -59,12 +60,11 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
   }
 }
 
-AllocatorOptions Device::settle_options(CUdevice ordinal, size_t total_bytes,
+AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
                                         const Settings& settings) {
   AllocatorOptions options = settings.options_for(total_bytes);
-  options.journal = trace_.get();
   std::string obstacle;
-  if (options.pooling == Pooling::mapped) obstacle = MappedPages::obstacle(ordinal);
+  if (options.pooling == Pooling::mapped) obstacle = VmmBackend::obstacle(ordinal);
   if (options.pooling == Pooling::async) {
     async_pool_ =
         AsyncPool::create(ordinal, settings.export_handle, options.release_threshold, obstacle);
@@ -77,9 +77,9 @@ AllocatorOptions Device::settle_options(CUdevice ordinal, size_t total_bytes,
   return options;
 }
 
-DeviceSnapshot Device::snapshot(Detail detail) {
-  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), allocator_.usage()};
-  if (detail == Detail::full) snapshot.pages = allocator_.map_pages();
+DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_stream) {
+  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), allocator_.usage(wanted_stream)};
+  if (detail == Detail::full) snapshot.segments = map_fragmentation(allocator_.arena());
   return snapshot;
 }
 

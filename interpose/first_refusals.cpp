@@ -1,6 +1,6 @@
 #include "interpose/first_refusals.h"
 
-#include "report/text.h"
+#include "report/base/text.h"
 
 namespace spillway {
 

@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "pools/request.h"
-#include "report/log.h"
+#include "pools/core/options.h"
+#include "report/base/log.h"
 
 namespace spillway {
 

@@ -6,27 +6,21 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "report/channel.h"
-#include "report/on_signal.h"
-#include "report/periodic.h"
-#include "report/termination.h"
+#include "report/base/background_thread.h"
+#include "report/triggers/channel.h"
+#include "report/triggers/on_signal.h"
+#include "report/triggers/termination.h"
 
 namespace spillway {
 namespace {
 
 /// For a fork: see `Modules`.
 void hold_stack_walks() {
-  Library* library = Library::running();
-  if (library == nullptr) return;
-  library->callers().walking().lock();
-  library->call_sites().walking().lock();
+  if (Library* library = Library::running()) library->call_sites().walker.lock.lock();
 }
 
 void resume_stack_walks() {
-  Library* library = Library::running();
-  if (library == nullptr) return;
-  library->call_sites().walking().unlock();
-  library->callers().walking().unlock();
+  if (Library* library = Library::running()) library->call_sites().walker.lock.unlock();
 }
 
 /// Other libraries' destructors may still be to come, and what they free is no leak. A handler
@@ -45,13 +39,13 @@ Library::Library()
     : settings_(Settings::read(environ)),
       reporter_(settings_.report, settings_.stacks,
                 [this](Snapshot& snapshot) { describe(snapshot); }),
-      callers_(settings_),
+      callers_(settings_, call_sites().walker),
       registry_(settings_, reporter_, callers_) {
   set_log_level(settings_.log);
   for (const Settings::Problem& problem : settings_.problems) {
     log(LogLevel::warn, "%s. %s", problem.what.c_str(), problem.consequence.c_str());
   }
-  if (const std::string why = call_sites().why_slow(); !why.empty()) {
+  if (const std::string why = call_sites().walker.why_slow(); !why.empty()) {
     log(LogLevel::warn,
         "%s, so SPILLWAY_STACKS uses the unwinder behind backtrace(), which is slower",
         why.c_str());
@@ -86,7 +80,11 @@ void Library::begin_reporting() {
   if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
   report_on_request(reporter_);
   report_on_termination([](const Ending& ending) { return running()->report_ending(ending); });
-  if (settings_.report && settings_.interval) report_periodically(*settings_.interval, reporter_);
+  if (settings_.report && settings_.interval) {
+    background::repeat(
+        *settings_.interval, [this] { reporter_.write(Reason::interval); },
+        "no reports at SPILLWAY_INTERVAL");
+  }
 }
 
 std::string Library::report_ending(const Ending& ending) noexcept {
@@ -99,8 +97,9 @@ std::string Library::report_ending(const Ending& ending) noexcept {
 void Library::report_at_exit() noexcept {
   if (!reporting_) return;
   wait_if_terminating();
-  if (!call_sites().walking().held_by_this_thread() &&
-      !any_device([](Device& device) { return device.allocator().is_locked_by_this_thread(); })) {
+  if (!call_sites().walker.lock.held_by_this_thread() && !any_device([](Device& device) {
+        return device.allocator().arena().is_locked_by_this_thread();
+      })) {
     report_ending({Reason::exit, "exit"});
   } else if (settings_.report) {
     log(LogLevel::warn,
@@ -121,7 +120,8 @@ void Library::forget(CUcontext ended) {
 
 void Library::describe(Snapshot& snapshot) {
   snapshot.settings = settings_.in_force;
-  for (const std::string& framework : frameworks_among(call_sites().loaded_modules())) {
+  for (const std::string& framework :
+       settings_.stacks > 0 ? callers_.frameworks() : std::set<std::string>()) {
     snapshot.notes.push_back(framework +
                              " is loaded and has a cache of its own, so its sites are where that "
                              "cache took a segment, and not where each array or tensor was made");
@@ -130,8 +130,9 @@ void Library::describe(Snapshot& snapshot) {
     snapshot.notes.push_back("no library that was loaded at any request has matched '" + pattern +
                              "' of SPILLWAY_RULES");
   }
-  for_each_device(
-      [&](Device& device) { snapshot.devices.push_back(device.snapshot(snapshot.detail)); });
+  for_each_device([&](Device& device) {
+    snapshot.devices.push_back(device.snapshot(snapshot.detail, snapshot.wanted_stream));
+  });
   std::ranges::sort(snapshot.devices, {},
                     [](const auto& device) { return device.identity.ordinal; });
 }
@@ -141,6 +142,7 @@ void Library::stand_down_in_child() noexcept {
   ++Registry::epoch;
   stop_reporting_on_signal();
   stop_reporting_on_request();
+  background::close_descriptors();
 }
 
 }  // namespace spillway

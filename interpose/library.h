@@ -8,7 +8,7 @@
 #include "interpose/native_allocations.h"
 #include "interpose/registry.h"
 #include "interpose/settings/settings.h"
-#include "report/reporter.h"
+#include "report/output/reporter.h"
 
 namespace spillway {
 
@@ -26,7 +26,8 @@ class Library {
   void begin_reporting();
   void report_at_exit() noexcept;
 
-  /// Drops all that went with a context, if there is one. Needs `context_lifetimes` alone.
+  /// Drops all that belonged to a destroyed context, if there is one. Needs `context_lifetimes`
+  /// exclusively.
   void forget(CUcontext ended);
 
   const Settings& settings() const noexcept { return settings_; }

@@ -1,9 +1,10 @@
-// Which device's page, and which block, an address lies in.
+// Which device's segment, and which block, an address lies in.
 #pragma once
 
 #include <optional>
 
 #include "interpose/this_thread.h"
+#include "pools/heap/inspect.h"
 
 namespace spillway {
 
@@ -11,12 +12,13 @@ struct Found : Location {
   Device* device = nullptr;
 };
 
-/// Empty if it is in none of our pages.
+/// Empty if it is in none of our segments.
 inline std::optional<Found> locate(Address address) {
   this_thread.catch_up();
   std::optional<Found> found;
   any_device([&](Device& device) {
-    if (const auto location = device.allocator().locate(address)) found = {*location, &device};
+    if (const auto location = locate(device.allocator().arena(), address))
+      found = {*location, &device};
     return found.has_value();
   });
   return found;

@@ -13,9 +13,14 @@ std::string name_of(CUstream stream) {
   return text.data();
 }
 
+void close_stream(const auto& entry) {
+  const auto& [stream, context, device] = entry.first;
+  device->allocator().close_stream(entry.second->id, name_of(stream));
+}
+
 }  // namespace
 
-/// In its device's figures for as long as it lives.
+/// Counts an allocation in its device's figures for as long as this lives.
 class NativeAllocations::Counted {
  public:
   Counted(Device& device, const NativeBlock& block, CUcontext owner)
@@ -25,8 +30,8 @@ class NativeAllocations::Counted {
   Counted(const Counted&) = delete;
   Counted& operator=(const Counted&) = delete;
   ~Counted() {
-    Allocator& allocator = device_.allocator();
-    if (!allocator.is_locked_by_this_thread()) allocator.discount(block_, leaked);
+    DeviceAllocator& allocator = device_.allocator();
+    if (!allocator.arena().is_locked_by_this_thread()) allocator.discount(block_, leaked);
   }
 
   CUcontext owner;
@@ -38,13 +43,13 @@ class NativeAllocations::Counted {
 };
 
 void NativeAllocations::add(Key key, Device& device, const NativeBlock& block, CUcontext owner) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   insert(key, device, block, owner);
 }
 
 void NativeAllocations::add_in_stream(Key key, Device& device, NativeBlock block, CUstream stream,
                                       CUcontext context) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   auto found = streams_.find({stream, context, &device});
   if (found == streams_.end()) {
     StreamUsage& usage = device.allocator().open_stream(new_stream_id(), 0, name_of(stream));
@@ -61,7 +66,7 @@ void NativeAllocations::insert(Key key, Device& device, const NativeBlock& block
 }
 
 void NativeAllocations::share(Key existing, Key further, size_t mapped_bytes) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   const auto above = holds_.upper_bound(existing);
   if (above == holds_.begin()) return;
   const auto& [key, held] = *std::prev(above);
@@ -73,7 +78,7 @@ void NativeAllocations::share(Key existing, Key further, size_t mapped_bytes) {
 
 NativeAllocations::Holds NativeAllocations::take(Key key, size_t span) {
   Holds taken;
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   for (auto next = holds_.lower_bound(key); next != holds_.end();) {
     if (next->first.first != key.first || next->first.second - key.second >= span) break;
     taken.insert(holds_.extract(next++));
@@ -83,33 +88,31 @@ NativeAllocations::Holds NativeAllocations::take(Key key, size_t span) {
 }
 
 void NativeAllocations::put_back(Holds& taken) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   holds_.merge(taken);
 }
 
-template <class Wanted>
-void NativeAllocations::close_streams(Wanted wanted) {
-  std::erase_if(streams_, [&](const auto& entry) {
-    const auto& [stream, context, device] = entry.first;
-    if (!wanted(stream, context)) return false;
-    device->allocator().close_stream(entry.second->id, name_of(stream));
-    return true;
-  });
-}
-
 void NativeAllocations::forget(CUstream stream) {
-  const std::lock_guard locked(lock_);
-  close_streams([&](CUstream each, CUcontext /*context*/) { return each == stream; });
+  const LockGuard locked(lock_);
+  auto each = streams_.lower_bound({stream, nullptr, nullptr});
+  for (; each != streams_.end() && std::get<CUstream>(each->first) == stream;
+       each = streams_.erase(each)) {
+    close_stream(*each);
+  }
 }
 
 void NativeAllocations::forget(CUcontext ended) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   std::erase_if(holds_, [&](const auto& entry) {
     Counted& allocation = *entry.second.allocation;
     allocation.leaked = allocation.owner == ended;
     return allocation.leaked;
   });
-  close_streams([&](CUstream /*stream*/, CUcontext context) { return context == ended; });
+  std::erase_if(streams_, [&](const auto& entry) {
+    if (std::get<CUcontext>(entry.first) != ended) return false;
+    close_stream(entry);
+    return true;
+  });
 }
 
 }  // namespace spillway

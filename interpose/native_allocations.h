@@ -51,14 +51,11 @@ class NativeAllocations {
 
   Holds take(Key key, size_t span);
   void put_back(Holds& taken);
-  void insert(Key key, Device& device, const NativeBlock& block, CUcontext owner);
-
-  template <class Wanted>
-  void close_streams(Wanted wanted);
+  void insert(Key key, Device& device, const NativeBlock& block, CUcontext owner) REQUIRES(lock_);
 
   SpinLock lock_;
-  Holds holds_;
-  std::map<std::tuple<CUstream, CUcontext, Device*>, StreamUsage*> streams_;
+  Holds holds_ GUARDED_BY(lock_);
+  std::map<std::tuple<CUstream, CUcontext, Device*>, StreamUsage*> streams_ GUARDED_BY(lock_);
 };
 
 }  // namespace spillway

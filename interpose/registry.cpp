@@ -13,7 +13,7 @@ Context* Registry::context_for(CUcontext handle) {
   Device* device = ordinal ? device_for(*ordinal) : nullptr;
   if (device == nullptr) return nullptr;
   CUcontext owner = owner_of(handle);
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   live_contexts_.insert(owner);
   return &contexts_
               .try_emplace({owner, *ordinal}, owner, *device, budget_, callers_, events_, settings_)
@@ -23,32 +23,33 @@ Context* Registry::context_for(CUcontext handle) {
 Device* Registry::device_for(CUdevice ordinal) {
   const auto is_wanted = [&](const Device& device) { return device.ordinal() == ordinal; };
   if (Device* known = find_device(is_wanted)) return known;
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   if (Device* added_meanwhile = find_device(is_wanted)) return added_meanwhile;
   size_t total_bytes = 0;
-  if (insist(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal) != CUDA_SUCCESS) return nullptr;
+  if (retry_once(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal) != CUDA_SUCCESS)
+    return nullptr;
   first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
   return first_device_;
 }
 
 void Registry::add_green(CUgreenCtx context, const Green& green) {
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   greens_[context] = green;
 }
 
 std::optional<Registry::Green> Registry::find_green(CUgreenCtx context) {
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   const auto found = greens_.find(context);
   return found != greens_.end() ? std::optional(found->second) : std::nullopt;
 }
 
 void Registry::remove_green(CUgreenCtx context) {
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   greens_.erase(context);
 }
 
 std::vector<CUcontext> Registry::greens_of(CUcontext primary) {
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   std::vector<CUcontext> handles;
   for (const auto& [context, green] : greens_) {
     if (green.primary == primary) handles.push_back(green.handle);
@@ -57,7 +58,7 @@ std::vector<CUcontext> Registry::greens_of(CUcontext primary) {
 }
 
 CUcontext Registry::owner_of(CUcontext handle) {
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   for (const auto& [context, green] : greens_) {
     if (green.handle == handle) return green.primary;
   }
@@ -65,31 +66,33 @@ CUcontext Registry::owner_of(CUcontext handle) {
 }
 
 void Registry::finish_deferred_frees(CUcontext handle) {
-  if (settings_.free != Freeing::deferred || ContextLifetimes::is_held_alone()) return;
+  if (settings_.free != Freeing::deferred || ContextLifetimes::is_this_thread_destroying()) return;
   CUcontext owner = owner_of(handle);
   find_device([&](const Device& device) {
-    std::unique_lock locked(mutex_);
-    const auto found = contexts_.find({owner, device.ordinal()});
-    if (found == contexts_.end()) return false;
-    locked.unlock();
-    found->second.finish_deferred_frees();
+    Context* context = nullptr;
+    {
+      const LockGuard locked(mutex_);
+      const auto found = contexts_.find({owner, device.ordinal()});
+      if (found != contexts_.end()) context = &found->second;
+    }
+    if (context != nullptr) context->finish_deferred_frees();
     return false;
   });
 }
 
 bool Registry::needs_the_driver() {
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   return !live_contexts_.empty() ||
          find_device([](Device& device) { return device.async_pool() != nullptr; }) != nullptr;
 }
 
 void Registry::forget(CUcontext handle) {
   events_.forget(handle);
-  const std::lock_guard locked(mutex_);
+  const LockGuard locked(mutex_);
   live_contexts_.erase(handle);
   for (auto& [key, context] : contexts_) {
     if (key.first == handle) context.end();
-    context.pages().remove_peer(handle);
+    context.cuda().remove_peer(handle);
   }
 }
 

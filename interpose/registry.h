@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <set>
 #include <vector>
 
@@ -52,12 +51,12 @@ class Registry {
   void finish_deferred_frees(CUcontext handle);
 
   HostBudget& host_budget() noexcept { return budget_; }
-  EventStocks& events() noexcept { return events_; }
+  EventCaches& events() noexcept { return events_; }
 
   /// Whether Spillway holds anything of the driver's, and so may call it at any time.
   bool needs_the_driver();
 
-  /// For a context that has ended. Needs `context_lifetimes` alone.
+  /// For a context that has ended. Needs `context_lifetimes` exclusively.
   void forget(CUcontext handle);
 
  private:
@@ -65,13 +64,13 @@ class Registry {
   Reporter& reporter_;
   Callers& callers_;
   HostBudget budget_;
-  EventStocks events_;
+  EventCaches events_;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::atomic<Device*> first_device_{nullptr};
-  std::map<std::pair<CUcontext, CUdevice>, Context> contexts_;
-  std::set<CUcontext> live_contexts_;
-  std::map<CUgreenCtx, Green> greens_;
+  std::map<std::pair<CUcontext, CUdevice>, Context> contexts_ GUARDED_BY(mutex_);
+  std::set<CUcontext> live_contexts_ GUARDED_BY(mutex_);
+  std::map<CUgreenCtx, Green> greens_ GUARDED_BY(mutex_);
 };
 
 }  // namespace spillway

@@ -1,10 +1,11 @@
-// The thread that returns long-idle pages while the program makes no call.
+// Background work that releases idle segments and promotes spilled ones while the program makes no
+// call.
 #pragma once
 
 namespace spillway {
 
 /// Only the first call does anything. It must come after the driver has been initialised, so that
-/// at exit the thread stops before the driver does.
+/// at exit the sweeps stop before the driver does.
 void start_sweeping();
 
 }  // namespace spillway

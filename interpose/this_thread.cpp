@@ -7,13 +7,13 @@
 
 namespace spillway {
 
-const Route* ThisThread::learn_route(CUcontext handle) {
+const Current* ThisThread::learn_context(CUcontext handle) {
   Library* library = Library::start();
   if (library == nullptr) return nullptr;
   library->begin_reporting();
   // A library's callback may call CUDA while this thread ends a context. Other threads wait for
   // that end with the allocator's locks held, so the driver answers such calls itself.
-  if (ContextLifetimes::is_held_alone() || frees_can_bypass_hooks) return nullptr;
+  if (ContextLifetimes::is_this_thread_destroying() || frees_can_bypass_hooks) return nullptr;
 
   std::shared_lock alive(context_lifetimes);
   Context* context = library->registry().context_for(handle);
@@ -21,11 +21,11 @@ const Route* ThisThread::learn_route(CUcontext handle) {
   if (context == nullptr) return nullptr;
   start_sweeping();
   StreamUsage& stream = open_stream(context->device());
-  return &(routes_[routes_learnt_++ % routes_.size()] = {handle, context, &stream});
+  return &(contexts_[contexts_learnt_++ % contexts_.size()] = {handle, context, &stream});
 }
 
 StreamUsage& ThisThread::stream_on(Device& device) {
-  const Route* here = route();
+  const Current* here = current();
   return here != nullptr && &here->context->device() == &device ? *here->stream
                                                                 : open_stream(device);
 }
@@ -42,9 +42,9 @@ StreamUsage& ThisThread::open_stream(Device& device) {
   return device.allocator().open_stream(stream_id_, thread_id, thread_name(thread_id));
 }
 
-void ThisThread::forget_routes() {
-  routes_ = {};
-  routes_learnt_ = 0;
+void ThisThread::forget_contexts() {
+  contexts_ = {};
+  contexts_learnt_ = 0;
   if (Library::running() == nullptr) return;
   const std::shared_lock alive(context_lifetimes);
   epoch_ = Registry::epoch;
@@ -52,7 +52,7 @@ void ThisThread::forget_routes() {
 
 void ThisThread::at_thread_exit(void* self) noexcept {
   auto& thread = *static_cast<ThisThread*>(self);
-  thread.routes_ = {};
+  thread.contexts_ = {};
   try {
     const std::string name = thread_name(kernel_thread_id());
     for_each_device(

@@ -8,7 +8,7 @@
 namespace spillway {
 
 /// Where a thread's requests in one context go, and whom they count for.
-struct Route {
+struct Current {
   CUcontext handle = nullptr;
   Context* context = nullptr;
   StreamUsage* stream = nullptr;
@@ -16,21 +16,21 @@ struct Route {
 
 class ThisThread {
  public:
-  /// The route for the current context. Null if there is none, and the driver should answer.
-  const Route* route() {
+  /// This thread's current context. Null if there is none, and the driver should answer.
+  const Current* current() {
     CUcontext handle = nullptr;
     if (driver().cuCtxGetCurrent(&handle) != CUDA_SUCCESS || handle == nullptr) return nullptr;
     catch_up();
-    for (const Route& known : routes_) {
+    for (const Current& known : contexts_) {
       if (known.handle == handle) return &known;
     }
-    return learn_route(handle);
+    return learn_context(handle);
   }
 
   /// If a context is ending, waits until its handle and addresses are forgotten.
   void catch_up() {
     if (epoch_ != Registry::epoch.load(std::memory_order_acquire)) [[unlikely]] {
-      forget_routes();
+      forget_contexts();
     }
   }
 
@@ -41,15 +41,15 @@ class ThisThread {
   std::uint64_t stream_id() const noexcept { return stream_id_; }
 
  private:
-  const Route* learn_route(CUcontext handle);
+  const Current* learn_context(CUcontext handle);
   StreamUsage& open_stream(Device& device);
-  void forget_routes();
+  void forget_contexts();
   static void at_thread_exit(void* self) noexcept;
 
   std::uint64_t epoch_ = 0;
   std::uint64_t stream_id_ = 0;
-  size_t routes_learnt_ = 0;
-  std::array<Route, 8> routes_{};
+  size_t contexts_learnt_ = 0;
+  std::array<Current, 8> contexts_{};
 };
 
 /// It has no destructor, so that it still works for the destructors of other thread-locals.

@@ -4,7 +4,7 @@
 #include <array>
 #include <optional>
 
-#include "pools/request.h"
+#include "pools/core/options.h"
 
 namespace spillway {
 

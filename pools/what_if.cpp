@@ -1,59 +1,45 @@
 #include "pools/what_if.h"
 
-#include <vector>
+#include "pools/device_allocator.h"
 
 namespace spillway {
 namespace {
 
 /// As the driver does, it packs small allocations into granules. Unlike it, it leaves no gaps.
-class ModelDevice final : public PageSource, public SpillSource, public GranuleSource {
+class ModelDevice final : public DriverContext {
  public:
   explicit ModelDevice(size_t capacity) : capacity_(capacity) {}
 
-  Status acquire(size_t bytes, Extent& extent) override {
-    const size_t size = sizing::footprint(bytes);
-    return charge(size, 1) ? reserve(size, extent) : Status::out_of_memory;
-  }
-
-  Status reserve(size_t bytes, Extent& range) override {
-    range = {.base = next_, .size = bytes};
-    next_ += round_up(bytes, sizing::granule);
+  Status acquire(GrowthPlan& plan) {
+    for (Extent& extent : plan.extents) {
+      extent.size = sizing::footprint(extent.size);
+      if (extent.base == 0) extent.base = new_addresses(extent.size);
+    }
+    if (round_up(used + plan.bytes(), sizing::granule) > capacity_) return Status::out_of_memory;
+    used += plan.bytes();
+    figures.peak_held = std::max(figures.peak_held, round_up(used, sizing::granule));
+    figures.driver_allocs += plan.extents.size();
     return Status::ok;
   }
 
-  Status map(std::span<const Extent> granules) override {
-    size_t bytes = 0;
-    for (const Extent& granule : granules) bytes += granule.size;
-    return charge(bytes, granules.size()) ? Status::ok : Status::out_of_memory;
+  Address new_addresses(size_t bytes) {
+    return std::exchange(next_, next_ + round_up(bytes, sizing::granule));
   }
 
-  void unmap(const Extent& granule) noexcept override { release(granule); }
-
-  void release(const Extent& extent) noexcept override { used_ -= extent.size; }
+  std::uint64_t lifetime() const noexcept override { return 0; }
   Status wait() override { return Status::ok; }
-  Status rehearse() override { return Status::ok; }
-  bool still_owns(const Extent& /*extent*/) const noexcept override { return true; }
+  Status probe_alloc_allowed() override { return Status::ok; }
 
-  std::unique_ptr<Fence> fence(const Extent& /*page*/) noexcept override {
+  std::unique_ptr<Fence> fence(std::uint64_t /*lifetime*/) noexcept override {
     return std::unique_ptr<Fence>(new (std::nothrow) Passed);
   }
 
-  Status free_bytes(size_t& bytes) override {
-    bytes = capacity_ - round_up(used_, sizing::granule);
+  Status free_bytes(size_t& bytes, std::optional<std::uint64_t> /*lifetime*/) override {
+    bytes = capacity_ - round_up(used, sizing::granule);
     return Status::ok;
   }
 
-  bool may_spill() const noexcept override { return true; }
-  bool finish_prefetches() noexcept override { return true; }
-  void remove(const Extent& extent) noexcept override { release(extent); }
-  bool place_evictable(size_t bytes, Extent& extent) override {
-    return acquire(bytes, extent) == Status::ok;
-  }
-  bool place(size_t /*bytes*/, size_t /*device_bytes*/, Extent& /*extent*/,
-             std::string& /*why_not*/) override {
-    return figures.fits = false;
-  }
-
+  size_t used = 0;
   WhatIf figures{.fits = true};
 
  private:
@@ -62,25 +48,49 @@ class ModelDevice final : public PageSource, public SpillSource, public GranuleS
     bool wait() noexcept override { return true; }
   };
 
-  bool charge(size_t bytes, size_t allocations) {
-    if (round_up(used_ + bytes, sizing::granule) > capacity_) return false;
-    used_ += bytes;
-    figures.peak_held = std::max(figures.peak_held, round_up(used_, sizing::granule));
-    figures.driver_allocs += allocations;
-    return true;
+  size_t capacity_;
+  Address next_ = sizing::granule;
+};
+
+struct ModelBackend final : Backend {
+  ModelBackend(ModelDevice& device, BackendTraits traits) : Backend(traits), device(device) {}
+
+  Status acquire(GrowthPlan& plan) override { return device.acquire(plan); }
+  void release(const Extent& extent) noexcept override { device.used -= extent.size; }
+  Status reserve_addresses(size_t bytes, Extent& range) override {
+    range = {.base = device.new_addresses(bytes), .size = bytes};
+    return Status::ok;
   }
 
-  size_t capacity_;
-  size_t used_ = 0;
-  Address next_ = sizing::granule;
+  ModelDevice& device;
+};
+
+/// It serves evictable memory, and notes the first attempt to spill.
+struct ModelSpillBackend final : SpillBackend {
+  explicit ModelSpillBackend(ModelDevice& device) : device(device) {}
+
+  Status acquire(GrowthPlan& plan) override {
+    device.figures.fits &= plan.evictable;
+    return plan.evictable ? device.acquire(plan) : Status::out_of_memory;
+  }
+  void release(const Extent& extent) noexcept override { device.used -= extent.size; }
+  bool may_spill() const noexcept override { return true; }
+  bool can_move() const noexcept override { return false; }
+  bool finish_prefetches() noexcept override { return true; }
+  bool move(const Extent& /*extent*/, size_t /*host_bytes*/) noexcept override { return false; }
+
+  ModelDevice& device;
 };
 
 }  // namespace
 
 WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options) {
   ModelDevice device(options.device_bytes);
-  Allocator allocator(options);
-  Heap& heap = allocator.add_heap({device, device, &device});
+  ModelBackend plain(device, plain_traits);
+  ModelBackend virtual_memory(device, virtual_memory_traits);
+  ModelSpillBackend spill(device);
+  DeviceAllocator allocator(options);
+  Heap& heap = allocator.add_heap({device, plain, spill, &virtual_memory});
   StreamUsage& stream = allocator.open_stream(1, 1, {});
   std::vector<Address> slots;
   for (const auto& [slot, bytes] : steps) {
@@ -90,7 +100,7 @@ WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options) {
       continue;
     }
     slots[slot] = allocator.allocate_cached(heap, stream, bytes);
-    if (slots[slot] == 0) slots[slot] = allocator.allocate_fresh(heap, stream, bytes).address;
+    if (slots[slot] == 0) slots[slot] = allocator.allocate_slowly({heap, stream, bytes}).address;
     if (slots[slot] == 0 || !device.figures.fits) return {};
   }
   return device.figures;

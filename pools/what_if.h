@@ -3,7 +3,8 @@
 
 #include <span>
 
-#include "pools/allocator.h"
+#include "pools/core/options.h"
+#include "pools/core/sizing.h"
 
 namespace spillway {
 

@@ -4,12 +4,12 @@
 #include <nlohmann/json.hpp>
 
 #include "interpose/api/exported.h"
-#include "interpose/driver/async_pool.h"
-#include "interpose/driver/mapped_pages.h"
-#include "interpose/driver/tier_choice.h"
-#include "interpose/host/budget.h"
-#include "report/call_sites.h"
-#include "report/report_path.h"
+#include "interpose/backends/async_pool.h"
+#include "interpose/backends/vmm_backend.h"
+#include "interpose/spill/host_budget.h"
+#include "interpose/spill/tier_choice.h"
+#include "report/output/report_path.h"
+#include "report/stacks/call_sites.h"
 
 using namespace spillway;
 
@@ -21,13 +21,13 @@ Json describe_host() {
   const Settings settings = Settings::read(environ);
   const HostMemory host = HostMemory::read();
   const std::uint64_t ranks = ranks_on_this_host();
-  CallSites sites(CallSites::greatest_depth);
+  CallSites sites(CallStack::greatest_depth);
   return {{"bytes", host.total},
           {"ranks", ranks},
           {"spill_limit", HostBudget(settings.spill_limit, ranks, nullptr).limit_on(host)},
           {"report", settings.report ? report_path(*settings.report, Process::current()) : ""},
           {"frames", sites.stack_of(sites.here()).size()},
-          {"why_slow", sites.why_slow()}};
+          {"why_slow", sites.walker.why_slow()}};
 }
 
 /// Each obstacle is empty if there is none.
@@ -45,7 +45,7 @@ Json describe_current_device() {
   std::string async_obstacle;
   AsyncPool::create(device, ExportHandle::none, std::nullopt, async_obstacle);
   return {{"tiers", tiers},
-          {"pools", {{"mapped", MappedPages::obstacle(device)}, {"async", async_obstacle}}}};
+          {"pools", {{"mapped", VmmBackend::obstacle(device)}, {"async", async_obstacle}}}};
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ std::string report(int scope) {
   Library* library = Library::running();
   if (library == nullptr || (scope != process_scope && scope != thread_scope)) return {};
   Snapshot snapshot = library->reporter().snapshot(
-      Reason::api, scope == process_scope ? Detail::full : Detail::brief);
+      Reason::api, scope == process_scope ? Detail::full : Detail::brief, this_thread.stream_id());
   if (scope == thread_scope) {
     for (DeviceSnapshot& device : snapshot.devices) {
       std::erase_if(device.usage.streams, [](const StreamUsage& stream) {
@@ -65,8 +65,8 @@ SPILLWAY_EXPORT void spillway_pop_mode() {
 SPILLWAY_EXPORT void* spillway_pool_handle() {
   CUmemoryPool handle = nullptr;
   guarded([&] {
-    const Route* route = this_thread.route();
-    AsyncPool* pool = route != nullptr ? route->context->device().async_pool() : nullptr;
+    const Current* current = this_thread.current();
+    AsyncPool* pool = current != nullptr ? current->context->device().async_pool() : nullptr;
     if (pool != nullptr) handle = pool->lend_handle();
     return CUDA_SUCCESS;
   });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "interpose/driver/cuda_abi.h"
-#include "pools/sizes.h"
+#include "pools/base/sizes.h"
 
 namespace spillway {
 

@@ -8,7 +8,7 @@
 
 #include "interpose/driver/calls.h"
 #include "interpose/driver/cuda_abi.h"
-#include "pools/page_source.h"
+#include "pools/core/backend.h"
 
 namespace spillway {
 
@@ -73,7 +73,7 @@ inline CUresult to_result(Status status) noexcept { return static_cast<CUresult>
 /// For a call whose failure the program can't be told of, and that would leave a page behind or
 /// our records wrong. One that fails twice is failing for good, as after a kernel's fault.
 template <class Call, class... Arguments>
-CUresult insist(const Call& call, Arguments... arguments) {
+CUresult retry_once(const Call& call, Arguments... arguments) {
   const CUresult result = call(arguments...);
   return result == CUDA_SUCCESS ? result : call(arguments...);
 }
@@ -88,9 +88,9 @@ CUcontext context_of(CUstream stream) noexcept;
 template <class Call>
 CUresult in_context(CUcontext context, Call call) {
   if (current_context() == context) return call();
-  if (const CUresult pushed = insist(driver().cuCtxPushCurrent_v2, context)) return pushed;
+  if (const CUresult pushed = retry_once(driver().cuCtxPushCurrent_v2, context)) return pushed;
   const CUresult result = call();
-  insist(driver().cuCtxPopCurrent_v2, &context);
+  retry_once(driver().cuCtxPopCurrent_v2, &context);
   return result;
 }
 

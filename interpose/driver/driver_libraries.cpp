@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include "report/log.h"
+#include "report/base/log.h"
 
 namespace spillway {
 

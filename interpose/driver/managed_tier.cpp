@@ -1,5 +1,5 @@
 // Managed memory, which the driver migrates.
-#include "interpose/driver/spill_tier.h"
+#include "interpose/spill/spill_tier.h"
 
 namespace spillway {
 namespace {
@@ -10,7 +10,7 @@ const char* obstacle(CUdevice device, bool /*chosen*/) {
              : "the device has no concurrent managed access";
 }
 
-CUresult unmap(const Extent& extent) { return insist(driver().cuMemFree_v2, extent.base); }
+CUresult unmap(const Extent& extent) { return retry_once(driver().cuMemFree_v2, extent.base); }
 
 CUresult map(Extent& extent) {
   CUdeviceptr base = 0;

@@ -1,5 +1,5 @@
 // Pinned host memory, which the device reads in place.
-#include "interpose/driver/spill_tier.h"
+#include "interpose/spill/spill_tier.h"
 
 namespace spillway {
 namespace {
@@ -20,7 +20,7 @@ CUresult map(Extent& extent) {
 }
 
 CUresult unmap(const Extent& extent) {
-  return insist(driver().cuMemFreeHost, reinterpret_cast<void*>(extent.base));
+  return retry_once(driver().cuMemFreeHost, reinterpret_cast<void*>(extent.base));
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
 // System-allocated memory: ordinary anonymous memory, which the GPU addresses through HMM or ATS.
 #include <sys/mman.h>
 
-#include "interpose/driver/spill_tier.h"
-#include "pools/huge_pages.h"
-#include "pools/sizing.h"
+#include "interpose/spill/spill_tier.h"
+#include "pools/base/huge_pages.h"
+#include "pools/core/sizing.h"
 
 namespace spillway {
 namespace {

@@ -1,8 +1,8 @@
-// The starts of contexts, and their ends, which take their pages with them.
-#include <set>
+// Creating and destroying contexts. A context takes its segments with it.
+#include <map>
 
 #include "interpose/hooks/hook.h"
-#include "interpose/hooks/shortage.h"
+#include "interpose/hooks/out_of_memory.h"
 #include "interpose/library.h"
 
 using namespace spillway;
@@ -14,19 +14,20 @@ template <class Key>
 class References {
  public:
   void add(Key key) {
-    const std::lock_guard locked(lock_);
-    held_.insert(key);
+    const LockGuard locked(lock_);
+    ++counts_[key];
   }
 
   /// Takes one away if that leaves at least `left`.
   bool remove(Key key, size_t left) {
-    const std::lock_guard locked(lock_);
-    return held_.count(key) > left && !held_.extract(key).empty();
+    const LockGuard locked(lock_);
+    const auto found = counts_.find(key);
+    return found != counts_.end() && found->second > left && found->second-- > 0;
   }
 
   void clear(Key key) {
-    const std::lock_guard locked(lock_);
-    held_.erase(key);
+    const LockGuard locked(lock_);
+    counts_.erase(key);
   }
 
   static References& all() {
@@ -36,7 +37,7 @@ class References {
 
  private:
   SpinLock lock_;
-  std::multiset<Key> held_;
+  std::map<Key, size_t> counts_ GUARDED_BY(lock_);
 };
 
 using Attachments = References<CUcontext>;
@@ -48,7 +49,8 @@ CUresult while_ending(auto call) {
   ++Registry::epoch;
   const CUresult result = call();
   alone.unlock();
-  if (!ContextLifetimes::is_held_alone() && !Library::running()->registry().needs_the_driver()) {
+  if (!ContextLifetimes::is_this_thread_destroying() &&
+      !Library::running()->registry().needs_the_driver()) {
     DriverLibrary::release_claim();
   }
   return result;
@@ -91,7 +93,7 @@ CUresult detach(const auto& real, CUcontext context) {
 bool primary_is_active(CUdevice device) {
   unsigned flags = 0;
   int active = 0;
-  return insist(driver().cuDevicePrimaryCtxGetState, device, &flags, &active) == CUDA_SUCCESS &&
+  return retry_once(driver().cuDevicePrimaryCtxGetState, device, &flags, &active) == CUDA_SUCCESS &&
          active != 0;
 }
 
@@ -99,10 +101,10 @@ bool primary_is_active(CUdevice device) {
 CUcontext primary_of(CUdevice device) {
   CUcontext primary = nullptr;
   if (!primary_is_active(device) ||
-      insist(driver().cuDevicePrimaryCtxRetain, &primary, device) != CUDA_SUCCESS) {
+      retry_once(driver().cuDevicePrimaryCtxRetain, &primary, device) != CUDA_SUCCESS) {
     return nullptr;
   }
-  insist(driver().cuDevicePrimaryCtxRelease_v2, device);
+  retry_once(driver().cuDevicePrimaryCtxRelease_v2, device);
   return primary;
 }
 
@@ -162,7 +164,7 @@ CUresult create_green(const auto& real, CUgreenCtx* context, CUdevResourceDesc r
   const CUresult result = make_room_on(device, real, context, resources, device, flags);
   if (result != CUDA_SUCCESS) return result;
   Registry::Green green{.primary = primary_of(device), .device = device};
-  insist(driver().cuCtxFromGreenCtx, &green.handle, *context);
+  retry_once(driver().cuCtxFromGreenCtx, &green.handle, *context);
   library->registry().add_green(*context, green);
   return result;
 }

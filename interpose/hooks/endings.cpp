@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "interpose/hooks/next_call.h"
-#include "report/termination.h"
+#include "report/triggers/termination.h"
 
 using namespace spillway;
 

@@ -1,9 +1,9 @@
 // What every hook is made with.
 #pragma once
 
+#include "interpose/callers.h"
 #include "interpose/driver/driver_libraries.h"
-#include "pools/spin_lock.h"
-#include "report/trace_file.h"
+#include "report/output/trace_file.h"
 
 namespace spillway {
 
@@ -20,8 +20,8 @@ CUresult guarded(Body body) {
 }
 
 /// An address that no allocation has. The driver gives the same answer for it as it would for a
-/// part of our pages that the program doesn't hold, and can't mistake it for the page.
-inline constexpr CUdeviceptr nobodys_address = 1;
+/// part of a segment that the program doesn't hold, and can't mistake it for the segment.
+inline constexpr CUdeviceptr invalid_address = 1;
 
 /// One function for each slot of `driver_libraries`. Each calls `Body()(library, arguments...)`.
 template <class Signature, class Body>
@@ -37,6 +37,7 @@ struct HookFunctions<CUresult(Parameters...), Body> {
 
   template <size_t slot>
   static CUresult enter(Parameters... arguments) {
+    hook_caller = reinterpret_cast<Address>(__builtin_return_address(0));
     return run(arguments..., driver_libraries[slot]);
   }
 

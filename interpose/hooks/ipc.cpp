@@ -1,7 +1,7 @@
-// Sharing memory with other processes. The driver exports whole pages, so a slice's handle is a
+// Sharing memory with other processes. The driver exports whole segments, so a slice's handle is a
 // token that only Spillway can open.
 #include "interpose/hooks/hook.h"
-#include "interpose/hooks/shortage.h"
+#include "interpose/hooks/out_of_memory.h"
 #include "interpose/locate.h"
 
 using namespace spillway;
@@ -12,16 +12,15 @@ CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr addres
   if (Library* library = Library::running()) library->callers().note_export();
   const std::optional<Found> block = locate(address);
   if (!block || handle == nullptr) return real(handle, address);
-  if (block->size == 0) return real(handle, nobodys_address);
+  if (block->size == 0) return real(handle, invalid_address);
   if (block->evictable) {
     static Once once;
     once.warn(
         "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "
-        "is "
-        "movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
+        "is movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  if (block->is_spilled()) {
+  if (block->traits.movable) {
     static Once once;
     once.warn("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
     return CUDA_ERROR_NOT_SUPPORTED;
@@ -31,10 +30,11 @@ CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr addres
     once.warn(
         "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
         "can, and so can a block in dedicated mode",
-        block->kind == PoolKind::async ? "async" : "mapped");
+        pool_names.at(static_cast<size_t>(block->listed_as)).data());
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  return Library::running()->exports().handle_for(block->device->allocator(), *block, *handle);
+  return Library::running()->exports().handle_for(block->device->allocator().arena(), *block,
+                                                  *handle);
 }
 
 CUresult open_handle(const auto& real, CUdeviceptr* pointer, CUipcMemHandle handle,
@@ -68,7 +68,7 @@ CUresult close_handle(const auto& real, CUdeviceptr pointer) {
   const std::optional<Import> import =
       library->imports().take(pointer, library->registry().owner_of(current_context()));
   // The driver mustn't close a page that is open only for other slices.
-  if (!import) return real(library->imports().has_page(pointer) ? nobodys_address : pointer);
+  if (!import) return real(library->imports().has_page(pointer) ? invalid_address : pointer);
   const CUresult result = real(import->page);
   if (result != CUDA_SUCCESS) library->imports().put_back(*import);
   return result;

@@ -1,7 +1,7 @@
 // Allocating and freeing. Wrong calls, and pointers that aren't ours, get the driver's own answer.
-#include "interpose/driver/fences.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/locate.h"
+#include "interpose/sync/fences.h"
 #include "interpose/this_thread.h"
 
 using namespace spillway;
@@ -10,9 +10,9 @@ namespace {
 
 CUresult allocate(const auto& real, CUdeviceptr* pointer, size_t bytes) {
   const bool servable = pointer != nullptr && bytes > 0 && bytes <= sizing::largest_request;
-  const Route* route = servable ? this_thread.route() : nullptr;
-  if (route == nullptr) return real(pointer, bytes);
-  return route->context->allocate(*route->stream, bytes, *pointer);
+  const Current* current = servable ? this_thread.current() : nullptr;
+  if (current == nullptr) return real(pointer, bytes);
+  return current->context->allocate(*current->stream, bytes, *pointer);
 }
 
 /// The pitch that the driver would choose, or 0 for a request that it should judge itself.
@@ -27,11 +27,11 @@ size_t pitch_for(const Device& device, size_t width, size_t height, unsigned ele
 
 CUresult allocate_pitched(const auto& real, CUdeviceptr* pointer, size_t* pitch, size_t width,
                           size_t height, unsigned element_size) {
-  const Route* route = pointer != nullptr && pitch != nullptr ? this_thread.route() : nullptr;
+  const Current* current = pointer != nullptr && pitch != nullptr ? this_thread.current() : nullptr;
   const size_t chosen =
-      route != nullptr ? pitch_for(route->context->device(), width, height, element_size) : 0;
+      current != nullptr ? pitch_for(current->context->device(), width, height, element_size) : 0;
   if (chosen == 0) return real(pointer, pitch, width, height, element_size);
-  const CUresult result = route->context->allocate(*route->stream, chosen * height, *pointer);
+  const CUresult result = current->context->allocate(*current->stream, chosen * height, *pointer);
   if (result == CUDA_SUCCESS) *pitch = chosen;
   return result;
 }
@@ -45,7 +45,7 @@ CUresult finish_free(Library& library, Status status, const auto& real, CUdevice
     return library.natives().release({NativeAllocations::Hold::pointer, pointer}, 1,
                                      [&] { return real(pointer, stream...); });
   } else if (status == Status::no_such_block) {
-    return real(nobodys_address, stream...);
+    return real(invalid_address, stream...);
   }
   return to_result(status);
 }
@@ -62,7 +62,7 @@ CUresult free_now(const auto& real, CUdeviceptr pointer) {
   return finish_free(*library, status, real, pointer);
 }
 
-/// It may be given a block from `cuMemAlloc`, and the driver would free the page around that.
+/// It may be given a block from `cuMemAlloc`, and the driver would free the segment around that.
 CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) {
   Library* library = Library::running();
   if (library == nullptr) return real(pointer, stream);
@@ -73,7 +73,7 @@ CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) 
   Status status = Status::no_such_block;
   if (found->base == pointer && !is_capturing(real.stream(stream))) {
     std::unique_ptr<Fence> fence;
-    EventStocks& events = library->registry().events();
+    EventCaches& events = library->registry().events();
     if (const CUresult result = set_stream_fence(events, real.stream(stream), fence)) return result;
     status = found->device->allocator().free_behind(pointer, std::move(fence));
   }

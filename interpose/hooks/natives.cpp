@@ -1,7 +1,7 @@
 // Async, managed, array and virtual-memory allocations: the driver makes them, and we count them.
 #include "interpose/driver/array_size.h"
 #include "interpose/hooks/hook.h"
-#include "interpose/hooks/shortage.h"
+#include "interpose/hooks/out_of_memory.h"
 #include "interpose/locate.h"
 #include "interpose/this_thread.h"
 
@@ -23,11 +23,11 @@ CUresult counted(CUresult result, auto count) {
 
 /// For memory that ends with the current context.
 void count_in_context(Library& library, NativeAllocations::Key key, size_t bytes, bool on_device) {
-  const Route* route = this_thread.route();
-  if (route == nullptr) return;
-  library.natives().add(key, route->context->device(),
-                        {route->stream, bytes, on_device, library.call_sites().here()},
-                        route->context->pages().context());
+  const Current* current = this_thread.current();
+  if (current == nullptr) return;
+  library.natives().add(key, current->context->device(),
+                        {current->stream, bytes, on_device, library.call_sites().here()},
+                        current->context->cuda().handle());
 }
 
 CUresult release(NativeAllocations::Key key, size_t span, auto call) {
@@ -41,7 +41,7 @@ std::optional<CUdevice> device_holding(CUdeviceptr pointer) {
   unsigned type = 0;
   CUdevice device = 0;
   std::array<void*, 2> answers{&type, &device};
-  insist(driver().cuPointerGetAttributes, 2, attributes.data(), answers.data(), pointer);
+  retry_once(driver().cuPointerGetAttributes, 2, attributes.data(), answers.data(), pointer);
   return type == CU_MEMORYTYPE_DEVICE ? std::optional(device) : std::nullopt;
 }
 
@@ -107,7 +107,7 @@ CUresult create_physical(const auto& real, CUmemGenericAllocationHandle* handle,
 CUresult retain_physical(const auto& real, CUmemGenericAllocationHandle* handle, void* address) {
   // Libraries ask this to tell virtual memory from `cuMemAlloc`'s, and a granule isn't theirs.
   if (locate(reinterpret_cast<Address>(address)))
-    address = reinterpret_cast<void*>(nobodys_address);
+    address = reinterpret_cast<void*>(invalid_address);
   return counted(real(handle, address), [&](Library& library) {
     library.natives().share({Hold::mapping, reinterpret_cast<Address>(address)},
                             {Hold::handle, *handle});

@@ -1,6 +1,6 @@
 // Peer access. A free has to wait for every context whose work can reach the block.
 #include "interpose/hooks/hook.h"
-#include "interpose/hooks/shortage.h"
+#include "interpose/hooks/out_of_memory.h"
 #include "interpose/library.h"
 
 using namespace spillway;
@@ -15,12 +15,12 @@ CUresult note_peer(CUcontext owner, bool enabled) {
   Context* context = library->registry().context_for(owner);
   if (context == nullptr) return CUDA_SUCCESS;
   CUcontext peer = library->registry().owner_of(current_context());
-  context->pages().remove_peer(peer);
+  context->cuda().remove_peer(peer);
   if (!enabled) return CUDA_SUCCESS;
   if (const std::optional<CUdevice> device = device_of(peer)) {
     if (const CUresult result = context->grant_access(*device)) return result;
   }
-  context->pages().add_peer(peer);
+  context->cuda().add_peer(peer);
   return CUDA_SUCCESS;
 }
 
@@ -28,7 +28,7 @@ CUresult enable(const auto& real, CUcontext owner, unsigned flags) {
   if (const CUresult result = make_room_here_for(real, owner, flags)) return result;
   const CUresult result = note_peer(owner, true);
   if (result == CUDA_SUCCESS) return result;
-  insist(driver().cuCtxDisablePeerAccess, owner);
+  retry_once(driver().cuCtxDisablePeerAccess, owner);
   log(LogLevel::warn,
       "cuCtxEnablePeerAccess can't reach async or mapped memory, as granting that gave %s; "
       "SPILLWAY_POOL=adaptive needs no grant",

@@ -1,4 +1,5 @@
-// Questions about a pointer. The driver knows only the page, and the answers are about the block.
+// Questions about a pointer. The driver knows only the segment, and the answers are about the
+// block.
 #include <cstring>
 
 #include "interpose/hooks/hook.h"
@@ -22,7 +23,7 @@ void put(void* answer, T value) {
 /// both processors keep the low byte first.
 void put_boolean(void* answer, bool value) { put(answer, value); }
 
-DevicePages& pages_of(const Location& block) { return *static_cast<DevicePages*>(block.source); }
+CudaContext& context_of(const Location& block) { return *static_cast<CudaContext*>(block.context); }
 
 enum class Description : std::uint8_t { managed, device, host };
 
@@ -30,8 +31,8 @@ enum class Description : std::uint8_t { managed, device, host };
 /// and prefetched but not exported, and pinned memory as the host's. Two callers fail on "managed",
 /// and are told less.
 Description description_of(const Location& spilled) {
-  if (!tier_of(spilled.page).splits) return Description::host;
-  switch (Library::running()->callers().identify().caller) {
+  if (!tier_of(spilled.segment).splits) return Description::host;
+  switch (Library::running()->callers().identify()) {
     case Caller::cupy_dlpack:  // It would export kDLCUDAManaged, which PyTorch refuses to import.
       return Description::device;
     case Caller::nccl:  // ncclCommRegister skips the host's memory, and takes any other that it
@@ -60,11 +61,11 @@ class Pointer {
   }
 
   bool is_block() const { return size_ > 0; }
-  bool is_spilled() const { return is_block() && own_ && own_->is_spilled(); }
+  bool is_spilled() const { return is_block() && own_ && own_->traits.movable; }
 
   /// For a spilled block, the driver's blank answers are filled in.
   CUdeviceptr for_the_driver() const {
-    return own_ && (!is_block() || own_->is_spilled()) ? nobodys_address : address_;
+    return own_ && (!is_block() || own_->traits.movable) ? invalid_address : address_;
   }
 
   void put_range(CUdeviceptr* base, size_t* size) const {
@@ -81,7 +82,7 @@ class Pointer {
       put_boolean(answer, own_->synchronous);
     if (attribute == CU_POINTER_ATTRIBUTE_CONTEXT && own_ &&
         (is_spilled() || own_->is_async_or_mapped()))
-      put(answer, pages_of(*own_).context());
+      put(answer, context_of(*own_).handle());
     if (is_spilled()) describe_spilled(attribute, answer);
   }
 
@@ -103,9 +104,9 @@ class Pointer {
       case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
         return put(answer, CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE);
       case CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR:
-        return put(answer, own_->page.base);
+        return put(answer, own_->segment.base);
       case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
-        return put(answer, own_->page.size);
+        return put(answer, own_->segment.size);
       case CU_POINTER_ATTRIBUTE_MEMORY_BLOCK_ID:
         return put(answer, id_);
       default:
@@ -136,7 +137,7 @@ CUresult get_attribute(const auto& real, void* answer, CUpointer_attribute attri
   const bool blank =
       pointer.is_spilled() && answer != nullptr && attribute != CU_POINTER_ATTRIBUTE_P2P_TOKENS;
   const CUresult result =
-      blank ? driver().cuPointerGetAttributes(1, &attribute, &answer, nobodys_address)
+      blank ? driver().cuPointerGetAttributes(1, &attribute, &answer, invalid_address)
             : real(answer, attribute, pointer.for_the_driver());
   if (result == CUDA_SUCCESS) pointer.correct(attribute, answer);
   return result;
@@ -154,7 +155,7 @@ CUresult get_attributes(const auto& real, unsigned count, CUpointer_attribute* a
 
 /// The driver has no such flag for async or mapped memory.
 CUresult set_flag_of_context(const Found& block) {
-  const CUresult result = pages_of(block).make_copies_synchronous();
+  const CUresult result = context_of(block).make_copies_synchronous();
   if (result == CUDA_SUCCESS) return result;
   static Once once;
   once.warn(
@@ -170,9 +171,9 @@ CUresult set_attribute(const auto& real, const void* value, CUpointer_attribute 
   if (!block || value == nullptr || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS) {
     return real(value, attribute, address);
   }
-  if (block->size == 0) return real(value, attribute, nobodys_address);
+  if (block->size == 0) return real(value, attribute, invalid_address);
 
-  // A neighbour may need the page to stay as it is. The driver doesn't know all spilled memory.
+  // A neighbour may need the segment to stay as it is. The driver doesn't know all spilled memory.
   const bool wanted = *static_cast<const unsigned char*>(value) != 0;
   CUresult result = CUDA_SUCCESS;
   if (block->is_async_or_mapped()) {
@@ -180,8 +181,8 @@ CUresult set_attribute(const auto& real, const void* value, CUpointer_attribute 
   } else if (wanted || !block->shared) {
     result = real(value, attribute, address);
   }
-  if (result != CUDA_SUCCESS && !block->is_spilled()) return result;
-  block->device->allocator().set_synchronous(*block, wanted);
+  if (result != CUDA_SUCCESS && !block->traits.movable) return result;
+  set_synchronous(block->device->allocator().arena(), *block, wanted);
   return CUDA_SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-// How much memory there is. The answers honour the device limit, and count idle pages as free.
+// How much memory there is. The answers honour the device limit, and count idle segments as free.
 #include "interpose/hooks/hook.h"
 #include "interpose/this_thread.h"
 
@@ -13,11 +13,11 @@ size_t within_the_limit(size_t total) {
 }
 
 CUresult memory_info(const auto& real, size_t* free, size_t* total) {
-  const Route* route = this_thread.route();
-  const bool is_quoted = route != nullptr && free != nullptr;
-  const CUresult result = is_quoted ? route->context->quote_free_bytes(*free) : real(free, total);
+  const Current* current = this_thread.current();
+  const bool is_quoted = current != nullptr && free != nullptr;
+  const CUresult result = is_quoted ? current->context->quote_free_bytes(*free) : real(free, total);
   if (result != CUDA_SUCCESS || total == nullptr) return result;
-  *total = is_quoted ? route->context->device().visible_bytes() : within_the_limit(*total);
+  *total = is_quoted ? current->context->device().visible_bytes() : within_the_limit(*total);
   if (free != nullptr) *free = std::min(*free, *total);
   return result;
 }

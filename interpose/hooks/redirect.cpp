@@ -9,7 +9,7 @@
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/table.h"
 #include "interpose/library.h"
-#include "report/elf_image.h"
+#include "report/stacks/elf_image.h"
 
 // NOLINTNEXTLINE(clang-diagnostic-reserved-*)
 extern "C" [[gnu::visibility("default")]] void __gmon_start__();
@@ -68,8 +68,7 @@ DriverLibrary* slot_of(const dl_phdr_info& driver_module) {
 bool redirect_symbols(const dl_phdr_info& driver_module, DriverLibrary& library) {
   bool is_whole = true;
   for_each_function(driver_module, [&](const ElfImage& image, const ElfImage::Symbol& symbol) {
-    const char* name = image.name_of(symbol);
-    const CallRow* call = name[0] == 'c' && name[1] == 'u' ? call_named(name) : nullptr;
+    const CallRow* call = call_named(image.name_of(symbol));
     if (call == nullptr || call->address_in(library.calls) != nullptr) return;
     call->address_in(library.calls) = reinterpret_cast<void*>(image.address_of(symbol));
     if (call->is_hooked()) is_whole &= image.redirect(symbol, call->entry_point(library));
@@ -84,7 +83,7 @@ bool redirect_bindings(const dl_phdr_info& driver_module, DriverLibrary& library
     if (module.dlpi_phdr == driver_module.dlpi_phdr) return true;
     const ElfImage image(module);
     image.for_each_binding([&](const char* name, const Address& word) {
-      const CallRow* call = name[0] == 'c' && name[1] == 'u' ? call_named(name) : nullptr;
+      const CallRow* call = call_named(name);
       if (call != nullptr && call->is_hooked() && word != 0 &&
           word == reinterpret_cast<Address>(call->address_in(library.calls))) {
         is_whole &= image.overwrite(word, call->entry_point(library));

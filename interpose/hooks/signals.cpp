@@ -3,8 +3,8 @@
 #include <csignal>
 
 #include "interpose/hooks/next_call.h"
-#include "report/on_signal.h"
-#include "report/termination.h"
+#include "report/triggers/on_signal.h"
+#include "report/triggers/termination.h"
 
 using namespace spillway;
 

@@ -29,8 +29,9 @@ Address CallRow::entry_point(const DriverLibrary& library) const noexcept {
 
 std::span<const CallRow> hooked_calls() noexcept { return {rows, hooked_count}; }
 
-const CallRow* call_named(std::string_view name) noexcept {
-  const CallRow* found = std::ranges::find(rows, name, &CallRow::name);
+const CallRow* call_named(const char* name) noexcept {
+  if (name[0] != 'c' || name[1] != 'u') return nullptr;  // A module may bind a million names.
+  const CallRow* found = std::ranges::find(rows, std::string_view(name), &CallRow::name);
   return found != std::end(rows) ? found : nullptr;
 }
 

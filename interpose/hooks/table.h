@@ -23,7 +23,7 @@ struct CallRow {
 std::span<const CallRow> hooked_calls() noexcept;
 
 /// Among the hooked calls and the others. Null if there is none.
-const CallRow* call_named(std::string_view name) noexcept;
+const CallRow* call_named(const char* name) noexcept;
 
 /// The library that an entry point belongs to. Null for any other address.
 DriverLibrary* library_of_entry_point(Address address) noexcept;

@@ -3,25 +3,26 @@
 #include <system_error>
 
 #include "interpose/driver/driver.h"
-#include "report/log.h"
+#include "report/base/log.h"
 
 namespace spillway {
 
-CUresult Exports::handle_for(Allocator& allocator, const Location& block, CUipcMemHandle& handle) {
-  CUipcMemHandle page{};
-  if (const CUresult result = driver().cuIpcGetMemHandle(&page, block.page.base)) return result;
+CUresult Exports::handle_for(Arena& arena, const Location& block, CUipcMemHandle& handle) {
+  CUipcMemHandle segment{};
+  if (const CUresult result = driver().cuIpcGetMemHandle(&segment, block.segment.base))
+    return result;
 
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   for (auto [each, end] = exports_.equal_range(block.base); each != end; ++each) {
-    if (each->second.allocator == &allocator && each->second.block_id == block.id) {
+    if (each->second.arena == &arena && each->second.block_id == block.id) {
       handle = each->second.handle;
       return CUDA_SUCCESS;
     }
   }
   try {
-    handle = allocator.claim_page_handle(block)
-                 ? page
-                 : records_.publish({page, block.base - block.page.base, block.size});
+    handle = claim_segment_handle(arena, block)
+                 ? segment
+                 : records_.publish({segment, block.base - block.segment.base, block.size});
   } catch (const std::system_error& error) {
     static Once once;
     once.warn(
@@ -30,17 +31,17 @@ CUresult Exports::handle_for(Allocator& allocator, const Location& block, CUipcM
         error.what());
     return CUDA_ERROR_OPERATING_SYSTEM;
   }
-  exports_.emplace(block.base, Export{&allocator, block.id, handle});
+  exports_.emplace(block.base, Export{&arena, block.id, handle});
   any_ = true;
   return CUDA_SUCCESS;
 }
 
 void Exports::prune_between(Address first, Address last) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   for (auto next = exports_.lower_bound(first); next != exports_.end() && next->first <= last;) {
     const auto entry = next++;
-    const auto& [allocator, block_id, handle] = entry->second;
-    const std::optional<Location> now = allocator->locate(entry->first);
+    const auto& [arena, block_id, handle] = entry->second;
+    const std::optional<Location> now = locate(*arena, entry->first);
     if (now && now->id == block_id) continue;
     if (is_token(handle)) records_.withdraw(handle);
     exports_.erase(entry);

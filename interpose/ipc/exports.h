@@ -3,17 +3,16 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 
 #include "interpose/ipc/records.h"
-#include "pools/allocator.h"
+#include "pools/heap/inspect.h"
 
 namespace spillway {
 
 class Exports {
  public:
   /// The same for as long as the block lives, and never that of another block.
-  CUresult handle_for(Allocator& allocator, const Location& block, CUipcMemHandle& handle);
+  CUresult handle_for(Arena& arena, const Location& block, CUipcMemHandle& handle);
 
   /// Withdraws the handle of a block at `address` that has been freed.
   void prune(Address address) {
@@ -25,7 +24,7 @@ class Exports {
 
  private:
   struct Export {
-    Allocator* allocator;
+    Arena* arena;
     std::uint64_t block_id;
     CUipcMemHandle handle;
   };
@@ -34,8 +33,10 @@ class Exports {
 
   std::atomic<bool> any_{false};
   SpinLock lock_;
-  std::multimap<Address, Export> exports_;  ///< A freed block's may linger beside its successor's.
-  SliceRecords records_;
+  SliceRecords records_ GUARDED_BY(lock_);
+
+  /// A freed block's entry may linger beside that of the next block at its address.
+  std::multimap<Address, Export> exports_ GUARDED_BY(lock_);
 };
 
 }  // namespace spillway

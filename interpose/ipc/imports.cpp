@@ -6,7 +6,7 @@
 namespace spillway {
 
 void Imports::add(Import import) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   const auto [first, end] = imports_.equal_range(import.base);
   const auto twin = std::find_if(first, end, [&](const auto& entry) {
     return std::memcmp(&entry.second.handle, &import.handle, sizeof import.handle) == 0;
@@ -17,7 +17,7 @@ void Imports::add(Import import) {
 }
 
 std::optional<Import> Imports::take(Address base, CUcontext context) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   const auto [first, end] = imports_.equal_range(base);
   if (first == end) return std::nullopt;
   const auto own =
@@ -26,12 +26,12 @@ std::optional<Import> Imports::take(Address base, CUcontext context) {
 }
 
 void Imports::put_back(const Import& import) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   imports_.emplace(import.base, import);
 }
 
 bool Imports::has_page(Address page) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   const auto first = imports_.lower_bound(page);
   return first != imports_.end() && first->second.page == page;
 }
@@ -40,7 +40,7 @@ bool Imports::has_page(Address page) {
 /// cache of mappings. The one opened last is the one that is live.
 std::optional<Import> Imports::slice_around(Address address) {
   if (!any_slice_.load(std::memory_order_acquire)) return std::nullopt;
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   const Import* newest = nullptr;
   const auto nearest = std::make_reverse_iterator(imports_.upper_bound(address));
   for (auto each = nearest; each != imports_.rend(); ++each) {
@@ -53,7 +53,7 @@ std::optional<Import> Imports::slice_around(Address address) {
 }
 
 void Imports::forget(CUcontext ended) {
-  const std::lock_guard locked(lock_);
+  const LockGuard locked(lock_);
   std::erase_if(imports_, [&](const auto& entry) { return entry.second.context == ended; });
 }
 

@@ -4,11 +4,10 @@
 
 #include <atomic>
 #include <map>
-#include <mutex>
 #include <optional>
 
 #include "interpose/driver/driver.h"
-#include "pools/spin_lock.h"
+#include "pools/base/spin_lock.h"
 
 namespace spillway {
 
@@ -40,8 +39,8 @@ class Imports {
  private:
   std::atomic<bool> any_slice_{false};
   SpinLock lock_;
-  std::multimap<Address, Import> imports_;
-  std::uint64_t last_id_ = 0;
+  std::multimap<Address, Import> imports_ GUARDED_BY(lock_);
+  std::uint64_t last_id_ GUARDED_BY(lock_) = 0;
 };
 
 }  // namespace spillway

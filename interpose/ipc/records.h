@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "interpose/driver/cuda_abi.h"
-#include "pools/sizes.h"
+#include "pools/base/sizes.h"
 
 namespace spillway {
 

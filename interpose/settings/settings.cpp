@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <map>
 
-#include "report/call_sites.h"
-#include "report/report_path.h"
-#include "report/text.h"
+#include "pools/core/sizing.h"
+#include "report/base/text.h"
+#include "report/output/report_path.h"
+#include "report/stacks/stack_walker.h"
 
 namespace spillway {
 namespace {
@@ -34,7 +35,7 @@ bool set_size(Size& field, std::string_view value) {
 
 bool set_depth(unsigned& field, std::string_view value) {
   const auto depth = lower_case(value) == "off" ? 0 : whole_number(value);
-  if (!depth || *depth > CallSites::greatest_depth) return false;
+  if (!depth || *depth > CallStack::greatest_depth) return false;
   field = static_cast<unsigned>(*depth);
   return true;
 }

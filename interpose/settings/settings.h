@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "interpose/settings/values.h"
-#include "pools/allocator.h"
-#include "report/log.h"
+#include "pools/core/options.h"
+#include "report/base/log.h"
 
 namespace spillway {
 

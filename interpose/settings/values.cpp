@@ -4,7 +4,7 @@
 #include <array>
 #include <csignal>
 
-#include "report/text.h"
+#include "report/base/text.h"
 
 namespace spillway {
 namespace {

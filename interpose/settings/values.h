@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "pools/sizes.h"
+#include "pools/base/sizes.h"
 
 namespace spillway {
 

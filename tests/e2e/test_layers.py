@@ -1,6 +1,7 @@
-"""Includes point one way, and only `interpose` knows CUDA."""
+"""Includes point one way, only `interpose` knows CUDA, and classes and policies keep to themselves."""
 
 import re
+from collections import defaultdict
 
 import pytest
 
@@ -12,19 +13,45 @@ LAYERS = [
     "interpose/hooks",
     "interpose",
     "interpose/ipc",
+    "interpose/spill",
+    "interpose/backends",
+    "interpose/sync",
     "interpose/driver",
-    "interpose/host",
     "interpose/settings",
-    "report",
+    "report/triggers",
+    "report/output",
+    "report/stacks",
+    "report/base",
     "pools",
+    "pools/policy",
+    "pools/heap",
+    "pools/suballoc",
+    "pools/stats",
+    "pools/core",
+    "pools/base",
 ]
 
 
-def includes_in(folder):
-    sources = [*(ROOT / folder).glob("*.h"), *(ROOT / folder).glob("*.cpp")]
+def sources_in(*folders):
+    sources = {
+        path: path.read_text()
+        for folder in folders
+        for path in [*(ROOT / folder).glob("*.h"), *(ROOT / folder).glob("*.cpp")]
+    }
     assert sources
-    pattern = re.compile(r'#include ["<](.*)[">]')
-    return [(path.name, name) for path in sources for name in pattern.findall(path.read_text())]
+    return sources
+
+
+def matches_in(pattern, *folders):
+    return [
+        (path.name, found)
+        for path, text in sources_in(*folders).items()
+        for found in re.findall(pattern, text, re.MULTILINE)
+    ]
+
+
+def includes_in(folder):
+    return matches_in(r'#include ["<](.*)[">]', folder)
 
 
 @pytest.mark.parametrize("folder", LAYERS)
@@ -34,7 +61,7 @@ def test_includes_point_one_way(folder):
     assert [each for each in ours if each[1].rpartition("/")[0] not in allowed] == []
 
 
-@pytest.mark.parametrize("folder", LAYERS[LAYERS.index("interpose/host") :])
+@pytest.mark.parametrize("folder", LAYERS[LAYERS.index("interpose/settings") :])
 def test_the_layers_below_the_driver_know_nothing_of_cuda(folder):
     assert [each for each in includes_in(folder) if "cuda" in each[1]] == []
 
@@ -43,3 +70,18 @@ def test_every_folder_of_the_library_is_a_layer():
     tops = {ROOT / folder.partition("/")[0] for folder in LAYERS}
     folders = {path.parent for top in tops for path in top.rglob("*") if path.is_file()}
     assert folders == {ROOT / folder for folder in LAYERS}
+
+
+def test_no_class_has_a_friend_or_methods_in_two_source_files():
+    assert matches_in(r"^\s*friend\b", *LAYERS) == []
+    files = defaultdict(set)
+    for name, owner in matches_in(r"^(?![\s/#])(?:[^(=\n]* [*&]?)?([A-Z]\w+)::[\w:~]+\(", *LAYERS):
+        files[owner].add(name)
+    assert files["SlowPath"] == {"slow_path.cpp"}
+    assert {owner: names for owner, names in files.items() if len(names) > 1} == {}
+
+
+def test_no_policy_names_a_kind_of_pool():
+    kinds = r"\b(PoolKind::\w+|Pooling::\w+|(?:Slice|Exclusive|Mapped)Pool)\b"
+    assert matches_in(kinds, "pools/suballoc")
+    assert matches_in(kinds, "pools/policy", "pools") == []

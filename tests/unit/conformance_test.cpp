@@ -4,7 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "tests/unit/fake_device.h"
+#include "tests/unit/rig.h"
 
 using namespace spillway;
 using test::Rig;
@@ -54,7 +54,7 @@ class Model {
 
 void require_nothing_held(Rig& rig) {
   rig.allocator.trim();
-  BOOST_TEST(rig.allocator.invariant());
+  BOOST_TEST(rig.invariant());
   BOOST_TEST(rig.device.extents.empty());
   BOOST_TEST(rig.device.bad_releases == 0U);
   BOOST_TEST(rig.allocator.usage().bytes_in_use.now == 0U);
@@ -79,7 +79,7 @@ void run_random_program(Rig& rig, std::mt19937_64& random) {
     if (random() % 4 == 0) rig.sweep();
     if (random() % 4 == 0) *rig.device.queue_work() = random() % 2 == 0;
     const DeviceUsage usage = rig.allocator.usage();
-    BOOST_REQUIRE(rig.allocator.invariant());
+    BOOST_REQUIRE(rig.invariant());
     BOOST_REQUIRE_EQUAL(usage.bytes_in_use.now, model.bytes());
     BOOST_REQUIRE_EQUAL(usage.bytes_reserved.now, rig.device.used + rig.device.promised);
     BOOST_REQUIRE_EQUAL(usage.bytes_spilled.now, rig.device.on_host);
@@ -137,7 +137,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(a_deferred_block_is_not_reused_before_its_work_end
     }
     bound.remove_if([](const auto& each) { return *std::get<2>(each); });
     for (const auto& [base, size, over] : bound) {
-      BOOST_REQUIRE(rig.allocator.locate(base).has_value());  // Its page is still there.
+      BOOST_REQUIRE(rig.locate(base).has_value());  // Its page is still there.
       BOOST_REQUIRE(live.empty() || live.back().first + live.back().second <= base ||
                     base + size <= live.back().first);
     }
@@ -178,7 +178,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(a_block_is_not_reused_while_its_free_waits, Pools,
     const Address first = rig.allocate(size);
     Address second = 0;
     rig.device.while_waiting = [&] {
-      second = rig.allocate(size);  // This would hang if the pool lock were held.
+      second = rig.allocate(size);  // This would hang if the arena lock were held.
       return Status::ok;
     };
     rig.free(first);
@@ -187,7 +187,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(a_block_is_not_reused_while_its_free_waits, Pools,
   }
 }
 
-BOOST_AUTO_TEST_CASE_TEMPLATE(no_block_is_reused_while_it_is_bound, Pools, Poolings) {
+BOOST_AUTO_TEST_CASE_TEMPLATE(no_block_is_reused_while_its_free_is_pending, Pools, Poolings) {
   std::mt19937_64 random(5);
   Rig rig({256 * MiB, Pools::value}, unlimited);
   std::map<Address, size_t> live;
@@ -222,7 +222,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(no_block_is_reused_while_it_is_bound, Pools, Pooli
     for (const auto& [other, other_size, over] : bound) {
       BOOST_REQUIRE(base + size <= other || other + other_size <= base);
     }
-    BOOST_REQUIRE(step % 16 != 0 || rig.allocator.invariant());
+    BOOST_REQUIRE(step % 16 != 0 || rig.invariant());
   }
   may_wait = true;
   for (const auto& [base, size] : live) rig.free(base);
@@ -245,7 +245,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(every_address_is_located_in_its_own_block, Pools, 
   for (const auto& [base, size] : blocks) {
     for (const size_t offset : {size_t{0}, size / 2, size - (size > 0), size}) {
       if (offset == size && size > 0 && size % 512 == 0) continue;  // The next block starts there.
-      const Location found = rig.allocator.locate(base + offset).value_or(Location{});
+      const Location found = rig.locate(base + offset).value_or(Location{});
       BOOST_REQUIRE_EQUAL(found.base, offset < size ? base : 0);
       BOOST_REQUIRE_EQUAL(found.size, offset < size ? size : 0);
     }
@@ -278,14 +278,14 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(wrong_frees_change_nothing, Pools, Poolings) {
   }
 }
 
-BOOST_AUTO_TEST_CASE_TEMPLATE(the_sources_own_errors_reach_the_caller, Pools, Poolings) {
+BOOST_AUTO_TEST_CASE_TEMPLATE(the_drivers_own_errors_reach_the_caller, Pools, Poolings) {
   Rig rig({GiB, Pools::value}, unlimited);
   rig.device.next_error = Status{709};
-  BOOST_CHECK(rig.allocator.allocate_fresh(rig.heap, rig.stream, 3 * MiB).status == Status{709});
+  BOOST_CHECK(rig.allocator.allocate_slowly({rig.heap, rig.stream, 3 * MiB}).status == Status{709});
   require_nothing_held(rig);
 }
 
-BOOST_AUTO_TEST_CASE_TEMPLATE(an_ended_context_frees_no_device_page_again, Pools, Poolings) {
+BOOST_AUTO_TEST_CASE_TEMPLATE(an_ended_context_frees_no_device_segment_again, Pools, Poolings) {
   Rig rig({256 * MiB, Pools::value}, unlimited);
   const Address block = rig.allocate(1000);
   rig.free(rig.allocate(3 * MiB));
@@ -299,7 +299,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(an_ended_context_frees_no_device_page_again, Pools
   BOOST_TEST(rig.allocator.usage().bytes_reserved.now == 0U);
   BOOST_CHECK(rig.allocator.free(block) == Status::not_ours);
   BOOST_TEST(rig.allocate(1000) != 0U);
-  BOOST_TEST(rig.allocator.invariant());
+  BOOST_TEST(rig.invariant());
 }
 
 BOOST_AUTO_TEST_CASE_TEMPLATE(a_context_may_end_while_a_free_waits, Pools, Poolings) {
@@ -310,9 +310,9 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(a_context_may_end_while_a_free_waits, Pools, Pooli
     return Status::ok;
   };
   rig.free(rig.allocate(1000));
-  BOOST_TEST(rig.allocator.invariant());
+  BOOST_TEST(rig.invariant());
   BOOST_TEST(rig.allocator.usage().bytes_in_use.now == 0U);
-  BOOST_TEST(rig.allocator.usage().bytes_leaked == 0U);
+  BOOST_TEST(rig.allocator.usage().bytes_leaked == 1000U);  // The context ended first.
 }
 
 BOOST_AUTO_TEST_CASE_TEMPLATE(all_that_was_quoted_can_be_had_without_spilling, Pools, Poolings) {
@@ -334,7 +334,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(all_that_was_quoted_can_be_had_without_spilling, P
         left -= sizing::footprint(size);
       }
     }
-    BOOST_REQUIRE_EQUAL(rig.pool(PoolKind::spill).pages.peak, 0);
+    BOOST_REQUIRE_EQUAL(rig.pool(PoolKind::spill).segments.peak, 0);
     BOOST_REQUIRE_EQUAL(rig.allocator.usage().refusals, 0);
   }
 }

@@ -1,10 +1,10 @@
-#include "report/diagnosis.h"
+#include "report/output/diagnosis.h"
 
 #include <boost/test/unit_test.hpp>
 #include <random>
 
-#include "pools/timeline.h"
-#include "report/events.h"
+#include "pools/stats/timeline.h"
+#include "report/output/events.h"
 
 using namespace spillway;
 using namespace std::chrono_literals;

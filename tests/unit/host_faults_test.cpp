@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "tests/unit/fake_device.h"
+#include "tests/unit/rig.h"
 
 using namespace spillway;
 using test::Rig;
@@ -15,14 +15,14 @@ thread_local long* allocations_left = nullptr;
 
 /// Repeats a call that the host has refused, as a program might.
 template <class Call>
-void insist(Rig& rig, long& countdown, Call call) {
+void retry_once(Rig& rig, long& countdown, Call call) {
   try {
     allocations_left = &countdown;
     call();
     allocations_left = nullptr;
   } catch (const std::bad_alloc&) {
     allocations_left = nullptr;
-    BOOST_REQUIRE(rig.allocator.invariant());
+    BOOST_REQUIRE(rig.invariant());
     call();
   }
 }
@@ -32,7 +32,7 @@ bool survives_a_failure_after(long countdown, Pooling pooling, Freeing freeing) 
   Rig rig(
       {.device_bytes = 256 * MiB, .pooling = pooling, .freeing = freeing, .initial_size = 4 * MiB},
       unlimited);
-  const auto attempt = [&](auto call) { insist(rig, countdown, call); };
+  const auto attempt = [&](auto call) { retry_once(rig, countdown, call); };
   const auto round = [&](auto free) {
     std::vector<Address> blocks;
     for (const size_t size : {KiB, MiB, 3 * MiB, 5 * MiB, 100 * MiB, 200 * MiB}) {

@@ -6,7 +6,7 @@
 #include <list>
 #include <thread>
 
-#include "interpose/host/budget.h"
+#include "interpose/spill/host_budget.h"
 #include "tests/unit/scratch_folder.h"
 
 using namespace spillway;

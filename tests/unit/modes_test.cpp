@@ -1,7 +1,7 @@
 // Persistent and dedicated blocks.
 #include <boost/test/unit_test.hpp>
 
-#include "tests/unit/fake_device.h"
+#include "tests/unit/rig.h"
 
 using namespace spillway;
 using test::Rig;
@@ -15,7 +15,7 @@ std::vector<size_t> shape_after(const std::function<void(Rig&)>& prelude) {
   std::vector<size_t> sizes;
   for (const size_t size : {5 * MiB, 40 * MiB, 100 * KiB, 300 * MiB, 2 * GiB, 3 * GiB}) {
     const Address block = rig.allocate(size);
-    sizes.push_back(rig.allocator.locate(block).value_or(Location{}).page.size);
+    sizes.push_back(rig.locate(block).value_or(Location{}).segment.size);
     if (size > GiB) rig.free(block);
   }
   for (const PoolKind kind : {PoolKind::adaptive, PoolKind::exclusive}) {
@@ -28,7 +28,7 @@ std::vector<size_t> shape_after(const std::function<void(Rig&)>& prelude) {
 
 BOOST_AUTO_TEST_SUITE(modes)
 
-BOOST_AUTO_TEST_CASE(a_persistent_page_serves_only_its_own_size_and_mode) {
+BOOST_AUTO_TEST_CASE(a_persistent_segment_serves_only_its_own_size_and_mode) {
   Rig rig({.device_bytes = 80 * GiB, .release_threshold = GiB});
   const Address first = rig.allocate(100 * MiB, Mode::persistent);
   BOOST_TEST(rig.device.used == 100 * MiB);
@@ -73,7 +73,7 @@ BOOST_AUTO_TEST_CASE(what_they_hold_still_crowds_the_device) {
   BOOST_TEST(rig.pool(PoolKind::exclusive).blocks.number_allocs == 1U);
 }
 
-BOOST_AUTO_TEST_CASE(with_pooling_off_a_persistent_page_is_not_kept) {
+BOOST_AUTO_TEST_CASE(with_pooling_off_a_persistent_segment_is_not_kept) {
   Rig rig({GiB, Pooling::off});
   const Address block = rig.allocate(100, Mode::persistent);
   BOOST_TEST(rig.pool(PoolKind::persistent).blocks.number_allocs == 1U);
@@ -81,7 +81,7 @@ BOOST_AUTO_TEST_CASE(with_pooling_off_a_persistent_page_is_not_kept) {
   BOOST_TEST(rig.device.used == 0U);
 }
 
-BOOST_AUTO_TEST_CASE(an_idle_persistent_page_goes_before_anything_spills) {
+BOOST_AUTO_TEST_CASE(an_idle_persistent_segment_goes_before_anything_spills) {
   Rig rig({GiB}, unlimited);
   rig.free(rig.allocate(800 * MiB, Mode::persistent));
   rig.allocate(900 * MiB, Mode::dedicated);

@@ -1,12 +1,12 @@
-#include "report/report_file.h"
+#include "report/output/report_file.h"
 
 #include <boost/test/unit_test.hpp>
 #include <system_error>
 
-#include "report/files.h"
-#include "report/report_path.h"
-#include "report/snapshot.h"
-#include "report/text.h"
+#include "report/base/files.h"
+#include "report/base/text.h"
+#include "report/output/report_path.h"
+#include "report/output/snapshot.h"
 #include "tests/unit/scratch_folder.h"
 
 using namespace spillway;

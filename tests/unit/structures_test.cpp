@@ -3,10 +3,10 @@
 #include <map>
 #include <random>
 
-#include "pools/address_table.h"
-#include "pools/free_index.h"
-#include "pools/packed_pages.h"
-#include "pools/spin_lock.h"
+#include "pools/base/spin_lock.h"
+#include "pools/core/address_table.h"
+#include "pools/heap/packed_segments.h"
+#include "pools/suballoc/free_index.h"
 
 using namespace spillway;
 
@@ -21,6 +21,7 @@ BOOST_AUTO_TEST_CASE(the_address_table_agrees_with_a_map) {
     const Address address = (1 + random() % 15000) << (9 + random() % 3 * 6);
     const auto known = model.find(address);
     BOOST_REQUIRE(table.find(address) == (known == model.end() ? nullptr : &known->second));
+    BOOST_REQUIRE(table.probably_holds(address) == (known != model.end()));
     BOOST_REQUIRE(table.find(address + 1) == nullptr);
     if (known == model.end()) {
       table.prepare();
@@ -30,7 +31,7 @@ BOOST_AUTO_TEST_CASE(the_address_table_agrees_with_a_map) {
       model.erase(known);
     }
   }
-  BOOST_TEST(table.size() == model.size());
+  for (auto& [address, block] : model) BOOST_REQUIRE(table.take(address) == &block);
 }
 
 BOOST_AUTO_TEST_CASE(the_free_index_finds_a_close_fit_whenever_there_is_a_fit) {
@@ -65,7 +66,7 @@ BOOST_AUTO_TEST_CASE(the_free_index_holds_the_largest_request) {
   BOOST_TEST(index.find(512, GiB, FreeIndex::Search::quick) == nullptr);
 }
 
-BOOST_AUTO_TEST_CASE(the_pool_lock_never_waits_for_its_own_thread) {
+BOOST_AUTO_TEST_CASE(the_spin_lock_never_waits_for_its_own_thread) {
   SpinLock lock;
   lock.lock();
   BOOST_TEST(lock.held_by_this_thread());
@@ -73,10 +74,10 @@ BOOST_AUTO_TEST_CASE(the_pool_lock_never_waits_for_its_own_thread) {
   BOOST_CHECK_THROW(lock.lock(), Reentered);
 }
 
-BOOST_AUTO_TEST_CASE(packed_pages_agree_with_a_bitmap) {
+BOOST_AUTO_TEST_CASE(packed_segments_agree_with_a_bitmap) {
   constexpr size_t unit = sizing::granule / 16;
   std::mt19937_64 random(3);
-  PackedPages pages;
+  PackedSegments pages;
   std::map<Address, size_t> live;
   std::array<std::string, 6> granules;
   granules.fill(std::string(16, '.'));
@@ -88,7 +89,7 @@ BOOST_AUTO_TEST_CASE(packed_pages_agree_with_a_bitmap) {
       pages.remove({page.key(), page.mapped()});
       std::fill_n(&granule[start % 16], page.mapped() / unit, '.');
     } else if (granule.substr(start % 16, units) == std::string(units, '.')) {
-      pages.add(PackedPages::entry_for({start * unit, live[start * unit] = units * unit}));
+      pages.add({start * unit, live[start * unit] = units * unit});
       std::fill_n(&granule[start % 16], units, '#');
     }
     size_t slack = 0;

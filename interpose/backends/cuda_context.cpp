@@ -1,0 +1,145 @@
+#include "interpose/backends/cuda_context.h"
+
+#include <algorithm>
+
+#include "interpose/sync/captures.h"
+#include "interpose/sync/fences.h"
+#include "pools/core/sizing.h"
+#include "report/base/log.h"
+
+namespace spillway {
+namespace {
+
+Status synchronize(CUcontext context) {
+  const NoCaptureGuard no_capture;
+  if (!no_capture) return Status::cannot_wait;
+  const Driver& real = driver();
+  const CUresult result = real.cuCtxSynchronize_v2.address != nullptr
+                              ? real.cuCtxSynchronize_v2(context)
+                              : in_context(context, real.cuCtxSynchronize);
+  // A capture can begin by a call that is newer than our table.
+  return result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ? Status::cannot_wait : to_status(result);
+}
+
+/// Any other error is temporary, or is one that the free's wait will give the program.
+void explain_waiting(CUresult result) {
+  static Once once;
+  if (result != missing_call && result != CUDA_ERROR_NOT_SUPPORTED) return;
+  once.warn(
+      "SPILLWAY_FREE=deferred needs context events, which came with CUDA 12.5; this driver %s, so "
+      "frees wait for the device",
+      result == missing_call ? "lacks them" : "gives CUDA_ERROR_NOT_SUPPORTED");
+}
+
+}  // namespace
+
+Status PlainBackend::acquire(GrowthPlan& plan) {
+  const std::shared_lock alive(context_lifetimes);
+  Extent& extent = plan.extents.front();
+  CUdeviceptr base = 0;
+  const CUresult result = driver().cuMemAlloc_v2(&base, extent.size);
+  extent = {.base = base, .size = sizing::footprint(extent.size), .lifetime = context_.lifetime()};
+  return to_status(result);
+}
+
+void PlainBackend::release(const Extent& extent) noexcept {
+  const std::shared_lock alive(context_lifetimes);
+  if (!context_.still_owns(extent)) return;
+  const RelaxedCaptureMode relaxed;
+  const CUresult result =
+      in_context(context_.handle(), [&] { return retry_once(driver().cuMemFree_v2, extent.base); });
+  if (result != CUDA_SUCCESS) {
+    log(LogLevel::info, "the driver kept a page of %zu bytes: error %d", extent.size, result);
+  }
+}
+
+[[gnu::flatten]] Status CudaContext::wait() {
+  if (const Status status = synchronize(context_); status != Status::ok) return status;
+  return peer_slots_.load(std::memory_order_acquire) == 0 ? Status::ok : wait_for_peers();
+}
+
+template <class Visit>
+Status CudaContext::for_each_peer(Visit visit) {
+  for (size_t slot = 0; slot < peer_slots_; ++slot) {
+    CUcontext peer = [&] {
+      const LockGuard locked(peers_mutex_);
+      return peers_[slot];
+    }();
+    if (peer == nullptr) continue;
+    if (const Status status = visit(peer); status != Status::ok) return status;
+  }
+  return Status::ok;
+}
+
+[[gnu::noinline]] Status CudaContext::wait_for_peers() {
+  const std::shared_lock alive(context_lifetimes);
+  return for_each_peer(synchronize);
+}
+
+std::unique_ptr<Fence> CudaContext::fence(std::uint64_t lifetime) noexcept try {
+  const std::shared_lock alive(context_lifetimes);
+  const NoCaptureGuard no_capture;
+  if (!no_capture || lifetime != lifetime_) return nullptr;
+  auto made = std::make_unique<ContextFence>();
+  const auto add = [&](CUcontext context) { return to_status(made->add(events_.of(context))); };
+  Status status = add(context_);
+  if (status == Status::ok) status = for_each_peer(add);
+  if (status == Status::ok) return made;
+  if (defers_frees_) explain_waiting(to_result(status));
+  return nullptr;
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+Status CudaContext::probe_alloc_allowed() {
+  const std::shared_lock alive(context_lifetimes);
+  return to_status(in_context(context_, [] {
+    CUdeviceptr byte = 0;
+    const CUresult result = driver().cuMemAlloc_v2(&byte, 1);
+    if (result != CUDA_SUCCESS) return result == CUDA_ERROR_OUT_OF_MEMORY ? CUDA_SUCCESS : result;
+    const RelaxedCaptureMode relaxed;
+    return retry_once(driver().cuMemFree_v2, byte);
+  }));
+}
+
+Status CudaContext::free_bytes(size_t& bytes, std::optional<std::uint64_t> lifetime) {
+  size_t total = 0;
+  const auto ask = [&] { return driver().cuMemGetInfo_v2(&bytes, &total); };
+  if (!lifetime) return to_status(ask());
+  const std::shared_lock alive(context_lifetimes);
+  return to_status(*lifetime == lifetime_ ? in_context(context_, ask)
+                                          : CUDA_ERROR_CONTEXT_IS_DESTROYED);
+}
+
+CUresult CudaContext::make_copies_synchronous() {
+  const std::shared_lock alive(context_lifetimes);
+  return in_context(context_, [] {
+    unsigned flags = 0;
+    if (const CUresult result = retry_once(driver().cuCtxGetFlags, &flags)) return result;
+    if ((flags & CU_CTX_SYNC_MEMOPS) != 0) return CUDA_SUCCESS;
+    return retry_once(driver().cuCtxSetFlags, flags | CU_CTX_SYNC_MEMOPS);
+  });
+}
+
+void CudaContext::add_peer(CUcontext peer) {
+  const LockGuard locked(peers_mutex_);
+  if (const auto vacant = std::ranges::find(peers_, nullptr); vacant != peers_.end()) {
+    *vacant = peer;
+  } else {
+    peers_.push_back(peer);
+    peer_slots_ = peers_.size();
+  }
+}
+
+void CudaContext::remove_peer(CUcontext peer) noexcept {
+  const LockGuard locked(peers_mutex_);
+  std::ranges::replace(peers_, peer, nullptr);
+}
+
+void CudaContext::end() noexcept {
+  ++lifetime_;
+  const LockGuard locked(peers_mutex_);
+  std::ranges::fill(peers_, nullptr);
+}
+
+}  // namespace spillway

@@ -1,0 +1,49 @@
+#include "interpose/hooks/out_of_memory.h"
+
+#include <set>
+
+#include "interpose/hooks/hook.h"
+#include "interpose/this_thread.h"
+
+namespace spillway {
+namespace {
+
+bool is_first_failure_of(const char* call) {
+  static Mutex mutex;
+  static auto* explained = new std::set<const char*>;
+  const LockGuard locked(mutex);
+  return explained->insert(call).second;
+}
+
+}  // namespace
+
+size_t make_room(std::optional<CUdevice> device) {
+  if (ContextLifetimes::is_this_thread_destroying()) return 0;  // See `ThisThread::learn_context`.
+  size_t bytes = 0;
+  for_each_device([&](Device& each) {
+    if (!device || each.ordinal() == *device) bytes += each.allocator().make_room();
+  });
+  return bytes;
+}
+
+void explain_failure(const char* call, std::optional<CUdevice> ordinal, size_t bytes) {
+  Library* library = Library::running();
+  if (library == nullptr || !is_first_failure_of(call)) return;
+  const bool expandable =
+      call == driver().cuMemCreate.name && library->callers().identify() == Caller::pytorch;
+  const std::string message =
+      std::string(call) + " ran out of memory, and what it allocates can't spill; " +
+      (expandable ? "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets PyTorch's tensors spill"
+                  : "a larger SPILLWAY_HEADROOM leaves more for such calls");
+  Device* device = ordinal ? library->registry().device_for(*ordinal) : nullptr;
+  if (device == nullptr) return log(LogLevel::warn, "%s", message.c_str());
+  const Current* current = this_thread.current();
+  const bool observed =
+      current != nullptr && &current->context->device() == device && current->context->observe();
+  device->oom_reporter().report_failed_call(message, bytes, observed);
+}
+
+}  // namespace spillway
+
+#define SPILLWAY_REPEAT(name) SPILLWAY_HOOK(name, spillway::make_room_here_for);
+SPILLWAY_REPEATED_CALLS(SPILLWAY_REPEAT)

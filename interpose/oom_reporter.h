@@ -1,0 +1,49 @@
+// Tells the user when a device runs short: on stderr, in an event, and by a report.
+#pragma once
+
+#include <atomic>
+
+#include "interpose/spill/tier_choice.h"
+#include "pools/device_allocator.h"
+#include "report/output/reporter.h"
+
+namespace spillway {
+
+class OomReporter {
+ public:
+  OomReporter(int device, DeviceAllocator& allocator, const AllocatorOptions& options,
+              TierChoice& tiers, Reporter& reporter)
+      : device_(device),
+        allocator_(allocator),
+        options_(options),
+        tiers_(tiers),
+        reporter_(reporter) {}
+
+  /// Reports a first spill, a refusal, or an initial pool that didn't fit.
+  void report(const Outcome& outcome, size_t bytes, SiteId site) noexcept;
+
+  /// For a call that no pool serves. `observed` is whether the figure of what others use is fresh.
+  void report_failed_call(const std::string& message, size_t bytes, bool observed);
+
+ private:
+  void report_first_spill(const OomEvent& oom, SiteId site);
+  void report_refusal(const OomEvent& oom, SiteId site, const std::string& why_not_spilled);
+
+  /// For the one case in which a program that fits without Spillway doesn't fit with it.
+  const char* note_on_stranding(size_t unserved_bytes);
+  Event event(const char* kind, size_t bytes, SiteId site, std::string message);
+  void publish(const Event& event, Reason reason, const char* more = "");
+  std::string state(const DeviceUsage& usage) const;
+  bool has_stacks() const noexcept { return reporter_.call_sites().depth() > 0; }
+
+  int device_;
+  DeviceAllocator& allocator_;
+  const AllocatorOptions& options_;
+  TierChoice& tiers_;
+  Reporter& reporter_;
+  std::atomic<bool> has_spilled_{false};
+  Mutex quota_mutex_;
+  RefusalQuota quota_ GUARDED_BY(quota_mutex_);
+};
+
+}  // namespace spillway

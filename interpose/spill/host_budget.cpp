@@ -1,0 +1,129 @@
+#include "interpose/spill/host_budget.h"
+
+#include <bit>
+#include <thread>
+#include <utility>
+
+#include "report/base/text.h"
+
+namespace spillway {
+
+bool HostBudget::reserve(size_t bytes, std::string& why_not) {
+  if (bytes == 0) return true;
+  const HostMemory host = read_host_();
+  const size_t limit = limit_on(host);
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1500))) {
+    const LockGuard locked(mutex_);
+    if (bytes > saturating_sub(limit, reserved_)) {
+      why_not = "it would take the spilled bytes from " + readable_size(reserved_) +
+                " past SPILLWAY_SPILL_LIMIT, which is " + readable_size(limit);
+      return false;
+    }
+    // A CUDA error beats the kernel's OOM killer. Looking at the pages is slow, so it comes second.
+    size_t others = 0;
+    if (claim(bytes, host, others) || (look_at_pages() && claim(bytes, host, others))) return true;
+
+    // Pages that another process has just touched count twice until its next refresh.
+    if (others == 0 || Clock::now() < next_wait_for_others_) {
+      why_not = "it would leave under 5% of the host's " + readable_size(host.total) + " available";
+      if (others > 0)
+        why_not += ", beside " + readable_size(others) + " that other processes have spilled";
+      return false;
+    }
+    next_wait_for_others_ = Clock::now() + std::chrono::seconds(10);
+  }
+}
+
+bool HostBudget::claim(size_t bytes, const HostMemory& host, size_t& claimed_by_others) {
+  std::unique_lock<Claims> deciding;
+  std::map<std::string, size_t> others;
+  for (const HostMemory::Limit& limit : host.limits) {
+    Claims& claims = claims_.try_emplace(limit.file, limit.file).first->second;
+    if (!deciding) deciding = std::unique_lock(claims);
+    others[limit.file] = claims.of_others();
+  }
+  // Read after the claims, or a page that is touched in between would be in neither figure.
+  const HostMemory now = read_host_();
+  const size_t needed = now.total / 20 + untouched_ + bytes;
+  claimed_by_others = 0;
+  if (needed > now.available) return false;
+  for (const HostMemory::Limit& limit : now.limits) {
+    if (needed + others[limit.file] > limit.available) claimed_by_others = others[limit.file];
+  }
+  if (claimed_by_others > 0) return false;
+  reserved_ += bytes;
+  untouched_ += bytes;
+  refreshes_without_change_ = 0;
+  publish();
+  return true;
+}
+
+void HostBudget::cancel(size_t bytes) noexcept {
+  const LockGuard locked(mutex_);
+  reserved_ -= bytes;
+  untouched_ -= bytes;
+  publish();
+}
+
+void HostBudget::placed(const Extent& extent, bool is_backed) {
+  const LockGuard locked(mutex_);
+  extents_[extent.base] = {extent, is_backed ? 0 : extent.host_bytes};
+  if (!is_backed) return;
+  untouched_ -= extent.host_bytes;
+  publish();
+}
+
+void HostBudget::removed(const Extent& extent) noexcept {
+  const LockGuard locked(mutex_);
+  const auto entry = extents_.extract(extent.base);
+  if (!entry) return;
+  reserved_ -= entry.mapped().extent.host_bytes;
+  untouched_ -= entry.mapped().untouched;
+  publish();
+}
+
+bool HostBudget::holds(const Extent& extent) noexcept {
+  const LockGuard locked(mutex_);
+  const auto found = extents_.find(extent.base);
+  return found != extents_.end() && found->second.extent.serial == extent.serial &&
+         found->second.extent.host_bytes == extent.host_bytes;
+}
+
+void HostBudget::moved(const Extent& extent, size_t host_bytes) noexcept {
+  const LockGuard locked(mutex_);
+  Placed& placed = extents_.find(extent.base)->second;
+  const size_t before = std::exchange(placed.extent.host_bytes, host_bytes);
+  const size_t untouched =
+      std::min(host_bytes, placed.untouched + saturating_sub(host_bytes, before));
+  reserved_ += host_bytes - before;
+  untouched_ += untouched - std::exchange(placed.untouched, untouched);
+  publish();
+}
+
+/// Memory that stays untouched is looked at ever less often, down to every 32nd time.
+void HostBudget::refresh() noexcept {
+  const LockGuard locked(mutex_);
+  const unsigned count = ++refreshes_without_change_;
+  if (untouched_ > 0 && (std::has_single_bit(count) || count % 32 == 0) && look_at_pages()) {
+    refreshes_without_change_ = 0;
+  }
+}
+
+bool HostBudget::look_at_pages() noexcept {
+  const size_t before = untouched_;
+  const PageTables page_tables;
+  for (auto& [base, placed] : extents_) {
+    if (placed.untouched == 0) continue;
+    const size_t untouched =
+        page_tables.untouched_bytes(base + placed.extent.device_bytes(), placed.extent.host_bytes);
+    untouched_ += untouched - std::exchange(placed.untouched, untouched);
+  }
+  publish();
+  return untouched_ != before;
+}
+
+void HostBudget::publish() noexcept {
+  for (auto& [file, claims] : claims_) claims.publish(untouched_);
+}
+
+}  // namespace spillway

@@ -1,0 +1,74 @@
+#include "interpose/spill/host_claims.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cerrno>
+#include <thread>
+
+namespace spillway {
+namespace {
+
+/// Each process has a stretch of offsets to itself. They start far from where other locks would
+/// lie.
+constexpr off_t first_offset = off_t{1} << 61;
+constexpr off_t stretch = off_t{1} << 30;
+constexpr off_t stretches = off_t{1} << 31;
+
+/// Processes in different containers may have the same pid, so the clock is mixed in.
+off_t pick_a_stretch() {
+  const off_t now = std::chrono::steady_clock::now().time_since_epoch().count();
+  return first_offset + ((now ^ off_t{getpid()} << 9) % stretches) * stretch;
+}
+
+struct flock range(short type, off_t start, off_t length) {
+  return {.l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = length};
+}
+
+}  // namespace
+
+Claims::Claims(const std::string& file)
+    : file_(open(file.c_str(), O_RDONLY | O_CLOEXEC)), own_start_(pick_a_stretch()) {}
+
+Claims::~Claims() {
+  if (file_.is_still_ours()) close(file_.get());
+}
+
+void Claims::publish(size_t bytes) noexcept {
+  if (!file_.is_still_ours()) return;
+  const auto length = static_cast<off_t>(round_up(bytes, MiB) / MiB);
+  struct flock held = range(F_RDLCK, own_start_, length);
+  struct flock rest = range(F_UNLCK, own_start_ + length, stretch - length);
+  if (length > 0) fcntl(file_.get(), F_OFD_SETLK, &held);
+  fcntl(file_.get(), F_OFD_SETLK, &rest);
+}
+
+size_t Claims::of_others() const noexcept {
+  if (!file_.is_still_ours()) return 0;
+  return locked_between(first_offset, first_offset + stretches * stretch) * MiB;
+}
+
+/// The kernel names one lock in the range, which needn't be the lowest, and never our own.
+// NOLINTNEXTLINE(misc-no-recursion): no deeper than there are processes.
+size_t Claims::locked_between(off_t start, off_t end) const noexcept {
+  struct flock found = range(F_WRLCK, start, end - start);
+  if (start >= end || fcntl(file_.get(), F_OFD_GETLK, &found) != 0 || found.l_type == F_UNLCK ||
+      found.l_start < start || found.l_len == 0) {
+    return 0;
+  }
+  return static_cast<size_t>(found.l_len) + locked_between(start, found.l_start) +
+         locked_between(found.l_start + found.l_len, end);
+}
+
+void Claims::lock() noexcept {
+  for (int tries = 0; tries < 100 && file_.is_still_ours(); ++tries) {
+    if (flock(file_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+void Claims::unlock() noexcept {
+  if (file_.is_still_ours()) flock(file_.get(), LOCK_UN);
+}
+
+}  // namespace spillway

@@ -1,0 +1,39 @@
+// Spilled memory counts in the kernel's figures only once it has been touched. So that two ranks
+// don't both count on the same free memory, each publishes what it has placed and not yet touched.
+//
+// The figure is the length of a byte-range lock on the file that states the limit, such as
+// /proc/meminfo or a cgroup's memory.max. Just the processes that share the limit share that file,
+// nothing is created, and the kernel drops the lock however the process ends.
+#pragma once
+
+#include <string>
+
+#include "report/base/files.h"
+
+namespace spillway {
+
+/// Where the file can't be locked, nothing is published and no other claim is seen.
+class Claims {
+ public:
+  explicit Claims(const std::string& file);
+  Claims(const Claims&) = delete;
+  Claims& operator=(const Claims&) = delete;
+  ~Claims();
+
+  /// Both go in whole MiB.
+  void publish(size_t bytes) noexcept;
+  size_t of_others() const noexcept;
+
+  /// Lets one process at a time decide. It goes on without the lock after 0.1 s, as the holder may
+  /// have been stopped.
+  void lock() noexcept;
+  void unlock() noexcept;
+
+ private:
+  size_t locked_between(off_t start, off_t end) const noexcept;
+
+  OwnDescriptor file_;
+  off_t own_start_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,156 @@
+#include "interpose/spill/host_memory.h"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <span>
+
+#include "report/base/text.h"
+
+namespace spillway {
+namespace {
+
+/// The number after `label`, where that starts a line or follows a space. 0 if there is none.
+size_t figure(std::string_view text, std::string_view label) {
+  for (size_t at = text.find(label); at != std::string_view::npos; at = text.find(label, at + 1)) {
+    if (at == 0 || text[at - 1] == '\n' || text[at - 1] == ' ') {
+      return leading_number(trimmed(text.substr(at + label.size()))).value_or(0);
+    }
+  }
+  return 0;
+}
+
+/// The contents of the files whose paths match.
+std::vector<std::string> read_files(const std::string& pattern) {
+  glob_t found{};
+  const std::unique_ptr<glob_t, decltype(&globfree)> owner(&found, globfree);
+  glob(pattern.c_str(), 0, nullptr, &found);
+  std::vector<std::string> contents;
+  for (const char* path : std::span(found.gl_pathv, found.gl_pathc))
+    contents.push_back(read_file(path));
+  return contents;
+}
+
+/// On coherent systems a GPU's memory is NUMA nodes without CPUs, and /proc/meminfo counts it. Only
+/// there does NVIDIA's kernel module have a `numa_status`. CXL memory has no CPUs either, but is
+/// the host's, and shows as the target of a DAX device.
+void leave_out_gpu_nodes(HostMemory& host, const std::string& root) {
+  if (read_files(root + "/proc/driver/nvidia/gpus/*/numa_status").empty()) return;
+  const std::vector<std::string> dax_nodes =
+      read_files(root + "/sys/bus/dax/devices/*/target_node");
+  const std::string nodes = root + "/sys/devices/system/node/";
+  const std::string with_memory = read_file(nodes + "has_memory");  // such as "0-1,4"
+  for (const std::string_view range : split(trimmed(with_memory), ',')) {
+    const size_t last = leading_number(range.substr(range.find('-') + 1)).value_or(0);
+    for (size_t node = leading_number(range).value_or(0); node <= last; ++node) {
+      const std::string folder = nodes + "node" + std::to_string(node);
+      if (read_file(folder + "/cpulist") != "\n" ||
+          std::ranges::count(dax_nodes, std::to_string(node) + '\n') > 0) {
+        continue;
+      }
+      const std::string meminfo = read_file(folder + "/meminfo");
+      host.total = saturating_sub(host.total, figure(meminfo, "MemTotal:") * KiB);
+      host.available = saturating_sub(host.available, figure(meminfo, "MemFree:") * KiB);
+    }
+  }
+}
+
+struct CgroupFiles {
+  const char* mount;
+  std::array<const char*, 2> limits;
+  const char* usage;
+  std::array<const char*, 3> reclaimable;  ///< Lines of memory.stat.
+};
+
+// The file lists hold the page cache, but not tmpfs or shared memory, which can't be dropped. Above
+// memory.high a process isn't killed, but it is throttled for as long as nothing can be reclaimed.
+constexpr CgroupFiles cgroup_v1{"/sys/fs/cgroup/memory",
+                                {"/memory.limit_in_bytes"},
+                                "/memory.usage_in_bytes",
+                                {"total_active_file ", "total_inactive_file "}};
+constexpr CgroupFiles cgroup_v2{"/sys/fs/cgroup",
+                                {"/memory.max", "/memory.high"},
+                                "/memory.current",
+                                {"active_file ", "inactive_file ", "slab_reclaimable "}};
+
+size_t unreclaimable_in(const std::string& folder, const CgroupFiles& files) {
+  const std::string stat = read_file(folder + "/memory.stat");
+  size_t used = leading_number(read_file(folder + files.usage)).value_or(0);
+  for (const char* line : files.reclaimable) {
+    if (line != nullptr) used = saturating_sub(used, figure(stat, line));
+  }
+  return used;
+}
+
+/// Any ancestor of the group may hold a limit. Version 1 writes "none" as a huge number.
+void apply_cgroup(HostMemory& host, const std::string& root, const CgroupFiles& files,
+                  std::string_view group) {
+  for (;; group = group.substr(0, group.rfind('/'))) {
+    const std::string folder = root + files.mount + std::string(group);
+    for (const char* file : files.limits) {
+      const auto limit = file != nullptr ? leading_number(read_file(folder + file)) : std::nullopt;
+      if (!limit || *limit > size_t{1} << 60) continue;
+      host.limits.push_back(
+          {folder + file, saturating_sub(*limit, unreclaimable_in(folder, files))});
+      host.total = std::min(host.total, *limit);
+      host.available = std::min(host.available, host.limits.back().available);
+    }
+    if (!group.starts_with('/')) return;
+  }
+}
+
+void apply_cgroups(HostMemory& host, const std::string& root) {
+  const std::string groups = read_file(root + "/proc/self/cgroup");
+  for (const std::string_view line : split(groups, '\n')) {  // id:controllers:path
+    const auto fields = split(line, ':');
+    if (fields.size() < 3) continue;
+    const std::string_view group = line.substr(fields[0].size() + fields[1].size() + 2);
+    if (fields[1].empty()) {
+      apply_cgroup(host, root, cgroup_v2, group);
+    } else if (std::ranges::count(split(fields[1], ','), "memory") > 0) {
+      apply_cgroup(host, root, cgroup_v1, group);
+    }
+  }
+}
+
+size_t host_page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+}  // namespace
+
+HostMemory HostMemory::read(const std::string& root) {
+  const std::string meminfo = read_file(root + "/proc/meminfo");
+  HostMemory host{figure(meminfo, "MemTotal:") * KiB, figure(meminfo, "MemAvailable:") * KiB};
+  if (host.total == 0) {  // /proc isn't mounted
+    host = {static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * host_page_size(),
+            static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES)) * host_page_size()};
+  }
+  leave_out_gpu_nodes(host, root);
+  host.limits.push_back({root + "/proc/meminfo", host.available});
+  apply_cgroups(host, root);
+  return host;
+}
+
+PageTables::PageTables() : file_(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC)) {}
+
+/// A page that has only been read is present, but is the zero page that all processes share.
+size_t PageTables::untouched_bytes(Address base, size_t size) const noexcept {
+  constexpr std::uint64_t present_and_exclusive = std::uint64_t{1} << 63 | std::uint64_t{1} << 56;
+  const size_t page_size = host_page_size();
+  std::array<std::uint64_t, 512> entries{};
+  size_t untouched = size;
+  for (size_t page = base / page_size; page < (base + size) / page_size; page += entries.size()) {
+    const size_t count = std::min(entries.size(), (base + size) / page_size - page);
+    const auto offset = static_cast<off_t>(page * sizeof entries[0]);
+    if (pread(file_.get(), entries.data(), count * sizeof entries[0], offset) <= 0) break;
+    for (const std::uint64_t entry : std::span(entries).first(count)) {
+      if ((entry & present_and_exclusive) == present_and_exclusive) untouched -= page_size;
+    }
+  }
+  return untouched;
+}
+
+}  // namespace spillway

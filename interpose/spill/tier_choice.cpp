@@ -1,0 +1,87 @@
+#include "interpose/spill/tier_choice.h"
+
+#include <algorithm>
+
+#include "interpose/spill/tier_probe.h"
+
+namespace spillway {
+namespace {
+
+void note(std::string& obstacles, const SpillTier& tier, const std::string& obstacle) {
+  obstacles += (obstacles.empty() ? "" : "; ") + (tier.name + (": " + obstacle));
+}
+
+/// Such a failure says nothing about the tier, so the next spill tries it again.
+bool may_be_temporary(CUresult result) {
+  return result == CUDA_ERROR_OUT_OF_MEMORY ||
+         (result >= CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED && result <= CUDA_ERROR_CAPTURED_EVENT);
+}
+
+}  // namespace
+
+std::remove_const_t<decltype(tiers_by_choice)> tiers_in_order(CUdevice device) {
+  auto tiers = tiers_by_choice;
+  if (device_attribute(device, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) ==
+      0) {
+    std::swap(tiers[0], tiers[1]);
+  }
+  return tiers;
+}
+
+TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
+  if (choice == SpillChoice::off) {
+    obstacles_ = "SPILLWAY_SPILL is off";
+    return;
+  }
+  if (device_attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {
+    obstacles_ = "an integrated GPU has nowhere to spill to";
+    return;
+  }
+  for (const auto& [name, tier] : tiers_in_order(device)) {
+    if (choice != name && choice != SpillChoice::automatic) continue;
+    if (const char* obstacle = tier->obstacle(device, choice == name)) {
+      note(obstacles_, *tier, obstacle);
+    } else {
+      untried_.push_back(tier);
+    }
+  }
+  if (!untried_.empty()) expected_ = untried_.front();
+}
+
+const SpillTier* TierChoice::evictable() {
+  if (const LockGuard locked(mutex_); std::ranges::count(untried_, &managed_tier) > 0)
+    return &managed_tier;
+  const SpillTier* tier = expected_;
+  if (std::string why_not; tier != nullptr && tier->splits) tier = settle(why_not);
+  return tier != nullptr && tier->splits ? tier : nullptr;
+}
+
+const SpillTier* TierChoice::settle(std::string& why_not) {
+  const LockGuard locked(mutex_);
+  if (untried_.empty() && expected_ != nullptr) return expected_;
+  why_not = obstacles_;
+  for (auto tier = untried_.begin(); tier != untried_.end();) {
+    ProbeResult probe = probe_tier(**tier, device_);
+    // A tier is ruled out for good, so one failure isn't enough.
+    if (!probe.failure.empty() && !may_be_temporary(probe.result))
+      probe = probe_tier(**tier, device_);
+    if (probe.failure.empty()) {
+      expected_ = *tier;
+      untried_.clear();
+      return expected_;
+    }
+    log(LogLevel::info, "device %d can't spill to %s memory: %s", device_, (*tier)->name,
+        probe.failure.c_str());
+    note(why_not, **tier, probe.failure);
+    if (may_be_temporary(probe.result)) {
+      ++tier;
+    } else {
+      note(obstacles_, **tier, probe.failure);
+      tier = untried_.erase(tier);
+    }
+  }
+  expected_ = untried_.empty() ? nullptr : untried_.front();
+  return nullptr;
+}
+
+}  // namespace spillway

@@ -1,0 +1,205 @@
+#include "interpose/spill/tier_probe.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <span>
+
+#include "interpose/sync/captures.h"
+#include "pools/core/sizing.h"
+
+namespace spillway {
+namespace {
+
+constexpr size_t row = 512;  // also the pitch, so that every call covers the same bytes
+constexpr size_t rows = 2;
+constexpr size_t length = row * rows;
+
+using Bytes = std::span<unsigned char, length>;
+
+Bytes bytes_at(CUdeviceptr address) {
+  return Bytes(reinterpret_cast<unsigned char*>(address), length);
+}
+
+CUDA_MEMCPY2D rectangle(CUdeviceptr to, CUmemorytype to_type, CUdeviceptr from,
+                        CUmemorytype from_type) {
+  CUDA_MEMCPY2D copy{};
+  copy.srcMemoryType = from_type;
+  copy.srcDevice = from;
+  copy.srcHost = bytes_at(from).data();
+  copy.dstMemoryType = to_type;
+  copy.dstDevice = to;
+  copy.dstHost = bytes_at(to).data();
+  copy.srcPitch = copy.dstPitch = copy.WidthInBytes = row;
+  copy.Height = rows;
+  return copy;
+}
+
+/// They use the default stream, which would invalidate a capture.
+Driver without_plain_calls(Driver calls) {
+  const auto remove = [](auto&... call) { ((call.address = nullptr), ...); };
+  remove(calls.cuMemcpy, calls.cuMemcpyHtoD_v2, calls.cuMemcpyDtoH_v2, calls.cuMemcpyDtoD_v2,
+         calls.cuMemcpy2D_v2, calls.cuMemsetD8_v2, calls.cuMemsetD16_v2, calls.cuMemsetD32_v2,
+         calls.cuMemsetD2D8_v2, calls.cuMemsetD2D16_v2, calls.cuMemsetD2D32_v2);
+  return calls;
+}
+
+class Probe {
+ public:
+  Probe(const SpillTier& tier, CUdevice device) : tier_(tier) {
+    // On a full device these two may fail. The default stream and the tier's own memory stand in.
+    if (real_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) stream_ = nullptr;
+    if (real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS) on_device_ = 0;
+    if (stream_ == nullptr && !no_capture_) {
+      succeeded("creating a stream during a capture", CUDA_ERROR_OUT_OF_MEMORY);
+      return;
+    }
+    mapped_ = succeeded("allocating it", tier.place(device, extent_));
+  }
+  Probe(const Probe&) = delete;
+  Probe& operator=(const Probe&) = delete;
+
+  ~Probe() {
+    if (mapped_) {
+      finish();
+      tier_.unmap(extent_);
+    }
+    if (on_device_ != 0) retry_once(real_.cuMemFree_v2, on_device_);
+    if (stream_ != nullptr) real_.cuStreamDestroy_v2(stream_);
+  }
+
+  ProbeResult run() {
+    try_sets();
+    try_host_copies();
+    try_device_copies(source() + 2 * length);
+    if (on_device_ != 0) try_device_copies(on_device_);
+    return outcome_;
+  }
+
+ private:
+  CUdeviceptr source() const { return extent_.base; }
+  CUdeviceptr target() const { return extent_.base + length; }
+
+  void try_sets() {
+    constexpr unsigned char d8 = 0x5A;
+    constexpr unsigned short d16 = 0x5A5A;
+    constexpr unsigned d32 = 0x5A5A5A5A;
+    const CUdeviceptr at = target();
+    const auto set = [&](const char* name, const auto& call, auto... arguments) {
+      if (!outcome_.failure.empty()) return;
+      std::ranges::fill(bytes_at(source()), d8);
+      check(name, [&] { return call(at, arguments...); });
+    };
+    set("cuMemsetD8", real_.cuMemsetD8_v2, d8, length);
+    set("cuMemsetD16", real_.cuMemsetD16_v2, d16, length / 2);
+    set("cuMemsetD32", real_.cuMemsetD32_v2, d32, length / 4);
+    set("cuMemsetD8Async", real_.cuMemsetD8Async, d8, length, stream_);
+    set("cuMemsetD16Async", real_.cuMemsetD16Async, d16, length / 2, stream_);
+    set("cuMemsetD32Async", real_.cuMemsetD32Async, d32, length / 4, stream_);
+    set("cuMemsetD2D8", real_.cuMemsetD2D8_v2, row, d8, row, rows);
+    set("cuMemsetD2D16", real_.cuMemsetD2D16_v2, row, d16, row / 2, rows);
+    set("cuMemsetD2D32", real_.cuMemsetD2D32_v2, row, d32, row / 4, rows);
+    set("cuMemsetD2D8Async", real_.cuMemsetD2D8Async, row, d8, row, rows, stream_);
+    set("cuMemsetD2D16Async", real_.cuMemsetD2D16Async, row, d16, row / 2, rows, stream_);
+    set("cuMemsetD2D32Async", real_.cuMemsetD2D32Async, row, d32, row / 4, rows, stream_);
+  }
+
+  void try_host_copies() {
+    const auto host = reinterpret_cast<CUdeviceptr>(on_host_.data());
+    round_trip("cuMemcpyDtoH or HtoD", host, [&](CUdeviceptr to, CUdeviceptr from) {
+      return to == host ? real_.cuMemcpyDtoH_v2(on_host_.data(), from, length)
+                        : real_.cuMemcpyHtoD_v2(to, on_host_.data(), length);
+    });
+    round_trip("cuMemcpyDtoHAsync or HtoDAsync", host, [&](CUdeviceptr to, CUdeviceptr from) {
+      return to == host ? real_.cuMemcpyDtoHAsync_v2(on_host_.data(), from, length, stream_)
+                        : real_.cuMemcpyHtoDAsync_v2(to, on_host_.data(), length, stream_);
+    });
+    try_general_copies(host, CU_MEMORYTYPE_HOST);
+  }
+
+  void try_device_copies(CUdeviceptr via) {
+    round_trip("cuMemcpyDtoD", via, [&](CUdeviceptr to, CUdeviceptr from) {
+      return real_.cuMemcpyDtoD_v2(to, from, length);
+    });
+    round_trip("cuMemcpyDtoDAsync", via, [&](CUdeviceptr to, CUdeviceptr from) {
+      return real_.cuMemcpyDtoDAsync_v2(to, from, length, stream_);
+    });
+    try_general_copies(via, CU_MEMORYTYPE_DEVICE);
+  }
+
+  /// The calls that take either kind of memory.
+  void try_general_copies(CUdeviceptr via, CUmemorytype via_type) {
+    const auto type = [&](CUdeviceptr end) { return end == via ? via_type : CU_MEMORYTYPE_DEVICE; };
+    round_trip("cuMemcpy", via,
+               [&](CUdeviceptr to, CUdeviceptr from) { return real_.cuMemcpy(to, from, length); });
+    round_trip("cuMemcpyAsync", via, [&](CUdeviceptr to, CUdeviceptr from) {
+      return real_.cuMemcpyAsync(to, from, length, stream_);
+    });
+    for (const bool async : {false, true}) {
+      round_trip(
+          async ? "cuMemcpy2DAsync" : "cuMemcpy2D", via, [&](CUdeviceptr to, CUdeviceptr from) {
+            const CUDA_MEMCPY2D copy = rectangle(to, type(to), from, type(from));
+            return async ? real_.cuMemcpy2DAsync_v2(&copy, stream_) : real_.cuMemcpy2D_v2(&copy);
+          });
+    }
+  }
+
+  /// Copies a new pattern from the tier to `via`, and from there back to the tier.
+  template <class Copy>
+  void round_trip(const char* name, CUdeviceptr via, Copy copy) {
+    if (!outcome_.failure.empty()) return;
+    const Bytes pattern = bytes_at(source());
+    std::iota(pattern.begin(), pattern.end(), ++patterns_);
+    check(name, [&] {
+      const CUresult result = copy(via, source());
+      return result != CUDA_SUCCESS ? result : copy(target(), via);
+    });
+  }
+
+  /// The call must make the target equal the source. One that the driver lacks, no program makes.
+  template <class Call>
+  void check(const char* name, Call call) {
+    std::ranges::fill(bytes_at(target()), 0);
+    const CUresult result = call();
+    if (result == missing_call || !succeeded(name, result) || !succeeded(name, finish())) return;
+    compare(name);
+  }
+
+  void compare(std::string_view name) {
+    if (std::ranges::equal(bytes_at(target()), bytes_at(source()))) return;
+    outcome_.failure.assign(name).append(" gave the wrong bytes");
+  }
+
+  /// Sets and copies within the device may return before they have run, even the plain ones.
+  CUresult finish() const {
+    const CUresult result = retry_once(real_.cuStreamSynchronize, stream_);
+    if (result != CUDA_SUCCESS || !no_capture_) return result;
+    return retry_once(real_.cuStreamSynchronize, nullptr);
+  }
+
+  bool succeeded(const char* name, CUresult result) {
+    if (result != CUDA_SUCCESS) outcome_ = {result, name + (" gave " + error_name(result))};
+    return result == CUDA_SUCCESS;
+  }
+
+  const NoCaptureGuard no_capture_;
+  const Driver real_ = no_capture_ ? driver() : without_plain_calls(driver());
+  const SpillTier& tier_;
+  CUstream stream_ = nullptr;
+  CUdeviceptr on_device_ = 0;
+  std::array<unsigned char, length> on_host_{};
+  Extent extent_{.size = sizing::granule, .host_bytes = sizing::granule};
+  bool mapped_ = false;
+  unsigned char patterns_ = 0;
+  ProbeResult outcome_;
+};
+
+}  // namespace
+
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device) {
+  // A long wait comes first and alone, since a capture doesn't hold off for the whole of one.
+  if (const NoCaptureGuard no_capture; no_capture) driver().cuStreamSynchronize(nullptr);
+  return Probe(tier, device).run();
+}
+
+}  // namespace spillway

@@ -1,0 +1,22 @@
+// Tries a spill tier before it is trusted. A program passes a spilled pointer to any call that
+// takes device memory, and some drivers refuse some of those calls for memory that isn't on the
+// device.
+#pragma once
+
+#include <string>
+
+#include "interpose/spill/spill_tier.h"
+
+namespace spillway {
+
+struct ProbeResult {
+  CUresult result = CUDA_SUCCESS;
+  std::string failure;  ///< Which call failed and how. Empty if the tier works.
+};
+
+/// Runs every typed set and copy on a little of the tier's memory, in the current context, and
+/// checks the bytes. Waits for the device, and needs the relaxed capture mode. During a capture it
+/// runs only the calls that take a stream.
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device);
+
+}  // namespace spillway

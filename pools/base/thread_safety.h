@@ -1,0 +1,31 @@
+// Annotations for Clang's -Wthread-safety, and a mutex and a scoped lock that carry them.
+#pragma once
+
+#include <mutex>
+
+#ifdef __clang__
+#define SPILLWAY_ANNOTATE(attribute) __attribute__((attribute))
+#else
+#define SPILLWAY_ANNOTATE(attribute)
+#endif
+
+#define CAPABILITY SPILLWAY_ANNOTATE(capability("mutex"))
+#define SCOPED_CAPABILITY SPILLWAY_ANNOTATE(scoped_lockable)
+#define GUARDED_BY(lock) SPILLWAY_ANNOTATE(guarded_by(lock))
+#define REQUIRES(lock) SPILLWAY_ANNOTATE(requires_capability(lock))
+#define EXCLUDES(lock) SPILLWAY_ANNOTATE(locks_excluded(lock))
+#define ACQUIRE(lock) SPILLWAY_ANNOTATE(acquire_capability(lock))
+#define RELEASE() SPILLWAY_ANNOTATE(release_capability())
+
+namespace spillway {
+
+class CAPABILITY Mutex : public std::mutex {};
+
+template <class Lockable>
+class SCOPED_CAPABILITY LockGuard : std::lock_guard<Lockable> {
+ public:
+  explicit LockGuard(Lockable& lock) ACQUIRE(lock) : std::lock_guard<Lockable>(lock) {}
+  ~LockGuard() RELEASE() = default;
+};
+
+}  // namespace spillway

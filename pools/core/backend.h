@@ -1,0 +1,181 @@
+// The interfaces through which the allocator reaches the driver. Nothing in pools/ knows CUDA.
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pools/base/sizes.h"
+#include "pools/core/arena_lock.h"
+
+namespace spillway {
+
+/// Any other value is the driver's own error, and reaches the program unchanged.
+enum class Status : int {
+  ok = 0,
+  out_of_memory = 2,
+  cannot_wait = -1,    ///< See `DriverContext::wait`.
+  no_such_block = -2,  ///< The address is in one of our segments, but no live block starts there.
+  not_ours = -3        ///< The address is in none of our segments.
+};
+
+/// A range of memory from a backend.
+struct Extent {
+  Address base = 0;
+  size_t size = 0;
+  size_t host_bytes = 0;       ///< How much of it, at its end, lies on the host.
+  std::uint64_t lifetime = 0;  ///< `DriverContext::lifetime` when it was allocated.
+  std::uint64_t serial = 0;    ///< Tells a movable extent from a later one at the same address.
+  std::uint8_t tier = 0;       ///< Which kind of host memory the spill backend used.
+
+  Address end() const { return base + size; }
+  size_t device_bytes() const { return size - host_bytes; }
+};
+
+/// A point in queued GPU work, such as a recorded event.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+
+  /// Both return whether the work before the fence has finished. Only `wait` blocks.
+  virtual bool passed() noexcept ARENA_UNLOCKED = 0;
+  virtual bool wait() noexcept ARENA_UNLOCKED = 0;
+
+  /// Has the driver free a plain allocation once that work has finished. False if it can't.
+  virtual bool release_behind(const Extent& /*extent*/) noexcept ARENA_UNLOCKED { return false; }
+};
+
+/// What the allocator asks of one CUDA context, apart from memory.
+class DriverContext {
+ public:
+  virtual ~DriverContext() = default;
+
+  /// Goes up when the context is destroyed. The driver may reuse its handle and addresses.
+  virtual std::uint64_t lifetime() const noexcept = 0;
+  bool still_owns(const Extent& extent) const noexcept { return extent.lifetime == lifetime(); }
+
+  /// Waits for all queued work that could touch this context's memory. During a stream capture,
+  /// which that would invalidate, it returns `cannot_wait` instead.
+  virtual Status wait() ARENA_UNLOCKED = 0;
+
+  /// Allocates and frees one byte. Only the driver knows whether a capture forbids this thread to.
+  virtual Status probe_alloc_allowed() ARENA_UNLOCKED = 0;
+
+  /// Marks the end of the work that `wait` would wait for. Returns null if that isn't possible now,
+  /// or if `lifetime` is over.
+  virtual std::unique_ptr<Fence> fence(std::uint64_t lifetime) noexcept ARENA_UNLOCKED = 0;
+
+  /// Whether no work is queued. Even on an idle GPU a new fence takes a moment to pass.
+  bool is_idle(std::uint64_t lifetime) noexcept ARENA_UNLOCKED {
+    const std::unique_ptr<Fence> mark = fence(lifetime);
+    if (mark == nullptr) return false;
+    const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+    for (bool late = false; !mark->passed(); late = std::chrono::steady_clock::now() > end) {
+      if (late) return false;
+    }
+    return true;
+  }
+
+  /// The device's free memory. A thread in which the context may not be current passes the
+  /// `lifetime` that it means, and gets an error if that is over.
+  virtual Status free_bytes(size_t& bytes,
+                            std::optional<std::uint64_t> lifetime) ARENA_UNLOCKED = 0;
+};
+
+/// All that a policy may know about a kind of memory.
+struct BackendTraits {
+  /// It may lie on the host. The driver counts its device part only once that has migrated.
+  bool movable = false;
+  bool exportable = false;     ///< `cuIpcGetMemHandle` and GPUDirect work on it.
+  bool cacheable = false;      ///< An idle segment is worth keeping.
+  bool has_own_cache = false;  ///< It is a `DriverPoolBackend`.
+  bool release_waits = false;  ///< `release` waits for queued work by itself, as `cuMemFree` does.
+};
+
+inline constexpr BackendTraits plain_traits{
+    .exportable = true, .cacheable = true, .release_waits = true};
+inline constexpr BackendTraits virtual_memory_traits{.cacheable = true};
+
+/// The segments that a pool asks its backend for: all of them, or none.
+struct GrowthPlan {
+  size_t bytes() const noexcept {
+    size_t sum = 0;
+    for (const Extent& extent : extents) sum += extent.size;
+    return sum;
+  }
+
+  /// The backend fills in each `base` and `lifetime`, unless the pool has picked the addresses.
+  std::vector<Extent> extents;
+  Address block = 0;             ///< Where the request will start, if the pool has picked that.
+  size_t addresses_needed = 0;   ///< A range of this size has to be reserved first.
+  size_t most_held = unlimited;  ///< The most that a backend's own cache may grow to.
+  bool evictable = false;        ///< For movable memory that starts on the device, and is no spill.
+  std::string why_not;           ///< The spill backend's reason for a refusal.
+};
+
+/// One kind of memory, in one context.
+class Backend {
+ public:
+  explicit Backend(BackendTraits traits) : traits(traits) {}
+  virtual ~Backend() = default;
+
+  /// May round each size up to what it costs the device.
+  virtual Status acquire(GrowthPlan& plan) ARENA_UNLOCKED = 0;
+
+  /// May wait for the GPU. It also gets the extents of a context that has been destroyed.
+  virtual void release(const Extent& extent) noexcept ARENA_UNLOCKED = 0;
+
+  /// For a pool that picks its own addresses. They have no memory behind them until `acquire`.
+  virtual Status reserve_addresses(size_t /*bytes*/, Extent& /*range*/) ARENA_UNLOCKED {
+    return Status::out_of_memory;
+  }
+
+  const BackendTraits traits;
+};
+
+/// Memory that the GPU can address while it lies on the host, wholly or in part.
+class SpillBackend : public Backend {
+ public:
+  SpillBackend() : Backend({.movable = true}) {}
+
+  /// False once it is known that nothing can spill. Neither of these calls the driver.
+  virtual bool may_spill() const noexcept = 0;
+  virtual bool can_move() const noexcept = 0;
+
+  /// Waits for what is migrating to the device. Returns whether all of it is known to be there.
+  virtual bool finish_prefetches() noexcept ARENA_UNLOCKED = 0;
+
+  /// Migrates part of an extent, so that `host_bytes` of it are on the host. Memory that leaves the
+  /// device has left on return. Fails if the extent has been released or moved since it was copied.
+  virtual bool move(const Extent& extent, size_t host_bytes) noexcept ARENA_UNLOCKED = 0;
+};
+
+/// A stream-ordered pool of the driver's, which a device's contexts share. It keeps what is
+/// released until it is trimmed, so `release` never waits.
+class DriverPoolBackend : public Backend {
+ public:
+  DriverPoolBackend() : Backend({.has_own_cache = true}) {}
+
+  /// May wait for the GPU. How far it gets depends on where the live blocks lie.
+  virtual void trim_to(size_t bytes) noexcept ARENA_UNLOCKED = 0;
+
+  /// Whether a trim would find no work to wait for.
+  virtual bool is_idle() noexcept ARENA_UNLOCKED = 0;
+
+  /// What the pool held after the last call to the driver. `refresh` makes one.
+  virtual size_t held() const noexcept = 0;
+  virtual void refresh() noexcept ARENA_UNLOCKED = 0;
+};
+
+/// One context's backends. The last two exist only under the SPILLWAY_POOL that uses them.
+struct Backends {
+  DriverContext& context;
+  Backend& plain;  ///< `cuMemAlloc`.
+  SpillBackend& spill;
+  Backend* virtual_memory = nullptr;
+  DriverPoolBackend* driver_pool = nullptr;
+};
+
+}  // namespace spillway

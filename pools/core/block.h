@@ -1,0 +1,114 @@
+// The host's records of device memory. A segment is one allocation from a backend, and blocks tile
+// it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <list>
+#include <string_view>
+
+#include "pools/core/backend.h"
+
+namespace spillway {
+
+/// The name under which a report lists a pool. No policy depends on it.
+enum class PoolKind : std::uint8_t {
+  small,
+  adaptive,
+  exclusive,
+  persistent,
+  dedicated,
+  async,
+  spill,
+  unpooled,
+  mapped
+};
+
+inline constexpr std::array<std::string_view, 9> pool_names{"small",      "adaptive",  "exclusive",
+                                                            "persistent", "dedicated", "async",
+                                                            "spill",      "unpooled",  "mapped"};
+
+/// One `T` for each kind of pool.
+template <class T>
+struct PerPool : std::array<T, pool_names.size()> {
+  T& of(PoolKind kind) { return (*this)[static_cast<size_t>(kind)]; }
+  const T& of(PoolKind kind) const { return (*this)[static_cast<size_t>(kind)]; }
+};
+
+/// Identifies the call stack of a request.
+using SiteId = std::uint16_t;
+inline constexpr SiteId no_site = 0;  ///< No stack was recorded.
+
+class Heap;
+class Pool;
+struct Block;
+struct StreamUsage;
+
+struct Segment {
+  Extent extent;
+  Heap* heap = nullptr;
+  Pool* pool = nullptr;
+  PoolKind listed_as = PoolKind::small;
+  bool cached = true;          ///< Whether it is worth keeping once it is idle.
+  bool evictable = false;      ///< See `GrowthPlan::evictable`.
+  bool handle_is_out = false;  ///< Its IPC handle has been given out for one of its blocks.
+  Block* first = nullptr;      ///< The lowest block that starts in it.
+  Segment* next = nullptr;     ///< In a pool whose blocks span segments, the one just above.
+  size_t blocks_in_use = 0;
+  size_t promoted = 0;                 ///< Bytes that have moved to the device since it spilled.
+  std::uint64_t idle_since = 0;        ///< In sweeps.
+  std::list<Segment>::iterator place;  ///< In one of its heap's lists.
+};
+
+/// One cache line, since among very many blocks every line that is touched is a cache miss.
+struct alignas(64) Block {
+  enum class State : std::uint8_t {
+    free,
+    live,    ///< The program has it.
+    pending  ///< The program has freed it, but queued work may still use it.
+  };
+
+  size_t requested() const noexcept { return size - padding; }
+  Address end() const noexcept { return address + size; }
+
+  Address address = 0;
+  size_t size = 0;
+  Segment* segment = nullptr;
+  Block* below = nullptr;  ///< Its neighbours by address.
+  Block* above = nullptr;
+
+  // A free block uses the first member of each union, and any other block the second.
+  union {
+    Block* previous_free = nullptr;
+    StreamUsage* stream;
+  };
+  union {
+    Block* next_free = nullptr;
+    std::uint64_t id;  ///< Never reused on its device, unlike the address and the record.
+  };
+  std::uint32_t padding = 0;
+  union {
+    std::uint16_t size_class = 0;  ///< Of its free list.
+    SiteId site;
+  };
+  State state = State::free;
+  bool synchronous = false;  ///< CU_POINTER_ATTRIBUTE_SYNC_MEMOPS.
+};
+static_assert(sizeof(Block) == 64);
+
+/// A weak reference to a block. Its context may be destroyed while the lock is released.
+class BlockRef {
+ public:
+  explicit BlockRef(Block& block) noexcept : record_(&block), id_(block.id) {}
+
+  /// Null if the block has gone.
+  Block* get() const noexcept ARENA_LOCKED {
+    return record_->state != Block::State::free && record_->id == id_ ? record_ : nullptr;
+  }
+
+ private:
+  Block* record_;
+  std::uint64_t id_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,56 @@
+// The options of an allocator and of one request, and how a request ends.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "pools/core/block.h"
+
+namespace spillway {
+
+enum class Pooling : std::uint8_t { adaptive, exclusive, off, async, mapped };  ///< SPILLWAY_POOL
+enum class Freeing : std::uint8_t { sync, deferred };                           ///< SPILLWAY_FREE
+
+struct AllocatorOptions {
+  size_t device_bytes = 0;
+  Pooling pooling = Pooling::adaptive;
+  size_t limit = unlimited;
+  std::optional<size_t> headroom;  ///< Automatic if empty.
+  Freeing freeing = Freeing::sync;
+  size_t initial_size = 0;
+  std::optional<size_t> release_threshold;  ///< Automatic if empty.
+};
+
+/// PyTorch and CuPy empty their caches after an out-of-memory error and try again. So refusing them
+/// first often avoids a spill.
+enum class Refusal : std::uint8_t {
+  never,
+  if_due,  ///< See `sizing::refusal_is_due`.
+  again,   ///< This is a retry, and the caller frees more after another refusal.
+  done     ///< This is the last retry.
+};
+
+/// How long the caller says that a block will live. The values are those of spillway.h.
+enum class Mode : std::uint8_t { automatic, persistent, dedicated };
+
+struct AllocOptions {
+  Mode mode = Mode::automatic;
+  bool unpooled = false;  ///< It gets a driver allocation of its own, which its free releases.
+  bool during_capture = false;   ///< The driver may forbid it, so is asked even for cached memory.
+  bool resident = false;         ///< It never spills, and may use the headroom.
+  bool may_be_exported = false;  ///< The program uses CUDA IPC, which movable memory doesn't allow.
+  Refusal refusal = Refusal::never;
+  SiteId site = no_site;
+};
+
+struct Outcome {
+  Status status = Status::out_of_memory;
+  Address address = 0;
+  size_t host_bytes = 0;  ///< Newly placed on the host.
+  size_t lacking = 0;     ///< The room that it lacked even after idle segments were released.
+  size_t initial_shortfall = 0;  ///< How much of SPILLWAY_INITIAL_POOL_SIZE didn't fit.
+  bool refused_first = false;    ///< It could have spilled, but see `Refusal`.
+  std::string why_not_spilled;   ///< For any other refusal.
+};
+
+}  // namespace spillway

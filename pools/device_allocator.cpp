@@ -1,0 +1,190 @@
+#include "pools/device_allocator.h"
+
+namespace spillway {
+
+Heap& DeviceAllocator::add_heap(const Backends& backends, const Arena::MakeRouter& router) {
+  const Arena::Lock locked(arena());
+  return arena().add_heap(backends, [&](BlockStore& store) {
+    return router ? router(store) : make_router(parts_.options, backends, store);
+  });
+}
+
+void DeviceAllocator::drop(Heap& heap) {
+  const Arena::Lock locked(arena());
+  parts_.reclaimer.drop(heap);
+}
+
+StreamUsage& DeviceAllocator::open_stream(std::uint64_t id, int thread_id,
+                                          const std::string& name) {
+  const Arena::Lock locked(arena());
+  return arena().stats.streams().open(id, thread_id, name);
+}
+
+void DeviceAllocator::close_stream(std::uint64_t id, const std::string& name) {
+  const Arena::Lock locked(arena());
+  arena().stats.streams().close(id, name);
+}
+
+[[gnu::flatten]] Address DeviceAllocator::allocate_cached(Heap& heap, StreamUsage& stream,
+                                                          size_t bytes, SiteId site) {
+  const Arena::Lock locked(arena());
+  if (parts_.options.freeing == Freeing::deferred) [[unlikely]] {
+    parts_.pending.collect_deferred(heap);
+  }
+  return arena().allocate(heap, stream, bytes, site,
+                          [&]() ARENA_LOCKED { return heap.pools.take(bytes, arena().pressure); });
+}
+
+Address DeviceAllocator::allocate_cached(const Request& request) {
+  if (request.options.unpooled) return 0;
+  Heap& heap = request.heap;
+  const Arena::Lock locked(arena());
+  parts_.pending.collect_deferred(heap);
+  return arena().allocate(
+      heap, request.stream, request.bytes, request.options.site, [&]() ARENA_LOCKED {
+        return heap.pools.take(request.bytes, request.options, arena().pressure);
+      });
+}
+
+Outcome DeviceAllocator::allocate_slowly(const Request& request) {
+  const Arena::Lock locked(arena());
+  return SlowPath(parts_, request).run();
+}
+
+[[gnu::flatten]] Status DeviceAllocator::free(Address address) {
+  FreeRequest request;
+  if (const Status status = arena().begin_free(address, request); status != Status::ok) {
+    return status;
+  }
+  Heap& heap = *request.heap;
+  const PendingFrees::Mark before_wait = parts_.pending.mark();
+  if (parts_.options.freeing == Freeing::deferred) [[unlikely]] {
+    if (const std::optional<Status> status = free_deferred(request, before_wait)) return *status;
+  }
+  if (const Status status = heap.backends.context.wait(); status != Status::ok) [[unlikely]] {
+    return free_unwaited(request, status);
+  }
+  const Arena::Lock locked(arena());
+  Block* block = arena().take_back(request);
+  if (block == nullptr) [[unlikely]] {
+    return arena().why_gone(request);
+  }
+  heap.release(*block);
+  if (!parts_.pending.empty() || parts_.budget.spilled() > 0 ||
+      parts_.reclaimer.surplus(heap, {}) != nullptr) [[unlikely]] {
+    parts_.pending.collect(&heap, before_wait);
+    parts_.reclaimer.release_surplus(heap);
+  }
+  return Status::ok;
+}
+
+[[gnu::noinline]] std::optional<Status> DeviceAllocator::free_deferred(
+    const FreeRequest& request, PendingFrees::Mark before) try {
+  std::unique_ptr<Fence> fence = request.heap->backends.context.fence(request.lifetime);
+  if (fence == nullptr) return std::nullopt;
+  const Arena::Lock locked(arena());
+  return parts_.pending.defer(request, fence, before);
+} catch (const std::bad_alloc&) {
+  return std::nullopt;
+}
+
+/// The program keeps its block if the driver would have refused the free.
+[[gnu::noinline]] Status DeviceAllocator::free_unwaited(const FreeRequest& request, Status why) {
+  if (why == Status::cannot_wait) why = request.heap->backends.context.probe_alloc_allowed();
+  if (why != Status::ok) return why;
+  std::unique_ptr<Fence> none;
+  const Arena::Lock locked(arena());
+  return parts_.pending.free_behind(request, none);
+}
+
+Status DeviceAllocator::free_behind(Address address, std::unique_ptr<Fence> fence) {
+  FreeRequest request;
+  if (arena().begin_free(address, request) != Status::ok) return Status::no_such_block;
+  const Arena::Lock locked(arena());
+  return parts_.pending.free_behind(request, fence);
+}
+
+void DeviceAllocator::finish_deferred_frees(Heap& heap) {
+  const Arena::Lock locked(arena());
+  parts_.pending.finish_deferred(heap);
+}
+
+Status DeviceAllocator::quote_free_bytes(Heap& heap, size_t& bytes) {
+  const Arena::Lock locked(arena());
+  parts_.pending.collect();
+  parts_.pending.collect_deferred(heap);
+  parts_.reclaimer.trim_driver_pool_for_quote(heap);
+  return parts_.budget.quote(heap, bytes);
+}
+
+Status DeviceAllocator::observe(Heap& heap) {
+  const Arena::Lock locked(arena());
+  return parts_.budget.observe(heap);
+}
+
+size_t DeviceAllocator::trim() {
+  const Arena::Lock locked(arena());
+  parts_.pending.finish_all();
+  return parts_.reclaimer.release_idle(unlimited);
+}
+
+size_t DeviceAllocator::make_room() {
+  const size_t released = trim();
+  const Arena::Lock locked(arena());
+  return released + parts_.migrator.demote(unlimited);
+}
+
+void DeviceAllocator::sweep(GoOn go_on) {
+  const Arena::Lock locked(arena());
+  ++arena().occupancy.sweeps;
+  arena().stats.tick();
+  if (go_on()) parts_.pending.collect();
+  for (Heap& heap : arena().heaps) {
+    if (go_on()) parts_.pending.collect_deferred(heap);
+    if (go_on()) parts_.pending.collect_if_idle(heap);
+    parts_.reclaimer.release_surplus_if_idle(heap, {}, go_on);
+    if (go_on()) parts_.reclaimer.sweep_driver_pool(heap);
+  }
+  if (go_on()) parts_.migrator.promote();
+}
+
+void DeviceAllocator::release_cache_if_unused(GoOn go_on) {
+  const Arena::Lock locked(arena());
+  if (!parts_.reclaimer.has_program_paused()) return;
+  for (Heap& heap : arena().heaps) {
+    if (go_on()) parts_.pending.collect_deferred(heap);
+  }
+  parts_.reclaimer.release_unused_cache(go_on);
+}
+
+void DeviceAllocator::count(const NativeBlock& block) {
+  const Arena::Lock locked(arena());
+  arena().stats.prepare(block.site);
+  arena().stats.allocated(block);
+  parts_.budget.add(block);
+}
+
+void DeviceAllocator::discount(const NativeBlock& block, bool leaked) {
+  const Arena::Lock locked(arena());
+  if (leaked) arena().stats.leaked(block.site, block.bytes);
+  arena().stats.freed(block);
+  parts_.budget.remove(block);
+}
+
+bool DeviceAllocator::is_short_only_by_stranding(size_t request) {
+  const Arena::Lock locked(arena());
+  return arena().stats.has_pooled_memory() && request <= sizing::largest_request &&
+         parts_.budget.would_fit_unpooled(request);
+}
+
+DeviceUsage DeviceAllocator::usage(std::uint64_t wanted_stream) {
+  DeviceUsage usage;
+  const Arena::Lock locked(arena());
+  const Occupancy& use = arena().occupancy;
+  arena().stats.describe(usage, use.busy.now, use.live.now, wanted_stream);
+  parts_.budget.describe(usage);
+  parts_.migrator.describe(usage);
+  return usage;
+}
+
+}  // namespace spillway

@@ -1,0 +1,77 @@
+// One device's allocator. Each call takes the arena's lock and passes the work to a policy.
+#pragma once
+
+#include "pools/policy/slow_path.h"
+
+namespace spillway {
+
+class DeviceAllocator {
+ public:
+  explicit DeviceAllocator(const AllocatorOptions& options, TraceSink* trace = nullptr)
+      : parts_(options, trace) {}
+
+  /// For the questions of heap/inspect.h.
+  Arena& arena() noexcept { return parts_.arena; }
+
+  /// The heap lives as long as the allocator, and so must its backends. Without `router` it gets
+  /// that of SPILLWAY_POOL.
+  Heap& add_heap(const Backends& backends, const Arena::MakeRouter& router = {});
+
+  /// For a context that has been destroyed. The heap can then serve a new one.
+  void drop(Heap& heap);
+
+  StreamUsage& open_stream(std::uint64_t id, int thread_id, const std::string& name);
+  void close_stream(std::uint64_t id, const std::string& name);
+
+  /// These serve a request from cached memory, or return 0. The first is for one without options.
+  Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site = no_site);
+  Address allocate_cached(const Request& request);
+
+  Outcome allocate_slowly(const Request& request);
+
+  /// Waits for the block's context and then frees it, unless frees are deferred or a capture runs.
+  Status free(Address address);
+
+  /// Frees a block without waiting. It is reused only once the fence has passed.
+  Status free_behind(Address address, std::unique_ptr<Fence> fence);
+
+  /// Makes the waits that a heap's deferred frees have skipped.
+  void finish_deferred_frees(Heap& heap);
+
+  /// Answers `cuMemGetInfo`.
+  Status quote_free_bytes(Heap& heap, size_t& bytes);
+
+  /// Learns from the driver what others use. The heap's context must be current.
+  Status observe(Heap& heap);
+
+  /// Releases all idle segments, and returns how many bytes they held. Waits for the GPU.
+  size_t trim();
+
+  /// The same for another call that has run out of memory. It demotes what was promoted too.
+  size_t make_room();
+
+  /// For once a second: ends a sample of the timeline, ages idle segments, releases and promotes.
+  /// It never waits for work that was queued before it looked.
+  void sweep(GoOn go_on);
+
+  /// For twice a second. See `Reclaimer::release_unused_cache`.
+  void release_cache_if_unused(GoOn go_on);
+
+  void count(const NativeBlock& block);
+  void discount(const NativeBlock& block, bool leaked);
+
+  /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.
+  bool is_short_only_by_stranding(size_t request);
+
+  /// `wanted_stream` is listed however many streams there are.
+  DeviceUsage usage(std::uint64_t wanted_stream = 0);
+
+ private:
+  /// Empty if the free has to wait after all.
+  std::optional<Status> free_deferred(const FreeRequest& request, PendingFrees::Mark before);
+  Status free_unwaited(const FreeRequest& request, Status why);
+
+  Policies parts_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,122 @@
+// One device's heaps and figures, under one lock. A warm allocation or free needs nothing else.
+#pragma once
+
+#include <functional>
+
+#include "pools/base/scope_exit.h"
+#include "pools/base/spin_lock.h"
+#include "pools/heap/heap.h"
+#include "pools/heap/segment_map.h"
+#include "pools/stats/stats.h"
+
+namespace spillway {
+
+struct Request {
+  Heap& heap;
+  StreamUsage& stream;
+  size_t bytes;  ///< From 1 to `sizing::largest_request`.
+  AllocOptions options;
+};
+
+/// A free that has found its heap. The block is looked up again under the lock, after the wait.
+struct FreeRequest {
+  Heap* heap = nullptr;
+  Address address = 0;
+  std::uint64_t lifetime = 0;  ///< The heap's, when the free began.
+};
+
+class Arena {
+ public:
+  class SCOPED_CAPABILITY Lock : std::lock_guard<SpinLock> {
+   public:
+    explicit Lock(Arena& arena) ACQUIRE(arena_lock) : lock_guard(arena.lock_) {}
+    ~Lock() RELEASE() = default;
+  };
+
+  explicit Arena(TraceSink* trace = nullptr) : stats(trace) {}
+
+  /// Releases the lock for the length of `call`. Every driver call is made this way, so any state
+  /// may have changed afterwards.
+  auto unlocked(auto call) ARENA_LOCKED {
+    lock_.unlock();
+    const ScopeExit relock([this] { lock_.lock(); });
+    return call();
+  }
+
+  /// True only in a signal handler that has interrupted the allocator.
+  bool is_locked_by_this_thread() const noexcept { return lock_.held_by_this_thread(); }
+  void yield_to_waiters() const ARENA_UNLOCKED { lock_.yield_to_waiters(); }
+
+  using MakeRouter = std::function<std::unique_ptr<Router>(BlockStore&)>;
+  Heap& add_heap(const Backends& backends, const MakeRouter& make_router) ARENA_LOCKED;
+
+  /// Serves a request with the block that `take()` finds in its heap's pools. 0 if it finds none.
+  Address allocate(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site,
+                   auto take) ARENA_LOCKED {
+    store.prepare();
+    heap.blocks.prepare();
+    stats.prepare(site);
+    Block* block = take();
+    if (block == nullptr) return 0;
+    block->id = ++allocations;
+    block->padding = static_cast<std::uint32_t>(block->size - bytes);
+    block->synchronous = false;
+    block->stream = &stream;
+    block->site = site;
+    heap.occupy(*block);
+    heap.blocks.insert(*block);
+    occupancy.live.add(bytes);
+    occupancy.footprints += sizing::footprint(bytes);
+    stats.allocated(*block);
+    return block->address;
+  }
+
+  /// Finds the heap of a live block, or says why there is none. As a rule it takes no lock.
+  Status begin_free(Address address, FreeRequest& request) ARENA_UNLOCKED {
+    for (Heap* heap = newest_heap_; heap != nullptr; heap = heap->older) {
+      request = {heap, address, heap->lifetime};
+      if (heap->blocks.probably_holds(address)) return Status::ok;
+    }
+    return segments.may_contain(address) ? begin_free_locked(address, request) : Status::not_ours;
+  }
+
+  /// Takes a block back from the program. The caller releases it, or marks it as pending. Returns
+  /// null if its context has been destroyed or another thread has freed it: see `why_gone`.
+  Block* take_back(const FreeRequest& request) noexcept ARENA_LOCKED {
+    Heap& heap = *request.heap;
+    Block* block = heap.lifetime == request.lifetime ? heap.blocks.take(request.address) : nullptr;
+    if (block == nullptr) return nullptr;
+    occupancy.live.subtract(block->requested());
+    occupancy.footprints -= sizing::footprint(block->requested());
+    stats.freed(*block);
+    if (pressure.quoted && occupancy.live.now < pressure.capacity / 2) {
+      pressure.quoted = --frees_until_quote_ends_ > 0;
+    }
+    return block;
+  }
+  Status why_gone(const FreeRequest& request) const noexcept ARENA_LOCKED;
+
+  /// The program has been told what is free. For a while the pools take no more than it asks for.
+  void start_quote() noexcept ARENA_LOCKED {
+    pressure.quoted = true;
+    frees_until_quote_ends_ = sizing::frees_that_end_a_quote;
+  }
+
+  /// Heaps are never removed, so a loop over them may release the lock.
+  std::list<Heap> heaps ARENA_GUARDED;
+  SegmentMap segments;
+  BlockStore store ARENA_GUARDED;
+  Occupancy occupancy ARENA_GUARDED;
+  sizing::Pressure pressure ARENA_GUARDED;  ///< `Budget` keeps it up to date.
+  std::uint64_t allocations ARENA_GUARDED = 0;
+  Stats stats ARENA_GUARDED;
+
+ private:
+  Status begin_free_locked(Address address, FreeRequest& request) ARENA_UNLOCKED;
+
+  SpinLock lock_;
+  unsigned frees_until_quote_ends_ ARENA_GUARDED = 0;
+  std::atomic<Heap*> newest_heap_{nullptr};
+};
+
+}  // namespace spillway

@@ -1,0 +1,53 @@
+#include "pools/heap/heap.h"
+
+namespace spillway {
+
+Segment& Heap::add(Pool& pool, const Extent& extent, bool evictable) {
+  Segments arriving{{.extent = extent,
+                     .heap = this,
+                     .pool = &pool,
+                     .listed_as = evictable ? PoolKind::unpooled : pool.traits.listed_as,
+                     .cached = pool.traits.cached && pool.backend.traits.cacheable,
+                     .evictable = evictable}};
+  if (extent.size < sizing::granule && !pool.backend.traits.has_own_cache) packed.add(extent);
+
+  Segment& segment = arriving.front();
+  segment.place = arriving.begin();
+  list_as_idle(segment, arriving);
+  pool.add(segment);
+  pool.bytes_held += extent.size;
+  has_had_shared_evictable |= evictable && pool.traits.shared;
+  // The peaks rise only while it is there, so that it neither displaces the cache nor enlarges it.
+  if (pool.traits.one_off) {
+    occupancy_.busy.peak += extent.size;
+    occupancy_.live.peak += extent.size;
+  }
+  return segment;
+}
+
+void Heap::remove(Segment& segment, Segments& leaving) noexcept {
+  if (segment.blocks_in_use > 0) make_idle(segment);
+  leaving.splice(leaving.end(), idle_list(segment), segment.place);
+  count_idle(segment, -segment.extent.device_bytes());
+  packed.remove(segment.extent);
+  segment.pool->remove(segment);
+  segment.pool->bytes_held -= segment.extent.size;
+  if (segment.pool->traits.one_off) {
+    occupancy_.busy.lower_peak(segment.extent.size);
+    occupancy_.live.lower_peak(segment.extent.size);
+  }
+  if (busy_.empty() && idle.empty() && idle_reserved.empty() && idle_on_host.empty()) {
+    for (Pool* pool : pools.routed()) pool->largest_request = 0;
+  }
+}
+
+void Heap::set_host_bytes(Segment& segment, size_t bytes) noexcept {
+  const bool is_idle = segment.blocks_in_use == 0;  // Its last block was freed while it moved.
+  if (is_idle) make_busy(segment);
+  occupancy_.busy.replace(segment.extent.device_bytes(), segment.extent.size - bytes);
+  segment.promoted += segment.extent.host_bytes - bytes;
+  segment.extent.host_bytes = bytes;
+  if (is_idle) make_idle(segment);
+}
+
+}  // namespace spillway

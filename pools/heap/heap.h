@@ -1,0 +1,112 @@
+// One context's memory: its pools, its live blocks, and which of its segments are idle.
+#pragma once
+
+#include <atomic>
+
+#include "pools/core/address_table.h"
+#include "pools/heap/packed_segments.h"
+#include "pools/stats/usage.h"
+#include "pools/suballoc/pool_set.h"
+
+namespace spillway {
+
+/// How the segments of all a device's heaps are used. The peaks decide how much is cached.
+struct Occupancy {
+  Gauge busy;                ///< Device bytes in segments that have a block in use.
+  Gauge live;                ///< Requested bytes in live blocks.
+  size_t footprints = 0;     ///< What those blocks would take if each came from the driver.
+  size_t idle = 0;           ///< Device bytes in idle segments.
+  size_t reserved_idle = 0;  ///< The part of `idle` that is in `PoolTraits::reserved` pools.
+  std::uint64_t sweeps = 0;  ///< The clock by which idle segments age.
+};
+
+/// The arena's lock guards it, except for `backends`, `lifetime` and `blocks.probably_holds`.
+class Heap {
+ public:
+  using Segments = std::list<Segment>;
+
+  Heap(const Backends& backends, BlockStore& store, Occupancy& occupancy,
+       std::unique_ptr<Router> router)
+      : backends(backends), pools(backends, store, std::move(router)), occupancy_(occupancy) {}
+
+  /// Adds an idle segment. Changes nothing if it throws.
+  Segment& add(Pool& pool, const Extent& extent, bool evictable) ARENA_LOCKED;
+
+  /// Forgets a segment and its blocks. The record moves to `leaving`, until the memory is released.
+  void remove(Segment& segment, Segments& leaving) noexcept ARENA_LOCKED;
+
+  /// Marks a block from one of the pools as live, and its segments as busy.
+  void occupy(Block& block) noexcept ARENA_LOCKED {
+    block.state = Block::State::live;
+    Segment* segment = block.segment;
+    do {
+      if (segment->blocks_in_use++ == 0) make_busy(*segment);
+    } while ((segment = segment->next) != nullptr && segment->extent.base < block.end());
+  }
+
+  /// Makes a block free for reuse.
+  void release(Block& block) noexcept ARENA_LOCKED {
+    Segment& first = *block.segment;
+    for (Segment* further = first.next; further != nullptr && further->extent.base < block.end();
+         further = further->next) {
+      if (--further->blocks_in_use == 0) make_idle(*further);
+    }
+    if (--first.blocks_in_use == 0) make_idle(first);
+    first.pool->release(block);
+  }
+
+  /// For a segment that has been promoted or demoted.
+  void set_host_bytes(Segment& segment, size_t bytes) noexcept ARENA_LOCKED;
+
+  const Backends backends;
+  PoolSet pools ARENA_GUARDED;
+  AddressTable blocks;
+  PackedSegments packed ARENA_GUARDED;
+
+  /// In the order of release: those that aren't cached, and then the longest idle.
+  Segments idle ARENA_GUARDED;
+  Segments idle_reserved ARENA_GUARDED;
+
+  /// Idle segments for small spills. They are all on the host, so releasing them makes no room.
+  Segments idle_on_host ARENA_GUARDED;
+
+  bool has_had_shared_evictable ARENA_GUARDED = false;
+
+  /// The context's lifetime that the segments belong to.
+  std::atomic<std::uint64_t> lifetime{backends.context.lifetime()};
+  Heap* older = nullptr;  ///< Links a device's heaps, so that a free can search them unlocked.
+
+ private:
+  Segments& idle_list(const Segment& segment) noexcept ARENA_LOCKED {
+    if (segment.pool->traits.reserved) return idle_reserved;
+    return segment.extent.device_bytes() == 0 && segment.pool->traits.shared ? idle_on_host : idle;
+  }
+
+  void make_busy(Segment& segment) noexcept ARENA_LOCKED {
+    busy_.splice(busy_.end(), idle_list(segment), segment.place);
+    occupancy_.busy.add(segment.extent.device_bytes());
+    count_idle(segment, -segment.extent.device_bytes());
+  }
+
+  void make_idle(Segment& segment) noexcept ARENA_LOCKED {
+    occupancy_.busy.subtract(segment.extent.device_bytes());
+    list_as_idle(segment, busy_);
+  }
+
+  void list_as_idle(Segment& segment, Segments& from) noexcept ARENA_LOCKED {
+    Segments& list = idle_list(segment);
+    list.splice(segment.cached ? list.end() : list.begin(), from, segment.place);
+    segment.idle_since = occupancy_.sweeps;
+    count_idle(segment, segment.extent.device_bytes());
+  }
+
+  void count_idle(const Segment& segment, size_t change) noexcept ARENA_LOCKED {
+    occupancy_.idle += change;
+    if (segment.pool->traits.reserved) occupancy_.reserved_idle += change;
+  }
+
+  Occupancy& occupancy_;
+  Segments busy_ ARENA_GUARDED;
+};
+
+}  // namespace spillway

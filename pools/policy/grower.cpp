@@ -1,0 +1,79 @@
+#include "pools/policy/grower.h"
+
+namespace spillway {
+
+/// The driver's pool grows in steps of up to this much, even when it seems to have enough to spare.
+static constexpr size_t driver_pool_step = 32 * MiB;
+
+Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_t> headroom,
+                    GrowthPlan& plan) {
+  Pool& pool = *route.pool;
+  const bool has_own_cache = pool.backend.traits.has_own_cache;
+  const size_t most =
+      round_up(route.size, sizing::granule) + (has_own_cache ? driver_pool_step : sizing::granule);
+  for (;;) {
+    budget_.wait_for_turn(most, headroom.value_or(0));
+    plan = pool.plan(request, route.size, arena_.pressure);
+    if (plan.addresses_needed == 0) break;
+    if (request >= plan.addresses_needed / 2) return Status::out_of_memory;  // Over the device.
+    const Status status = reserve_addresses(heap, pool, plan.addresses_needed);
+    if (status != Status::ok) return status;
+  }
+  if (plan.extents.empty()) return Status::ok;  // Idle segments cover the place.
+
+  if (has_own_cache) {
+    const size_t room = budget_.room(headroom.value_or(0));
+    if (plan.bytes() > budget_.driver_pool.spare() + room) return Status::out_of_memory;
+    plan.most_held = budget_.driver_pool.held() + room;
+  } else if (headroom && !admits(heap, sizing::footprint(plan.bytes()), *headroom)) {
+    return Status::out_of_memory;
+  }
+  return acquire(heap, pool, plan, most);
+}
+
+Status Grower::acquire(Heap& heap, Pool& pool, GrowthPlan& plan, size_t reserved) {
+  auto reservation = budget_.reserve(reserved);
+  bool acquired = false;
+  std::span<const Extent> not_added = plan.extents;
+  const ScopeExit undo([&]() ARENA_LOCKED {
+    for (const Extent& extent : not_added) {
+      if (acquired) arena_.unlocked([&] { pool.backend.release(extent); });
+      pool.unclaim(extent);
+    }
+    if (!not_added.empty()) budget_.follow_driver_pool(heap);
+  });
+  for (const Extent& extent : plan.extents) pool.claim(extent);
+  const Status status = arena_.unlocked([&] { return pool.backend.acquire(plan); });
+  acquired = status == Status::ok;
+  if (!acquired) return status;
+  if (!heap.backends.context.still_owns(plan.extents.front())) return Status::out_of_memory;
+
+  while (!not_added.empty()) {
+    arena_.store.prepare();
+    arena_.segments.prepare();
+    Segment& segment = heap.add(pool, not_added.front(), plan.evictable);
+    not_added = not_added.subspan(1);
+    arena_.segments.insert(segment);
+    reservation.commit(segment);
+    migrator_.track(segment);
+  }
+  if (plan.block == 0) plan.block = plan.extents.front().base;
+  return Status::ok;
+}
+
+Status Grower::reserve_addresses(Heap& heap, Pool& pool, size_t bytes) {
+  Extent range;
+  const Status status =
+      arena_.unlocked([&] { return pool.backend.reserve_addresses(bytes, range); });
+  if (status == Status::ok && heap.backends.context.still_owns(range)) pool.add_addresses(range);
+  return status;
+}
+
+/// A small segment costs the device nothing if the driver can pack it between others.
+bool Grower::admits(Heap& heap, size_t bytes, size_t headroom) {
+  return budget_.admits(bytes, round_up(bytes, sizing::granule), headroom) ||
+         (bytes < sizing::granule && budget_.admits(bytes, 0, headroom) &&
+          heap.packed.has_gap_for(bytes));
+}
+
+}  // namespace spillway

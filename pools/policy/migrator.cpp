@@ -1,0 +1,93 @@
+#include "pools/policy/migrator.h"
+
+namespace spillway {
+
+void Migrator::track(const Segment& segment) {
+  if (segment.extent.host_bytes > 0) on_host_.insert(segment.extent.base);
+}
+
+void Migrator::forget(const Segment& segment) noexcept {
+  on_host_.erase(segment.extent.base);
+  promoted_.erase(segment.extent.base);
+  promoted_now_ -= segment.promoted;
+}
+
+bool Migrator::may_promote(const Heap& heap) const noexcept {
+  return budget_.spilled() > 0 && arena_.occupancy.sweeps >= next_sweep_ &&
+         heap.backends.spill.can_move() &&
+         budget_.room(budget_.headroom(heap), budget_.idle() + budget_.bytes_leaving()) >=
+             sizing::granule;
+}
+
+size_t Migrator::room_wanted(const Heap& heap) const noexcept {
+  if (!may_promote(heap)) return 0;
+  const size_t room = budget_.room(budget_.headroom(heap), budget_.bytes_leaving());
+  return saturating_sub(budget_.spilled(), round_down(room, sizing::granule));
+}
+
+void Migrator::promote() try {
+  const Segment* segment = next_in(on_host_, 0);
+  if (segment == nullptr || requests_under_way > 0 || arena_.occupancy.sweeps < next_sweep_ ||
+      !segment->heap->backends.spill.can_move() ||
+      budget_.observe(*segment->heap, segment->extent.lifetime) != Status::ok) {
+    return;
+  }
+  for (Address from = 0; (segment = next_in(on_host_, from)) != nullptr;) {
+    from = segment->extent.end();
+    const size_t headroom = budget_.headroom(*segment->heap, Headroom::spilling);
+    const size_t room = round_down(budget_.room(headroom), sizing::granule);
+    if (room == 0 || requests_under_way > 0 || budget_.has_reservations()) return;
+    // After a failure, every free would otherwise try again.
+    if (!move(*segment, saturating_sub(segment->extent.host_bytes, room))) hold_off(2);
+  }
+} catch (const std::bad_alloc&) {
+  // The free that called this has succeeded, and a sweep will try again.
+}
+
+size_t Migrator::demote(size_t wanted) {
+  if (promoted_now_ == 0) return 0;
+  hold_off(sizing::sweeps_before_promoting(++demotions_));
+  size_t demoted = 0;
+  for (Address from = 0; demoted < wanted;) {
+    const Segment* segment = next_in(promoted_, from);
+    if (segment == nullptr) break;
+    from = segment->extent.end();
+    const size_t bytes = round_up(std::min(segment->promoted, wanted - demoted), sizing::granule);
+    if (bytes > 0 && move(*segment, segment->extent.host_bytes + bytes)) demoted += bytes;
+  }
+  return demoted;
+}
+
+const Segment* Migrator::next_in(const Bases& bases, Address address) const noexcept {
+  for (auto base = bases.lower_bound(address); base != bases.end(); ++base) {
+    const Segment* segment = arena_.segments.find(*base);
+    if (segment->blocks_in_use > 0) return segment;
+  }
+  return nullptr;
+}
+
+bool Migrator::move(const Segment& segment, size_t host_bytes) {
+  const Extent before = segment.extent;
+  SpillBackend& backend = segment.heap->backends.spill;
+  on_host_.insert(before.base);  // Now, since nothing may throw once it has moved.
+  promoted_.insert(before.base);
+  const size_t promoted = saturating_sub(before.host_bytes, host_bytes);
+  // Even a demotion's is not empty, so that no other thread starts to promote meanwhile.
+  auto reservation = budget_.reserve(std::max(promoted, sizing::granule));
+  const bool has_moved = arena_.unlocked([&] { return backend.move(before, host_bytes); });
+
+  Segment* now = arena_.segments.find(before.base);
+  if (now == nullptr || now->extent.serial != before.serial) return has_moved;  // It was freed.
+  if (has_moved) {
+    now->heap->set_host_bytes(*now, host_bytes);
+    reservation.commit(*now, before);
+    promoted_now_ += before.host_bytes - host_bytes;
+    ever_promoted_ += promoted;
+    ever_demoted_ += saturating_sub(host_bytes, before.host_bytes);
+  }
+  if (now->extent.host_bytes == 0) on_host_.erase(before.base);
+  if (now->promoted == 0) promoted_.erase(before.base);
+  return has_moved;
+}
+
+}  // namespace spillway

@@ -1,0 +1,62 @@
+// Promotes spilled segments to the device when it has room again. A request that needs that room
+// has them demoted, or a temporary that used to fit would spill every time.
+#pragma once
+
+#include <set>
+
+#include "pools/policy/budget.h"
+
+namespace spillway {
+
+class Migrator {
+ public:
+  Migrator(Arena& arena, Budget& budget) : arena_(arena), budget_(budget) {}
+
+  /// For each new segment, and each that is removed.
+  void track(const Segment& segment) ARENA_LOCKED;
+  void forget(const Segment& segment) noexcept ARENA_LOCKED;
+
+  /// Whether something could be promoted, once the idle segments were released.
+  bool may_promote(const Heap& heap) const noexcept ARENA_LOCKED;
+
+  /// How many of the idle bytes should be released for that.
+  size_t room_wanted(const Heap& heap) const noexcept ARENA_LOCKED;
+
+  /// As far as there is room. It never waits for the program's work.
+  void promote() ARENA_LOCKED;
+
+  /// Undoes the promotion of at least `wanted` bytes if it can, and returns how many it demoted.
+  size_t demote(size_t wanted) ARENA_LOCKED;
+
+  void hold_off(unsigned sweeps) noexcept ARENA_LOCKED {
+    next_sweep_ = std::max(next_sweep_, arena_.occupancy.sweeps + sweeps);
+  }
+
+  size_t promoted_now() const noexcept ARENA_LOCKED { return promoted_now_; }
+  void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED {
+    usage.bytes_promoted = ever_promoted_;
+    usage.bytes_demoted = ever_demoted_;
+  }
+
+  /// Nothing is promoted while a request is looking for room, which it needs more.
+  unsigned requests_under_way ARENA_GUARDED = 0;
+
+ private:
+  using Bases = std::set<Address>;
+
+  /// The lowest busy segment of `bases` from `address` up, or null.
+  const Segment* next_in(const Bases& bases, Address address) const noexcept ARENA_LOCKED;
+  bool move(const Segment& segment, size_t host_bytes) ARENA_LOCKED;
+
+  Arena& arena_;
+  Budget& budget_;
+  Bases on_host_ ARENA_GUARDED;   ///< Segments with a part on the host.
+  Bases promoted_ ARENA_GUARDED;  ///< Segments with a promoted part.
+  size_t promoted_now_ ARENA_GUARDED = 0;
+  size_t ever_promoted_ ARENA_GUARDED = 0;
+  size_t ever_demoted_ ARENA_GUARDED = 0;
+  unsigned demotions_ ARENA_GUARDED = 0;
+  std::uint64_t next_sweep_ ARENA_GUARDED = 0;  ///< Nothing is promoted before it.
+};
+
+}  // namespace spillway

@@ -1,0 +1,69 @@
+// Frees that couldn't wait for the GPU: stream-ordered ones, deferred ones, and those during a
+// capture. Each block stays out of use until no queued work can touch it.
+#pragma once
+
+#include "pools/policy/reclaimer.h"
+
+namespace spillway {
+
+class PendingFrees {
+ public:
+  /// Pending frees are numbered. A wait for a heap ends those that it has up to the `mark` from
+  /// before the wait began.
+  using Mark = std::uint64_t;
+
+  PendingFrees(Arena& arena, Budget& budget, Reclaimer& reclaimer, const AllocatorOptions& options)
+      : arena_(arena), budget_(budget), reclaimer_(reclaimer), options_(options) {}
+
+  Mark mark() const noexcept { return last_number_.load(std::memory_order_acquire); }
+  bool empty() const noexcept ARENA_LOCKED { return unordered_.empty(); }
+
+  /// The fence is a stream's, or null during a capture. It is moved from only if it is kept.
+  Status free_behind(const FreeRequest& request, std::unique_ptr<Fence>& fence) ARENA_LOCKED;
+
+  /// For a fence of the whole context, which was set after `before`.
+  Status defer(const FreeRequest& request, std::unique_ptr<Fence>& fence, Mark before) ARENA_LOCKED;
+
+  /// Releases the blocks that are known to be safe, other than deferred ones. It never waits.
+  void collect(const Heap* waited_for = nullptr, Mark before_wait = 0) ARENA_LOCKED;
+
+  /// The same for a heap's deferred frees. Returns whether the last of them has just ended.
+  bool collect_deferred(Heap& heap) ARENA_LOCKED;
+
+  /// For blocks without a fence, in case no later free comes to wait for the heap.
+  void collect_if_idle(Heap& heap) ARENA_LOCKED;
+
+  /// These wait for the GPU, and return whether they released any block.
+  bool finish_deferred(Heap& heap) ARENA_LOCKED;
+  bool finish_all() ARENA_LOCKED;
+
+ private:
+  struct PendingFree {
+    std::optional<BlockRef> block;
+    Heap* heap = nullptr;
+    std::unique_ptr<Fence> fence;
+    Mark number = 0;
+    Mark before_fence = 0;  ///< A fence of the whole context is as good as a wait.
+  };
+  using Queue = std::list<PendingFree>;
+  enum class Verdict : std::uint8_t { over, pending, this_and_the_rest_pending };
+
+  /// Takes the block back, into the entry at the end of `queue`. Null if it has gone.
+  Block* enqueue(Queue& queue, const FreeRequest& request) ARENA_LOCKED;
+
+  /// Releases the blocks that `judge` calls over. It runs without the arena's lock.
+  bool poll(Queue& queue, bool may_wait, auto judge) ARENA_LOCKED;
+
+  Arena& arena_;
+  Budget& budget_;
+  Reclaimer& reclaimer_;
+  const AllocatorOptions& options_;
+  std::atomic<Mark> last_number_{0};
+  Queue unordered_ ARENA_GUARDED;
+  std::map<const Heap*, Queue> deferred_ ARENA_GUARDED;  ///< Their fences pass in order.
+
+  /// Held while a queue's entries are out of it, so that a thread which must wait misses none.
+  std::mutex poll_mutex_;
+};
+
+}  // namespace spillway

@@ -1,0 +1,161 @@
+#include "pools/policy/reclaimer.h"
+
+namespace spillway {
+
+void Reclaimer::release_surplus(Heap& heap) {
+  Heap::Segments leaving;
+  while (Segment* segment = surplus(heap, {})) remove(*segment, leaving);
+  release(leaving);
+  trim_driver_pool(heap, driver_pool_surplus(heap));
+  if (migrator_.may_promote(heap)) migrator_.promote();
+}
+
+void Reclaimer::release_surplus_if_idle(Heap& heap, Growth growth, GoOn go_on) {
+  while (go_on() && surplus(heap, growth) != nullptr) {
+    const std::uint64_t lifetime = heap.lifetime;
+    if (!arena_.unlocked([&] { return heap.backends.context.is_idle(lifetime); })) return;
+    Segment* segment = surplus(heap, growth);
+    if (segment == nullptr || heap.lifetime != lifetime) return;
+    Heap::Segments leaving;
+    remove(*segment, leaving);
+    release(leaving);
+  }
+}
+
+size_t Reclaimer::release_idle(size_t wanted) {
+  if (wanted > 0) least_kept = 0;
+  Heap::Segments leaving;
+  size_t bytes = 0;
+  for (const bool reserved : {false, true}) {
+    for (Heap& heap : arena_.heaps) {
+      Heap::Segments& idle = reserved ? heap.idle_reserved : heap.idle;
+      while (!idle.empty() && (bytes < wanted || !idle.front().cached)) {
+        bytes += idle.front().extent.device_bytes();
+        remove(idle.front(), leaving);
+      }
+    }
+  }
+  release(leaving);
+  for (Heap& heap : arena_.heaps) bytes += trim_driver_pool(heap, saturating_sub(wanted, bytes));
+  return bytes;
+}
+
+void Reclaimer::drop(Heap& heap) {
+  Heap::Segments leaving;
+  for (Address from = 0; Segment* segment = arena_.segments.first_from(from);) {
+    from = segment->extent.end();
+    if (segment->heap != &heap) continue;
+    while (segment->blocks_in_use > 0) {
+      Block* block = segment->first;
+      if (block->state == Block::State::free) block = block->above;
+      if (arena_.take_back({&heap, block->address, heap.lifetime}) != nullptr) {
+        arena_.stats.leaked(block->site, block->requested());
+      }
+      heap.release(*block);
+    }
+    remove(*segment, leaving);
+  }
+  for (Pool* pool : heap.pools.routed()) pool->forget_addresses();
+  heap.lifetime = heap.backends.context.lifetime();
+  budget_.follow_driver_pool(heap);
+  if (initial_heap == &heap) {
+    initial_heap = nullptr;
+    least_kept = 0;
+  }
+  release(leaving);
+}
+
+void Reclaimer::remove(Segment& segment, Heap::Segments& leaving) noexcept {
+  budget_.begin_release(&segment);
+  migrator_.forget(segment);
+  arena_.segments.erase(segment);
+  segment.heap->remove(segment, leaving);
+}
+
+void Reclaimer::release(const Heap::Segments& leaving, Fence* behind) {
+  for (const Segment& segment : leaving) {
+    arena_.unlocked([&] {
+      if (behind != nullptr && behind->release_behind(segment.extent)) return;
+      segment.pool->backend.release(segment.extent);
+    });
+    segment.pool->unclaim(segment.extent);
+    budget_.end_release(&segment);
+  }
+}
+
+void Reclaimer::sweep_driver_pool(Heap& heap) {
+  if (heap.backends.driver_pool == nullptr) return;
+  arena_.unlocked([&] { heap.backends.driver_pool->refresh(); });
+  budget_.follow_driver_pool(heap);
+  const size_t unused = beyond_least_kept(budget_.driver_pool.age(arena_.occupancy.sweeps));
+  trim_driver_pool_if_idle(
+      heap, std::max(driver_pool_surplus(heap), options_.release_threshold ? 0 : unused));
+}
+
+void Reclaimer::trim_driver_pool_for_quote(Heap& heap) {
+  const DriverPoolCache& pool = budget_.driver_pool;
+  if (pool.held() > pool.spare()) trim_driver_pool_if_idle(heap, beyond_least_kept(pool.spare()));
+}
+
+bool Reclaimer::has_program_paused() noexcept {
+  const bool same =
+      std::exchange(allocations_at_last_look_, arena_.allocations) == arena_.allocations;
+  looks_without_a_request_ = same ? looks_without_a_request_ + 1 : 0;
+  return looks_without_a_request_ >= 2 && !options_.release_threshold;
+}
+
+void Reclaimer::release_unused_cache(GoOn go_on) {
+  if (budget_.idle() > arena_.occupancy.busy.now) {
+    allocations_when_unused_ = allocations_at_last_look_;
+  }
+  if (allocations_when_unused_ != arena_.allocations) return;
+  for (Heap& heap : arena_.heaps) {
+    release_surplus_if_idle(heap, {}, go_on);
+    if (go_on()) trim_driver_pool_if_idle(heap, beyond_least_kept(budget_.driver_pool.idle()));
+  }
+}
+
+/// While the device stays full one segment is kept on the host, or each small temporary would make
+/// a new one.
+Segment* Reclaimer::surplus_while_spilled(Heap& heap) const noexcept {
+  const bool is_full = budget_.room(budget_.headroom(heap), budget_.idle()) < sizing::granule;
+  if (heap.idle_on_host.size() > (is_full ? 1 : 0)) return &heap.idle_on_host.front();
+  Heap::Segments& idle = heap.idle.empty() ? heap.idle_reserved : heap.idle;
+  return !idle.empty() && migrator_.room_wanted(heap) > 0 ? &idle.front() : nullptr;
+}
+
+/// A release threshold that is a size has been given to the driver, which keeps to it by itself.
+size_t Reclaimer::driver_pool_surplus(const Heap& heap) const noexcept {
+  const Occupancy& use = arena_.occupancy;
+  const size_t held = use.busy.now + use.idle + budget_.driver_pool.spare();
+  const size_t allowed = options_.release_threshold ? held : std::max(cache_budget(), least_kept);
+  const size_t wanted = std::max(saturating_sub(held, allowed), migrator_.room_wanted(heap));
+  return budget_.driver_pool.is_worth_trimming(wanted) ? wanted : 0;
+}
+
+size_t Reclaimer::beyond_least_kept(size_t spare) const noexcept {
+  return std::min(spare, saturating_sub(budget_.driver_pool.held(), least_kept));
+}
+
+size_t Reclaimer::trim_driver_pool(Heap& heap, size_t wanted) {
+  DriverPoolBackend* pool = heap.backends.driver_pool;
+  if (pool == nullptr || wanted == 0) return 0;
+  const size_t before = pool->held();
+  // The driver may stop at either side of the target, and releases only whole granules.
+  const size_t target = round_down(saturating_sub(before, wanted), sizing::granule);
+  budget_.begin_release(nullptr);
+  arena_.unlocked([&] { pool->trim_to(target); });
+  budget_.end_release(nullptr);
+  budget_.follow_driver_pool(heap);
+  budget_.driver_pool.trimmed(saturating_sub(pool->held(), target));
+  return saturating_sub(before, pool->held());
+}
+
+void Reclaimer::trim_driver_pool_if_idle(Heap& heap, size_t wanted) {
+  DriverPoolBackend* pool = heap.backends.driver_pool;
+  if (pool != nullptr && wanted > 0 && arena_.unlocked([&] { return pool->is_idle(); })) {
+    trim_driver_pool(heap, wanted);
+  }
+}
+
+}  // namespace spillway

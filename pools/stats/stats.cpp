@@ -1,0 +1,77 @@
+#include "pools/stats/stats.h"
+
+namespace spillway {
+
+void Stats::allocated(const NativeBlock& block) noexcept {
+  add(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
+  ++driver_allocs_;
+  note(TraceSink::Action::allocate, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
+}
+
+void Stats::freed(const NativeBlock& block) noexcept {
+  subtract(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
+  note(TraceSink::Action::free, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
+}
+
+void Stats::leaked(SiteId site, size_t bytes) noexcept {
+  bytes_leaked_ += bytes;
+  if (site != no_site) sites_.leaked(site, bytes);
+}
+
+void Stats::refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept {
+  if (site != no_site) sites_.refused(site);
+  ++stream.requests;
+  ++refusals_;
+  note(TraceSink::Action::refuse, 0, bytes, stream);
+}
+
+void Stats::segment_added(const Segment& segment) noexcept {
+  pools_.of(segment.listed_as).segments.add(1);
+  ++driver_allocs_;
+  segment_changed(segment.listed_as, {}, segment.extent);
+}
+
+void Stats::segment_removed(const Segment& segment) noexcept {
+  pools_.of(segment.listed_as).segments.subtract(1);
+  segment_changed(segment.listed_as, segment.extent, {});
+}
+
+void Stats::segment_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept {
+  pools_.of(kind).bytes_reserved += after.device_bytes() - before.device_bytes();
+  timeline_.segment_changed(before, after);
+}
+
+void Stats::driver_cache_changed(size_t before, size_t after) noexcept {
+  segment_changed(PoolKind::async, {.size = before}, {.size = after});
+}
+
+bool Stats::has_pooled_memory() const noexcept {
+  return std::ranges::any_of(pools_, [this](const PoolUsage& pool) {
+    return pool.bytes_reserved > 0 && &pool != &pools_.of(PoolKind::unpooled) &&
+           &pool != &pools_.of(PoolKind::spill);
+  });
+}
+
+void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream) {
+  usage.bytes_in_use = timeline_.bytes_in_use();
+  usage.bytes_leaked = bytes_leaked_;
+  usage.refusals = refusals_;
+  usage.driver_allocs = driver_allocs_;
+  usage.pools = pools_;
+  usage.sites = sites_.describe(timeline_.bytes_in_use().peak);
+  usage.timeline = timeline_.samples(Sample::Clock::now());
+  usage.streams = streams_.describe(wanted_stream);
+  for (const StreamUsage& stream : usage.streams) {
+    usage.requests += stream.requests;
+    for (size_t pool = 0; pool < pool_names.size(); ++pool) {
+      usage.pools[pool].blocks += stream.pools[pool];
+    }
+  }
+  // Spilled segments don't count as stranded, as they lie partly on the host.
+  const PoolUsage& spills = usage.pools.of(PoolKind::spill);
+  size_t in_blocks = live - spills.blocks.bytes_in_use - spills.blocks.bytes_padding;
+  for (const PoolUsage& pool : usage.pools) in_blocks += pool.blocks.bytes_padding;
+  usage.bytes_stranded = saturating_sub(busy, spills.bytes_reserved + in_blocks);
+}
+
+}  // namespace spillway

@@ -1,0 +1,93 @@
+// Who holds what on one device: by stream, by pool, by call site, and over time.
+#pragma once
+
+#include "pools/stats/site_stats.h"
+#include "pools/stats/stream_stats.h"
+#include "pools/stats/timeline.h"
+#include "pools/stats/trace_sink.h"
+
+namespace spillway {
+
+class Stats {
+ public:
+  explicit Stats(TraceSink* trace) : trace_(trace) {}
+
+  StreamStats& streams() noexcept { return streams_; }
+
+  /// Must come before a site's request is counted. Only this call can throw.
+  void prepare(SiteId site) {
+    if (site != no_site) [[unlikely]] {
+      sites_.prepare(site);
+    }
+  }
+
+  void allocated(const Block& block) noexcept {
+    add(*block.stream, block.site, block.segment->listed_as, block.requested(), block.padding);
+    note(TraceSink::Action::allocate, block.address, block.requested(), *block.stream);
+  }
+
+  void freed(const Block& block) noexcept {
+    subtract(*block.stream, block.site, block.segment->listed_as, block.requested(), block.padding);
+    note(TraceSink::Action::free, block.address, block.requested(), *block.stream);
+  }
+
+  /// An array or a handle has no address, so the trace gets that of `block` itself.
+  void allocated(const NativeBlock& block) noexcept;
+  void freed(const NativeBlock& block) noexcept;
+
+  /// For bytes that were still live when their context was destroyed.
+  void leaked(SiteId site, size_t bytes) noexcept;
+  void refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept;
+  void segment_added(const Segment& segment) noexcept;
+  void segment_removed(const Segment& segment) noexcept;
+  void segment_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept;
+  void driver_cache_changed(size_t before, size_t after) noexcept;
+  void tick() noexcept { timeline_.end_sample(Sample::Clock::now()); }
+
+  /// Whether any device memory is held that SPILLWAY_POOL=off wouldn't hold in the same way.
+  bool has_pooled_memory() const noexcept;
+
+  /// `busy` is the device bytes of busy segments, and `live` the bytes of all their live blocks.
+  void describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream);
+
+ private:
+  void add(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
+    if (site != no_site) [[unlikely]] {
+      sites_.allocated(site, bytes, timeline_.bytes_in_use().peak);
+    }
+    stream.pools.of(kind) += {1, bytes, padding};
+    ++stream.requests;
+    stream.bytes_in_use.add(bytes);
+    size_t& largest = pools_.of(kind).largest_alloc;
+    largest = std::max(largest, bytes);
+    timeline_.allocated(bytes);
+  }
+
+  void subtract(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes,
+                size_t padding) noexcept {
+    if (site != no_site) [[unlikely]] {
+      sites_.freed(site, bytes, timeline_.bytes_in_use().peak);
+    }
+    stream.pools.of(kind) += {-size_t{1}, -bytes, -padding};
+    stream.bytes_in_use.subtract(bytes);
+    timeline_.freed(bytes);
+  }
+
+  void note(TraceSink::Action action, Address address, size_t bytes,
+            const StreamUsage& stream) noexcept {
+    if (trace_ != nullptr) [[unlikely]] {
+      trace_->note(action, address, bytes, stream);
+    }
+  }
+
+  TraceSink* trace_;            ///< Null without SPILLWAY_TRACE.
+  PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.
+  size_t bytes_leaked_ = 0;
+  std::uint64_t refusals_ = 0;
+  std::uint64_t driver_allocs_ = 0;
+  StreamStats streams_;
+  SiteStats sites_;
+  Timeline timeline_;
+};
+
+}  // namespace spillway

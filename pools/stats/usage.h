@@ -1,0 +1,120 @@
+// The figures that an allocator keeps. docs/reports.md defines each of them.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "pools/core/block.h"
+
+namespace spillway {
+
+/// A figure and the most that it has been.
+struct Gauge {
+  size_t now = 0;
+  size_t peak = 0;
+
+  void add(size_t amount) noexcept {
+    now += amount;
+    peak = std::max(peak, now);
+  }
+  void subtract(size_t amount) noexcept { now -= amount; }
+  void replace(size_t before, size_t after) noexcept {
+    subtract(before);
+    add(after);
+  }
+  void lower_peak(size_t amount) noexcept { peak = std::max(now, saturating_sub(peak, amount)); }
+};
+
+/// Live allocations.
+struct BlockUsage {
+  void operator+=(const BlockUsage& more) noexcept {
+    number_allocs += more.number_allocs;
+    bytes_in_use += more.bytes_in_use;
+    bytes_padding += more.bytes_padding;
+  }
+
+  size_t number_allocs = 0;
+  size_t bytes_in_use = 0;
+  size_t bytes_padding = 0;
+};
+
+/// What one thread, or one CUDA stream, has allocated on one device.
+struct StreamUsage {
+  bool is_cuda_stream() const noexcept { return id != 0 && thread_id == 0; }
+
+  std::uint64_t id = 0;  ///< 0 for the entry that sums the streams which aren't listed.
+  int thread_id = 0;     ///< The kernel's. 0 for a CUDA stream.
+  std::string name;
+  bool ended = false;
+  std::uint64_t requests = 0;
+  Gauge bytes_in_use;
+  PerPool<BlockUsage> pools{};
+};
+
+/// An allocation that the program has from the driver itself, and that is only counted.
+struct NativeBlock {
+  StreamUsage* stream = nullptr;
+  size_t bytes = 0;
+  bool on_device = true;  ///< Managed memory is not known to be.
+  SiteId site = no_site;
+};
+
+/// What one call site has allocated on one device.
+struct SiteUsage {
+  SiteId site = no_site;
+  std::uint64_t requests = 0;
+  size_t number_allocs = 0;
+  Gauge bytes_in_use;
+  size_t bytes_at_peak = 0;  ///< When the device first had its most in use.
+  size_t bytes_leaked = 0;   ///< By contexts that have ended.
+};
+
+/// A stretch of a device's run, from the end of the sample before it.
+struct Sample {
+  using Clock = std::chrono::steady_clock;
+
+  Gauge bytes_in_use;  ///< At the stretch's end, and the most within it.
+  size_t bytes_in_use_low = 0;
+  std::uint64_t allocations = 0;  ///< These two count from the start of the run.
+  size_t bytes_allocated = 0;
+  Gauge bytes_reserved;
+  Gauge bytes_spilled;
+  Clock::time_point end;
+};
+
+struct PoolUsage {
+  Gauge segments;
+  size_t bytes_reserved = 0;
+  size_t largest_alloc = 0;
+  BlockUsage blocks;
+};
+
+/// One device's figures at one instant.
+struct DeviceUsage {
+  size_t bytes_total = 0;
+  size_t bytes_free = 0;
+  size_t bytes_outside = 0;
+  size_t bytes_native = 0;
+  size_t bytes_headroom = 0;
+  size_t bytes_idle = 0;
+  size_t bytes_stranded = 0;
+  size_t bytes_leaked = 0;  ///< By contexts that have ended.
+  size_t bytes_promoted = 0;
+  size_t bytes_demoted = 0;
+  size_t largest_free_block = 0;
+  std::uint64_t requests = 0;
+  std::uint64_t refusals = 0;
+  std::uint64_t driver_allocs = 0;
+  Gauge bytes_in_use;
+  Gauge bytes_reserved;
+  Gauge bytes_spilled;
+  PerPool<PoolUsage> pools{};
+  std::vector<StreamUsage> streams;
+  std::vector<SiteUsage> sites;
+  std::vector<Sample> timeline;
+};
+
+}  // namespace spillway

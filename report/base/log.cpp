@@ -1,0 +1,57 @@
+#include "report/base/log.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdarg>
+#include <cstdio>
+#include <string_view>
+
+#include "report/base/files.h"
+
+namespace spillway {
+namespace {
+
+std::atomic<LogLevel> threshold{LogLevel::warn};
+
+void write_line(LogLevel level, const char* format, va_list arguments) noexcept {
+  if (level > threshold.load(std::memory_order_relaxed)) return;
+  constexpr std::string_view prefix = "spillway: ";
+  std::array<char, 1024> line{};
+  char* const text = std::ranges::copy(prefix, line.data()).out;
+  std::vsnprintf(text, line.size() - prefix.size(), format, arguments);
+
+  // A quoted value or path must not break the line, or drive the terminal.
+  char* end = text;
+  for (; *end != '\0'; ++end) {
+    const auto byte = static_cast<unsigned char>(*end);
+    if (byte < ' ' || byte == 0x7F) *end = '?';
+    // UTF-8 has further controls, from U+0080 to U+009F.
+    if (byte == 0xC2 && (static_cast<unsigned char>(end[1]) & 0xE0) == 0x80) end[0] = end[1] = '?';
+  }
+  *end++ = '\n';
+  write_all(STDERR_FILENO, {line.data(), end});
+}
+
+}  // namespace
+
+void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
+
+void log(LogLevel level, const char* format, ...) noexcept {
+  va_list arguments;
+  va_start(arguments, format);
+  write_line(level, format, arguments);
+  va_end(arguments);
+}
+
+void Once::warn(const char* format, ...) noexcept {
+  if (said_.exchange(true)) return;
+  va_list arguments;
+  va_start(arguments, format);
+  write_line(LogLevel::warn, format, arguments);
+  va_end(arguments);
+}
+
+}  // namespace spillway

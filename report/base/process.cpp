@@ -1,0 +1,141 @@
+#include "report/base/process.h"
+
+#include <sys/syscall.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdlib>
+
+#include "report/base/files.h"
+#include "report/base/text.h"
+
+namespace spillway {
+namespace {
+
+/// All that the library does when it is loaded. By the first CUDA call the folder may have changed.
+struct AtLoad {
+  AtLoad() noexcept {
+    if (getcwd(folder.data(), folder.size()) == nullptr) folder = {'.'};
+  }
+  std::array<char, PATH_MAX> folder{};
+  std::chrono::system_clock::time_point time = std::chrono::system_clock::now();
+};
+
+/// Made at load, or earlier if another library's constructor uses CUDA.
+const AtLoad& at_load() noexcept {
+  static const AtLoad facts;
+  return facts;
+}
+
+[[gnu::constructor]] void note_load() { at_load(); }
+
+std::string_view first_set(std::initializer_list<const char*> variables) {
+  for (const char* variable : variables) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return {};
+}
+
+std::string proc_file(std::uint64_t pid, const char* name) {
+  return read_file("/proc/" + std::to_string(pid) + '/' + name);
+}
+
+/// A numeric field of /proc/PID/stat, counted as in proc(5).
+std::uint64_t stat_field(std::uint64_t pid, size_t field) {
+  const std::string stat = proc_file(pid, "stat");
+  const size_t name_end = stat.rfind(')');  // the name, field 2, may hold spaces
+  if (name_end == std::string::npos) return 0;
+  const auto fields = split(std::string_view(stat).substr(name_end), ' ');
+  return field - 2 < fields.size() ? whole_number(fields[field - 2]).value_or(0) : 0;
+}
+
+bool is_preloaded(std::uint64_t pid) {
+  const std::string environment = proc_file(pid, "environ");
+  return std::ranges::any_of(split(environment, '\0'), [](std::string_view entry) {
+    return entry.starts_with("LD_PRELOAD=") && entry.find("libspillway") != std::string_view::npos;
+  });
+}
+
+/// The kernel gives a process's start in whole ticks since it booted. This is the end of that tick.
+std::chrono::system_clock::time_point end_of_tick(std::uint64_t tick) {
+  timespec up{};
+  clock_gettime(CLOCK_BOOTTIME, &up);
+  const auto booted = std::chrono::system_clock::now() - std::chrono::seconds(up.tv_sec) -
+                      std::chrono::nanoseconds(up.tv_nsec);
+  const auto milliseconds = static_cast<long>(tick + 1) * 1000 / sysconf(_SC_CLK_TCK);
+  return booted + std::chrono::milliseconds(milliseconds);
+}
+
+/// Names the run by the pid and start time of the eldest preloaded ancestor.
+void find_run(Process& process) {
+  constexpr size_t parent_field = 4;
+  constexpr size_t start_field = 22;
+  auto eldest = static_cast<std::uint64_t>(process.pid);
+  for (auto parent = stat_field(eldest, parent_field); is_preloaded(parent);
+       parent = stat_field(parent, parent_field)) {
+    eldest = parent;
+  }
+  const std::uint64_t tick = stat_field(eldest, start_field);
+  process.run = process.host + ':' + std::to_string(eldest) + ':' + std::to_string(tick);
+  process.run_started = tick != 0 ? std::min(process.started, end_of_tick(tick)) : process.started;
+}
+
+/// Slurm lists the tasks on each node as, say, "4(x2),3".
+std::uint64_t slurm_tasks_on_this_node() {
+  std::uint64_t node = whole_number(first_set({"SLURM_NODEID"})).value_or(0);
+  for (const std::string_view group : split(first_set({"SLURM_STEP_TASKS_PER_NODE"}), ',')) {
+    const size_t times = group.find('x');
+    const std::uint64_t nodes =
+        times == std::string_view::npos ? 1 : leading_number(group.substr(times + 1)).value_or(1);
+    if (node < nodes) return leading_number(group).value_or(1);
+    node -= nodes;
+  }
+  return 1;
+}
+
+}  // namespace
+
+Process Process::current() {
+  Process process;
+  process.pid = getpid();
+  if (utsname names{}; uname(&names) == 0) process.host = names.nodename;
+  // torchrun and mpirun can run inside a Slurm step, so the innermost launcher comes first.
+  process.rank = whole_number(first_set({"RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK",
+                                         "MV2_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID"}));
+  process.job = first_set({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"});
+  const std::string command = read_file("/proc/self/cmdline");
+  const std::vector<std::string_view> words = split(command, '\0');
+  const size_t listed = std::min(words.size(), Process::most_words);
+  process.command.assign(words.begin(), words.begin() + static_cast<long>(listed));
+  if (listed < words.size()) {
+    process.command.back() = "(and " + std::to_string(words.size() - listed + 1) + " more)";
+  }
+  process.folder = at_load().folder.data();
+  process.started = at_load().time;
+  find_run(process);
+  return process;
+}
+
+double Process::seconds() const {
+  return std::chrono::duration<double>(std::chrono::system_clock::now() - started).count();
+}
+
+std::uint64_t ranks_on_this_host() {
+  const auto ranks =
+      whole_number(first_set({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+                              "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE"}));
+  return std::max<std::uint64_t>(ranks ? *ranks : slurm_tasks_on_this_node(), 1);
+}
+
+int kernel_thread_id() noexcept { return static_cast<int>(syscall(SYS_gettid)); }
+
+std::string thread_name(int thread_id) {
+  if (thread_id == getpid()) return "main";
+  return std::string(trimmed(read_file("/proc/self/task/" + std::to_string(thread_id) + "/comm")));
+}
+
+}  // namespace spillway

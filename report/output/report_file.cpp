@@ -1,0 +1,131 @@
+#include "report/output/report_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#include "report/base/files.h"
+#include "report/output/report_path.h"
+#include "report/output/snapshot.h"
+
+namespace spillway {
+namespace {
+
+[[noreturn]] void fail(int error = errno) {
+  throw std::system_error(error, std::generic_category());
+}
+
+void append(const std::string& path, std::string_view text) {
+  const FileDescriptor file(open_stream(path));
+  if (!file.is_open() || !write_all(file.get(), text)) fail();
+}
+
+std::string through_links(const std::string& path) {
+  std::array<char, PATH_MAX> resolved{};
+  return realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : path;
+}
+
+/// A report that has no name yet, so that a kill leaves nothing behind. A file system without
+/// O_TMPFILE, such as NFS, gets a hidden file instead.
+class Draft {
+ public:
+  Draft(const std::string& beside, const Process& process)
+      : process_(process), file_(create_in(beside.substr(0, beside.rfind('/') + 1))) {}
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { unlink(hidden_.c_str()); }
+
+  void write(std::string_view text) const {
+    if (!file_.is_open() || !write_all(file_.get(), text)) fail();
+    // The kernel's own stamp lags by milliseconds, and `belongs_to_this_run` compares it.
+    std::array<timespec, 2> times{};
+    clock_gettime(CLOCK_REALTIME, times.data());
+    times[1] = times[0];
+    futimens(file_.get(), times.data());
+    // A network file system may report a full disk only now.
+    if (fdatasync(file_.get()) != 0 && errno != EINVAL) fail();
+  }
+
+  /// False if another report of this run has that name.
+  bool publish_as(const std::string& path) const {
+    if (link_as(path)) return true;
+
+    // The lock lets only one of several processes replace an earlier run's report.
+    const FileDescriptor existing(open(path.c_str(), O_RDWR | O_NONBLOCK | O_CLOEXEC));
+    if (existing.is_open()) {
+      flock(existing.get(), LOCK_EX);
+    } else if (errno != ENOENT) {
+      return false;  // It isn't ours to replace.
+    }
+    const int error = belongs_to_this_run(path) ? EEXIST : replace(path) ? 0 : errno;
+    flock(existing.get(), LOCK_UN);  // Closing wouldn't unlock it, had the program just forked.
+    if (error != 0 && error != EEXIST) fail(error);
+    return error == 0;
+  }
+
+ private:
+  int create_in(const std::string& folder) {
+    if (access("/proc/thread-self/fd", X_OK) == 0) {
+      const int file = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+      if (file >= 0) return file;
+    }
+    hidden_ = folder + ".spillway-" + process_.host + '-' + std::to_string(process_.pid) + ".tmp";
+    unlink(hidden_.c_str());
+    return open(hidden_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  }
+
+  bool link_as(const std::string& path) const {
+    const std::string from =
+        hidden_.empty() ? "/proc/thread-self/fd/" + std::to_string(file_.get()) : hidden_;
+    return linkat(AT_FDCWD, from.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  }
+
+  /// A file without a name can't be renamed over another.
+  bool replace(const std::string& path) const {
+    if (!hidden_.empty()) return rename(hidden_.c_str(), path.c_str()) == 0;
+    unlink(path.c_str());
+    return link_as(path);
+  }
+
+  /// Written while this process ran, or earlier by a relative.
+  bool belongs_to_this_run(const std::string& path) const {
+    struct stat status {};
+    if (stat(path.c_str(), &status) != 0) return false;
+    return last_written(status) >= process_.started ||
+           is_report_of_run(read_file(path, 4 * KiB), process_.run);
+  }
+
+  const Process& process_;
+  std::string hidden_;
+  FileDescriptor file_;
+};
+
+}  // namespace
+
+std::string write_report_file(const std::string& path, unsigned number, std::string_view text,
+                              const Process& process) {
+  if (is_stream(path)) {
+    append(path, text);
+    return path;
+  }
+  const std::string base = through_links(path);
+  create_folders_for(base);
+  const Draft draft(base, process);
+  draft.write(text);
+
+  const std::string suffix = number == 0 ? "" : '.' + std::to_string(number);
+  for (int attempt = 0; attempt < most_attempts_at_a_name; ++attempt) {
+    std::string candidate = before_extension(base, mark_of_owner(process, attempt) + suffix);
+    if (draft.publish_as(candidate)) return candidate;
+  }
+  fail(EEXIST);
+}
+
+}  // namespace spillway

@@ -1,0 +1,194 @@
+#include "report/output/snapshot.h"
+
+#include <nlohmann/json.hpp>
+
+namespace spillway {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::array reason_names{"exit", "signal", "interval", "spill", "oom", "term", "api"};
+
+/// Names and command lines need not be UTF-8. The text is ASCII, so no name can drive a terminal.
+std::string text_of(const Json& json) {
+  return json.dump(1, ' ', true, Json::error_handler_t::replace);
+}
+
+Json json_of(const BlockUsage& usage) {
+  return {{"number_allocs", usage.number_allocs},
+          {"bytes_in_use", usage.bytes_in_use},
+          {"bytes_padding", usage.bytes_padding}};
+}
+
+Json pool_json(const BlockUsage& usage) { return {{"usage", json_of(usage)}}; }
+
+Json pool_json(const PoolUsage& pool) {
+  Json usage = json_of(pool.blocks);
+  usage["bytes_reserved"] = pool.bytes_reserved;
+  return {{"pages", pool.segments.now},
+          {"pages_peak", pool.segments.peak},
+          {"largest_alloc", pool.largest_alloc},
+          {"usage", usage}};
+}
+
+template <class Usage>
+Json json_of(const PerPool<Usage>& pools) {
+  Json json;
+  for (size_t pool = 0; pool < pools.size(); ++pool) {
+    json[std::string(pool_names[pool])] = pool_json(pools[pool]);
+  }
+  return json;
+}
+
+/// Of a device or a site. What is live at exit has leaked too.
+size_t leaked(const auto& usage, Reason reason) {
+  return usage.bytes_leaked + (reason == Reason::exit ? usage.bytes_in_use.now : 0);
+}
+
+Json json_of(const DeviceSnapshot& device, Reason reason) {
+  const DeviceUsage& usage = device.usage;
+  return {{"ordinal", device.identity.ordinal},
+          {"name", device.identity.name},
+          {"uuid", device.identity.uuid},
+          {"pci_bus_id", device.identity.pci_bus_id},
+          {"spill_tier", device.spill_tier},
+          {"bytes_total", usage.bytes_total},
+          {"bytes_free", usage.bytes_free},
+          {"bytes_outside", usage.bytes_outside},
+          {"bytes_native", usage.bytes_native},
+          {"bytes_headroom", usage.bytes_headroom},
+          {"requests", usage.requests},
+          {"refusals", usage.refusals},
+          {"driver_allocs", usage.driver_allocs},
+          {"bytes_in_use", usage.bytes_in_use.now},
+          {"bytes_in_use_peak", usage.bytes_in_use.peak},
+          {"bytes_reserved", usage.bytes_reserved.now},
+          {"bytes_reserved_peak", usage.bytes_reserved.peak},
+          {"bytes_idle", usage.bytes_idle},
+          {"bytes_stranded", usage.bytes_stranded},
+          {"bytes_spilled", usage.bytes_spilled.now},
+          {"bytes_spilled_peak", usage.bytes_spilled.peak},
+          {"bytes_brought_back", usage.bytes_promoted},
+          {"bytes_sent_back", usage.bytes_demoted},
+          {"bytes_leaked", leaked(usage, reason)},
+          {"bytes_risen", steady_rise(usage.timeline).leaked()},
+          {"largest_free_block", usage.largest_free_block},
+          {"pools", json_of(usage.pools)}};
+}
+
+Json json_of(const StreamUsage& stream, int device) {
+  return {{"kind", stream.is_cuda_stream() ? "cuda" : "thread"},
+          {"id", stream.id},
+          {"name", stream.name},
+          {"device", device},
+          {"requests", stream.requests},
+          {"bytes_in_use", stream.bytes_in_use.now},
+          {"bytes_in_use_peak", stream.bytes_in_use.peak},
+          {"pools", json_of(stream.pools)}};
+}
+
+Json json_of(Stack stack) {
+  const ModuleFile generated_code;
+  Json frames = Json::array();
+  for (const Frame* frame : stack) {
+    const ModuleFile& module = frame->module != nullptr ? *frame->module : generated_code;
+    frames.push_back({{"module", module.path},
+                      {"build_id", module.build_id},
+                      {"offset", frame->offset},
+                      {"symbol", frame->symbol}});
+    if (!module.stamp.empty()) frames.back()["stamp"] = module.stamp;
+  }
+  return frames;
+}
+
+Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot) {
+  return {{"device", device},
+          {"requests", site.requests},
+          {"number_allocs", site.number_allocs},
+          {"bytes_in_use", site.bytes_in_use.now},
+          {"bytes_in_use_peak", site.bytes_in_use.peak},
+          {"bytes_at_peak", site.bytes_at_peak},
+          {"bytes_leaked", leaked(site, snapshot.reason)},
+          {"frames", json_of(snapshot.stacks.at(site.site))}};
+}
+
+Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
+  const double age = std::chrono::duration<double>(snapshot.time - sample.end).count();
+  const auto microseconds = static_cast<std::int64_t>(std::max(snapshot.seconds - age, 0.0) * 1e6);
+  return {{"device", device},
+          {"seconds", static_cast<double>(microseconds) / 1e6},
+          {"allocations", sample.allocations},
+          {"bytes_allocated", sample.bytes_allocated},
+          {"bytes_in_use", sample.bytes_in_use.now},
+          {"bytes_in_use_low", sample.bytes_in_use_low},
+          {"bytes_in_use_peak", sample.bytes_in_use.peak},
+          {"bytes_reserved", sample.bytes_reserved.now},
+          {"bytes_reserved_peak", sample.bytes_reserved.peak},
+          {"bytes_spilled", sample.bytes_spilled.now},
+          {"bytes_spilled_peak", sample.bytes_spilled.peak}};
+}
+
+Json json_of(const SegmentUse& segment, int device) {
+  return {{"device", device},
+          {"pool", pool_names.at(static_cast<size_t>(segment.kind))},
+          {"bytes", segment.extent.size},
+          {"bytes_used", segment.bytes_used},
+          {"map", segment.map}};
+}
+
+Json json_of(const Event& event) {
+  return {{"seconds", event.seconds},
+          {"kind", event.kind},
+          {"device", event.device},
+          {"bytes", event.bytes},
+          {"message", event.message},
+          {"cause", event.diagnosis.cause.empty() ? Json() : Json(event.diagnosis.cause)},
+          {"explanation", event.diagnosis.lines},
+          {"frames", json_of(event.stack)}};
+}
+
+/// The run comes before the command, which may be long: see `is_report_of_run`.
+Json json_of(const Process& process, double seconds) {
+  const double started = std::chrono::duration<double>(process.started.time_since_epoch()).count();
+  return {{"pid", process.pid},         {"host", process.host},
+          {"run", process.run},         {"rank", process.rank ? Json(*process.rank) : Json()},
+          {"command", process.command}, {"seconds", seconds},
+          {"started", started}};
+}
+
+}  // namespace
+
+std::string to_json(const Snapshot& snapshot) {
+  Json report{{"format", report_format},
+              {"reason", reason_names.at(static_cast<size_t>(snapshot.reason))},
+              {"process", json_of(snapshot.process, snapshot.seconds)},
+              {"settings", Json::object()},
+              {"notes", snapshot.notes}};
+  if (snapshot.ended_by != nullptr) report["ended_by"] = snapshot.ended_by;
+  for (const char* list : {"events", "devices", "streams", "sites", "timeline", "pages"}) {
+    report[list] = Json::array();
+  }
+  for (const auto& [name, value] : snapshot.settings) report["settings"][name] = value;
+  for (const DeviceSnapshot& device : snapshot.devices) {
+    report["devices"].push_back(json_of(device, snapshot.reason));
+    const auto list = [&](const char* name, const auto& entries, const auto&... more) {
+      Json& json = report[name];
+      for (const auto& entry : entries)
+        json.push_back(json_of(entry, device.identity.ordinal, more...));
+    };
+    list("streams", device.usage.streams);
+    if (snapshot.detail == Detail::brief) continue;
+    list("sites", device.usage.sites, snapshot);
+    list("timeline", device.usage.timeline, snapshot);
+    list("pages", device.segments);
+  }
+  for (const Event& event : snapshot.events.kept) report["events"].push_back(json_of(event));
+  report["events_dropped"] = snapshot.events.dropped;
+  return text_of(report) + '\n';
+}
+
+bool is_report_of_run(std::string_view text, const std::string& run) {
+  return text.find("\"run\": " + text_of(run)) != std::string_view::npos;
+}
+
+}  // namespace spillway

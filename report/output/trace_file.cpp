@@ -1,0 +1,94 @@
+#include "report/output/trace_file.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/xattr.h>
+
+#include <array>
+#include <cerrno>
+#include <cinttypes>
+#include <cstdio>
+#include <ctime>
+
+#include "report/base/log.h"
+#include "report/output/report_path.h"
+
+namespace spillway {
+namespace {
+
+constexpr std::array<const char*, 3> action_names{"allocate", "free", "allocate failure"};
+
+std::string path_for(std::string_view pattern, const Process& process, std::optional<int> device) {
+  std::string path = report_path(pattern, process, "spillway-%h-%p.csv");
+  if (!device || is_stream(path)) return path;
+  return before_extension(path, std::string(".dev").append(std::to_string(*device)));
+}
+
+/// The CSV has no place for the run that wrote it, so an extended attribute holds that.
+constexpr const char* run_attribute = "user.spillway.run";
+
+/// The lock stands for as long as a trace is being written. A file system without locks or
+/// attributes has only the time to go by.
+bool is_another_trace_of_the_run(int file, const Process& process) {
+  struct stat status {};
+  if (flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return true;
+  if (fstat(file, &status) != 0 || status.st_size == 0) return false;
+  if (last_written(status) >= process.started) return true;
+  std::array<char, 256> run{};
+  if (fgetxattr(file, run_attribute, run.data(), run.size() - 1) >= 0) {
+    return run.data() == process.run;
+  }
+  return errno == ENOTSUP && last_written(status) >= process.run_started;
+}
+
+}  // namespace
+
+TraceFile::TraceFile(std::string_view pattern, const Process& process,
+                     std::optional<int> further_device)
+    : path_(path_for(pattern, process, further_device)),
+      writer_(open_for(process), [this](const char* why) { warn(why); }) {
+  const time_t now = time(nullptr);
+  if (tm local{}; localtime_r(&now, &local) != nullptr) seconds_ahead_of_utc_ = local.tm_gmtoff;
+  log(LogLevel::info, "tracing to %s", path_.c_str());
+  writer_.wait_for(writer_.add("Thread,Time,Action,Pointer,Size,Stream\n"));
+}
+
+int TraceFile::open_for(const Process& process) {
+  if (is_stream(path_)) return open_stream(path_);
+  create_folders_for(path_);
+  for (int attempt = 0; attempt < most_attempts_at_a_name; ++attempt) {
+    const std::string name = before_extension(path_, mark_of_owner(process, attempt));
+    const int file = open(name.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (file < 0) return file;
+    if (!is_another_trace_of_the_run(file, process) && ftruncate(file, 0) == 0) {
+      fsetxattr(file, run_attribute, process.run.data(), process.run.size(), 0);
+      path_ = name;
+      return file;
+    }
+    close(file);
+  }
+  errno = EEXIST;
+  return -1;
+}
+
+void TraceFile::note(Action action, Address address, size_t bytes,
+                     const StreamUsage& stream) noexcept {
+  timespec now{};
+  clock_gettime(CLOCK_REALTIME, &now);
+  const long second = (now.tv_sec + seconds_ahead_of_utc_) % (24L * 3600);
+  const bool has_handle = stream.is_cuda_stream() && stream.name.starts_with("0x");
+  std::array<char, 160> line{};
+  std::snprintf(line.data(), line.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,0x%" PRIx64 ",%zu,%s\n",
+                kernel_thread_id(), second / 3600, second / 60 % 60, second % 60,
+                now.tv_nsec / 1000, action_names[static_cast<size_t>(action)], address, bytes,
+                has_handle ? stream.name.c_str() : "0x0");
+  own_lines_end_ = writer_.add(line.data());
+  last_noted_in_ = this;
+}
+
+void TraceFile::warn(const char* why) const noexcept {
+  log(LogLevel::warn, "can't write the trace %s: %s; SPILLWAY_TRACE sets another path",
+      path_.c_str(), why);
+}
+
+}  // namespace spillway

@@ -1,0 +1,131 @@
+#include "report/stacks/elf_image.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+namespace spillway {
+namespace {
+
+#if defined(__x86_64__)
+constexpr std::array binding_types{R_X86_64_JUMP_SLOT, R_X86_64_GLOB_DAT, R_X86_64_64};
+#else
+constexpr std::array binding_types{R_AARCH64_JUMP_SLOT, R_AARCH64_GLOB_DAT, R_AARCH64_ABS64};
+#endif
+
+size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+/// The symbol table has no length of its own, but this table's last chain ends at its last symbol.
+size_t symbols_in_gnu_hash(const std::uint32_t* table) {
+  const size_t filter_words = table[2] * sizeof(Address) / sizeof *table;
+  const std::span buckets(table + 4 + filter_words, table[0]);
+  const std::uint32_t first_hashed = table[1];
+  std::uint32_t last = buckets.empty() ? 0 : std::ranges::max(buckets);
+  if (last < first_hashed) return 0;
+  const std::uint32_t* chains = buckets.data() + buckets.size();
+  while (chains[last - first_hashed] % 2 == 0) ++last;
+  return size_t{last} + 1;
+}
+
+}  // namespace
+
+ElfImage::ElfImage(Address bias, std::span<const Segment> segments) noexcept
+    : bias_(bias), segments_(segments) {
+  const auto dynamic = std::ranges::find(segments, PT_DYNAMIC, &Segment::p_type);
+  if (dynamic == segments.end()) return;
+  const auto* entries = reinterpret_cast<const ElfW(Dyn)*>(bias + dynamic->p_vaddr);
+  size_t count = 0;
+  while (entries[count].d_tag != DT_NULL) ++count;
+  dynamic_ = {entries, count};
+  symbols_ = static_cast<const Symbol*>(table_of(DT_SYMTAB));
+  names_ = static_cast<const char*>(table_of(DT_STRTAB));
+}
+
+std::string_view ElfImage::soname() const noexcept {
+  return names_ != nullptr ? names_ + value_of(DT_SONAME) : "";
+}
+
+bool ElfImage::needs(std::string_view library) const noexcept {
+  return std::ranges::any_of(dynamic_, [&](const auto& entry) {
+    return entry.d_tag == DT_NEEDED && names_ + entry.d_un.d_val == library;
+  });
+}
+
+std::span<const ElfImage::Symbol> ElfImage::symbols() const noexcept {
+  if (const void* table = table_of(DT_GNU_HASH)) {
+    return {symbols_, symbols_in_gnu_hash(static_cast<const std::uint32_t*>(table))};
+  }
+  const auto* table = static_cast<const std::uint32_t*>(table_of(DT_HASH));
+  return {symbols_, table != nullptr ? table[1] : 0};
+}
+
+bool ElfImage::overwrite(const Address& word, Address value) const noexcept {
+  const Address page = round_down(reinterpret_cast<Address>(&word), page_size());
+  const int protection = protection_of_page(page);
+  const auto protect = [&](int flags) {
+    // Older linkers put symbols in a page of code, which another thread may be running.
+    // NOLINTBEGIN(clang-analyzer-security.MmapWriteExec)
+    return (protection & PROT_WRITE) != 0 ||
+           mprotect(reinterpret_cast<void*>(page), page_size(), flags) == 0;
+    // NOLINTEND(clang-analyzer-security.MmapWriteExec)
+  };
+  if (!protect(protection | PROT_WRITE)) return false;
+  __atomic_store_n(const_cast<Address*>(&word), value, __ATOMIC_RELEASE);
+  protect(protection);
+  return true;
+}
+
+Address ElfImage::value_of(ElfW(Sxword) tag) const noexcept {
+  const auto entry = std::ranges::find(dynamic_, tag, &ElfW(Dyn)::d_tag);
+  return entry != dynamic_.end() ? entry->d_un.d_val : 0;
+}
+
+/// The loader has added the bias to these entries, unless the dynamic section is read-only.
+const void* ElfImage::table_of(ElfW(Sxword) tag) const noexcept {
+  const Address value = value_of(tag);
+  if (value == 0) return nullptr;
+  return reinterpret_cast<const void*>(segment_around(value) != nullptr ? value : bias_ + value);
+}
+
+const ElfImage::Segment* ElfImage::segment_around(Address address) const noexcept {
+  const auto found = std::ranges::find_if(segments_, [&](const Segment& segment) {
+    return segment.p_type == PT_LOAD && address - (bias_ + segment.p_vaddr) < segment.p_memsz;
+  });
+  return found != segments_.end() ? &*found : nullptr;
+}
+
+/// Of two segments that share a page, the later was mapped over the earlier. After relocation, the
+/// loader made those pages read-only whose last byte is in the RELRO segment.
+int ElfImage::protection_of_page(Address page) const noexcept {
+  const Address last_byte = page + page_size() - 1;
+  int protection = PROT_READ;
+  for (const Segment& segment : segments_) {
+    const Address start = bias_ + segment.p_vaddr;
+    if (segment.p_type == PT_GNU_RELRO && last_byte - start < segment.p_memsz) return PROT_READ;
+    if (segment.p_type != PT_LOAD || start > last_byte) continue;
+    protection = PROT_READ | ((segment.p_flags & PF_W) != 0 ? PROT_WRITE : 0) |
+                 ((segment.p_flags & PF_X) != 0 ? PROT_EXEC : 0);
+  }
+  return protection;
+}
+
+/// Without the relative ones that come first. They name no symbol, and there may be a million.
+std::span<const ElfImage::Relocation> ElfImage::data_relocations() const noexcept {
+  const std::span all(static_cast<const Relocation*>(table_of(DT_RELA)),
+                      value_of(DT_RELASZ) / sizeof(Relocation));
+  return all.subspan(std::min<size_t>(all.size(), value_of(DT_RELACOUNT)));
+}
+
+std::span<const ElfImage::Relocation> ElfImage::call_relocations() const noexcept {
+  return {static_cast<const Relocation*>(table_of(DT_JMPREL)),
+          value_of(DT_PLTRELSZ) / sizeof(Relocation)};
+}
+
+bool ElfImage::is_binding(const Relocation& relocation) noexcept {
+  return std::ranges::count(binding_types, ELF64_R_TYPE(relocation.r_info)) > 0 &&
+         relocation.r_offset % sizeof(Address) == 0;
+}
+
+}  // namespace spillway

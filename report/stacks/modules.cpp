@@ -1,0 +1,136 @@
+#include "report/stacks/modules.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "report/base/files.h"
+#include "report/base/text.h"
+
+namespace spillway {
+namespace {
+
+std::string build_id_in(std::string_view notes, size_t alignment) {
+  for (ElfW(Nhdr) note{}; notes.size() >= sizeof note;) {
+    std::memcpy(&note, notes.data(), sizeof note);
+    const size_t content = round_up(sizeof note + note.n_namesz, alignment);
+    if (content + note.n_descsz > notes.size()) break;
+    if (note.n_type == NT_GNU_BUILD_ID && notes.substr(sizeof note).starts_with("GNU")) {
+      return hexadecimal(notes.substr(content, note.n_descsz));
+    }
+    notes.remove_prefix(std::min(notes.size(), round_up(content + note.n_descsz, alignment)));
+  }
+  return {};
+}
+
+Module describe(const dl_phdr_info& loaded) {
+  const std::span segments(loaded.dlpi_phdr, loaded.dlpi_phnum);
+  Module module{.name = loaded.dlpi_name, .bias = loaded.dlpi_addr, .segments = segments};
+  const auto is_in_memory = [&](const auto& part) {
+    return std::ranges::any_of(segments, [&](const auto& segment) {
+      return segment.p_type == PT_LOAD && part.p_vaddr >= segment.p_vaddr &&
+             part.p_vaddr + part.p_memsz <= segment.p_vaddr + segment.p_memsz;
+    });
+  };
+  for (const auto& segment : segments) {
+    const Address address = module.bias + segment.p_vaddr;
+    if (segment.p_type == PT_LOAD) {
+      if (module.size == 0) module.start = address;
+      module.size = address + segment.p_memsz - module.start;
+    } else if (segment.p_type == PT_NOTE && module.build_id.empty() && is_in_memory(segment)) {
+      module.build_id = build_id_in({reinterpret_cast<const char*>(address), segment.p_memsz},
+                                    segment.p_align == 8 ? 8 : 4);
+    }
+  }
+  return module;
+}
+
+/// The loader's name may be relative to a folder that the program has left.
+std::string path_mapped_at(Address address) {
+  const std::string maps = read_file("/proc/self/maps");
+  for (const std::string_view line : split(maps, '\n')) {
+    Address start = 0;
+    Address end = 0;
+    const char* dash = std::from_chars(line.begin(), line.end(), start, 16).ptr;
+    if (dash != line.end()) std::from_chars(dash + 1, line.end(), end, 16);
+    if (address < start || address >= end) continue;
+    return std::string(line.substr(std::min(line.find('/'), line.size())));
+  }
+  return {};
+}
+
+bool overlap(const Module& one, const Module& other) {
+  return one.holds(other.start) || other.holds(one.start);
+}
+
+/// Without a build id, a library that was rebuilt and loaded again may pass for the same.
+bool are_the_same(const Module& one, const Module& other) {
+  return one.start == other.start && one.size == other.size && one.name == other.name &&
+         one.build_id == other.build_id;
+}
+
+}  // namespace
+
+ModuleFile Module::file() const {
+  ModuleFile file{.path = path_mapped_at(start), .build_id = build_id};
+  constexpr std::string_view replaced = " (deleted)";
+  if (file.path.empty()) {
+    file.path = name;
+  } else if (file.path.ends_with(replaced)) {
+    file.path.resize(file.path.size() - replaced.size());
+  } else if (struct stat status{}; build_id.empty() && stat(file.path.c_str(), &status) == 0) {
+    file.stamp = std::to_string(status.st_size) + ':' + std::to_string(status.st_mtim.tv_sec);
+  }
+  return file;
+}
+
+std::string Module::symbol_at(Address address) const {
+  const ElfImage image(bias, segments);
+  for (const ElfImage::Symbol& symbol : image.symbols()) {
+    if (ElfImage::defines_function(symbol) && address - image.address_of(symbol) < symbol.st_size)
+      return image.name_of(symbol);
+  }
+  return {};
+}
+
+Modules::Change Modules::refresh() {
+  std::uint64_t changes = 0;
+  bool whole = true;
+  std::vector<Module> loaded;
+  for_each_module([&](const dl_phdr_info& module) {
+    changes = module.dlpi_adds + module.dlpi_subs;
+    if (changes == changes_seen_) return false;
+    try {
+      loaded.push_back(describe(module));
+    } catch (const std::bad_alloc&) {
+      whole = false;
+    }
+    return whole;
+  });
+  if (changes == changes_seen_) return Change::none;
+  if (!whole) throw std::bad_alloc();
+
+  const auto any_loaded = [&](auto related, const Module& earlier) {
+    return std::ranges::any_of(loaded, [&](const Module& each) { return related(each, earlier); });
+  };
+  for (const Module& earlier : modules_) {
+    if (!any_loaded(are_the_same, earlier)) unloaded_.push_back(earlier);
+  }
+  bool reused = false;
+  std::erase_if(unloaded_, [&](const Module& earlier) {
+    if (!any_loaded(overlap, earlier)) return false;
+    reused |= earlier.build_id.empty() || !any_loaded(are_the_same, earlier);
+    return true;
+  });
+  std::ranges::sort(loaded, {}, &Module::start);
+  modules_ = std::move(loaded);
+  changes_seen_ = changes;
+  return reused ? Change::addresses_reused : Change::some;
+}
+
+const Module* Modules::around(Address address) const noexcept {
+  const auto above = std::ranges::upper_bound(modules_, address, {}, &Module::start);
+  return above != modules_.begin() && std::prev(above)->holds(address) ? &*std::prev(above)
+                                                                       : nullptr;
+}
+
+}  // namespace spillway

@@ -1,0 +1,35 @@
+// The last report of a process that runs no exit handlers: it is ended by a signal's default
+// action, or calls `abort`, `_exit` or `exec`. The background thread writes the report, so every
+// call here but the first is safe in a signal handler, and a file system that hangs can't keep the
+// process alive.
+#pragma once
+
+#include <csignal>
+
+#include "report/output/snapshot.h"
+
+namespace spillway {
+
+/// Writes the report, and returns its path or nothing.
+using WriteLastReport = std::string (*)(const Ending& ending);
+
+/// Called at most once.
+void report_on_termination(WriteLastReport write);
+
+/// Handles `signal`, if it is one that gets a report and has its default action. Programs restore
+/// that action just before they raise a signal again, as Python does after Ctrl-C.
+void handle_if_default(int signal) noexcept;
+
+/// The program must be shown the default action in the place of this.
+void on_termination(int signal);
+
+/// Never returns once such a signal has come, so that the process can't end in another way.
+void wait_if_terminating() noexcept;
+
+/// Waits for the report, but for at most five seconds.
+void report_before(const Ending& ending) noexcept;
+
+/// Deletes the report of an `exec` that has failed.
+void withdraw_report() noexcept;
+
+}  // namespace spillway
