@@ -64,7 +64,7 @@ Callers::Callers(const Settings& settings, StackWalker& walker)
       settings_need_the_caller_(settings.mode != Mode::automatic || !settings.rules.empty() ||
                                 settings.pool == Pooling::mapped ||
                                 settings.refuse_first == RefuseFirst::on),
-      need_a_look_(settings_need_the_caller_ || settings.stacks > 0) {}
+      needs_caller_(settings_need_the_caller_ || settings.stacks > 0) {}
 
 bool Callers::may_have_options(size_t bytes) {
   if (settings_need_the_caller_ || first_refusals_.is_this_thread_expected_to_retry()) return true;
@@ -117,7 +117,7 @@ void Callers::find_modules() {
       cache_unit_ = caller == Caller::pytorch && cache_unit_ != 1 ? MiB : 1;
   }
   modules_seen_ = changes;
-  need_a_look_ = cache_unit_ > 0 || settings_need_the_caller_ || settings_.stacks > 0;
+  needs_caller_ = cache_unit_ > 0 || settings_need_the_caller_ || settings_.stacks > 0;
 }
 
 std::set<std::string> Callers::frameworks() {

@@ -28,7 +28,7 @@ class Callers {
   Callers(const Settings& settings, StackWalker& walker);
 
   /// False if the cache may serve any request, whoever makes it.
-  bool need_a_look() const noexcept { return need_a_look_.load(std::memory_order_relaxed); }
+  bool needs_caller() const noexcept { return needs_caller_.load(std::memory_order_relaxed); }
 
   /// Whether this request's caller must be identified before the cache serves it. This goes by
   /// `hook_caller` and the size, and walks no stack.
@@ -69,7 +69,7 @@ class Callers {
   std::vector<std::atomic<bool>> matched_;  ///< For each rule.
   bool pytorch_has_a_cache_;
   bool settings_need_the_caller_;
-  std::atomic<bool> need_a_look_;
+  std::atomic<bool> needs_caller_;
   std::atomic<bool> has_exported_{false};
   FirstRefusals first_refusals_;
 

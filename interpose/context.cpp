@@ -8,7 +8,6 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
       allocator_(device.allocator()),
       callers_(callers),
       fill_(settings.fill),
-      filler_(handle),
       cuda_(handle, events, settings.free == Freeing::deferred),
       spills_(cuda_, device.tiers(), budget),
       mapped_(device.pooling() == Pooling::mapped
@@ -20,7 +19,7 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
       heap_(device.allocator().add_heap({cuda_, plain_, spills_, mapped_.get(), async_.get()})) {}
 
 void Context::end() {
-  filler_.end();
+  fill_stream_.end();
   spills_.end();
   cuda_.end();
   if (mapped_) mapped_->end();
@@ -64,7 +63,16 @@ CUresult Context::allocate_with_options(StreamUsage& stream, size_t bytes, bool 
 
 CUresult Context::fill(Address address, size_t bytes) {
   // All ones make a NaN of every floating-point type, and -1 of every signed integer.
-  const CUresult result = filler_.fill(address, bytes, fill_ == Fill::zero ? 0 : 0xFF);
+  const unsigned char value = fill_ == Fill::zero ? 0 : 0xFF;
+  std::shared_lock alive(context_lifetimes);
+  const CUresult result = in_context(cuda_.handle(), [&] {
+    const RelaxedCaptureMode relaxed;
+    CUstream stream = nullptr;
+    if (const CUresult found = fill_stream_.find(stream)) return found;
+    const CUresult queued = driver().cuMemsetD8Async(address, value, bytes, stream);
+    return queued != CUDA_SUCCESS ? queued : driver().cuStreamSynchronize(stream);
+  });
+  alive.unlock();
   if (result != CUDA_SUCCESS) allocator_.free(address);
   return result;
 }

@@ -3,7 +3,6 @@
 
 #include "interpose/backends/async_backend.h"
 #include "interpose/backends/cuda_context.h"
-#include "interpose/backends/filler.h"
 #include "interpose/backends/vmm_backend.h"
 #include "interpose/callers.h"
 #include "interpose/device.h"
@@ -21,7 +20,7 @@ class Context {
           EventCaches& events, const Settings& settings);
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
-    const bool is_plain = !Captures::any() && !windows.any() && !callers_.need_a_look();
+    const bool is_plain = !Captures::any() && !windows.any() && !callers_.needs_caller();
     Address address = is_plain ? allocator_.allocate_cached(heap_, stream, bytes) : 0;
     if (address == 0) [[unlikely]] {
       if (const CUresult result = allocate_with_options(stream, bytes, is_plain, address))
@@ -55,14 +54,14 @@ class Context {
   CUresult allocate_with_options(StreamUsage& stream, size_t bytes, bool has_missed,
                                  Address& address);
 
-  /// Frees the block if it fails.
+  /// For SPILLWAY_FILL. It frees the block if it fails.
   CUresult fill(Address address, size_t bytes);
 
   Device& device_;
   DeviceAllocator& allocator_;
   Callers& callers_;
   Fill fill_;
-  Filler filler_;
+  OwnStream fill_stream_;
   CudaContext cuda_;
   PlainBackend plain_{cuda_};
   TierBackend spills_;

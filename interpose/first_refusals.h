@@ -4,8 +4,8 @@
 
 #include <atomic>
 
-#include "pools/core/options.h"
 #include "report/base/log.h"
+#include "report/base/text.h"
 
 namespace spillway {
 
@@ -13,16 +13,32 @@ class FirstRefusals {
  public:
   /// How often in a row this thread has just been refused this very request. Any other request
   /// shows that the caller has given up on the last one.
-  unsigned times_refused(int device, size_t bytes) noexcept;
+  unsigned times_refused(int device, size_t bytes) noexcept {
+    if (last_.device != device || last_.bytes != bytes) note_that_this_thread_gave_up();
+    return last_.times;
+  }
 
   /// For each request that `times_refused` was asked about.
-  void note(int device, size_t bytes, bool was_refused_first) noexcept;
+  void note(int device, size_t bytes, bool was_refused_first) noexcept {
+    if (last_.times > 0) --unanswered_;
+    last_ = {device, bytes, was_refused_first ? last_.times + 1 : 0};
+    if (!was_refused_first) return;
+    latest_device_ = device;
+    latest_bytes_ = bytes;
+    ++unanswered_;
+  }
 
   bool is_this_thread_expected_to_retry() const noexcept { return last_.times > 0; }
-  void note_that_this_thread_gave_up() noexcept;
+
+  void note_that_this_thread_gave_up() noexcept {
+    if (last_.times > 0) explain(last_.device, last_.bytes);
+    note(0, 0, false);
+  }
 
   /// For the end of the process.
-  void explain_unanswered() noexcept;
+  void explain_unanswered() noexcept {
+    if (unanswered_ > 0) explain(latest_device_, latest_bytes_);
+  }
 
  private:
   struct Refused {
@@ -31,13 +47,20 @@ class FirstRefusals {
     unsigned times;
   };
 
-  void explain(int device, size_t bytes) noexcept;
+  /// A size is short enough to need no allocation.
+  static void explain(int device, size_t bytes) noexcept {
+    WARN_ONCE(
+        "device %d was full, so a request for %s was refused to make its caller empty its cache, "
+        "but "
+        "the caller didn't ask again, as in torch.cuda.use_mem_pool or CuPy with no pool; "
+        "SPILLWAY_REFUSE_FIRST=off lets such a request spill",
+        device, readable_size(bytes).c_str());
+  }
 
   static inline thread_local Refused last_{};
   std::atomic<int> unanswered_{0};
   std::atomic<int> latest_device_{0};
   std::atomic<size_t> latest_bytes_{0};
-  Once once_;
 };
 
 }  // namespace spillway

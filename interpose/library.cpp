@@ -67,7 +67,7 @@ Library::Library()
 
 Library* Library::start() {
   [[maybe_unused]] static const bool started = [] {
-    pthread_atfork(hold_stack_walks, resume_stack_walks, stand_down_in_child);
+    pthread_atfork(hold_stack_walks, resume_stack_walks, disable_in_child);
     running_ = new Library;
     return true;
   }();
@@ -137,7 +137,7 @@ void Library::describe(Snapshot& snapshot) {
                     [](const auto& device) { return device.identity.ordinal; });
 }
 
-void Library::stand_down_in_child() noexcept {
+void Library::disable_in_child() noexcept {
   running_ = nullptr;
   ++Registry::epoch;
   stop_reporting_on_signal();

@@ -44,7 +44,7 @@ class Library {
   Library();
   std::string report_ending(const Ending& ending) noexcept;
   void describe(Snapshot& snapshot);
-  static void stand_down_in_child() noexcept;
+  static void disable_in_child() noexcept;
 
   static inline std::atomic<Library*> running_{nullptr};
 

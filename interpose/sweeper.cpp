@@ -17,8 +17,7 @@ std::atomic<bool> started{false};
 std::atomic<bool> sweeping{false};
 std::atomic<bool> exiting{false};
 
-/// Destroying a context can take as long as its work, and the background thread mustn't wait for
-/// it.
+/// Destroying a context waits for its work, which the background thread must not do.
 bool may_go_on() {
   return !exiting && !Captures::any() && !context_lifetimes.is_any_thread_destroying();
 }

@@ -1,5 +1,4 @@
-// Background work that releases idle segments and promotes spilled ones while the program makes no
-// call.
+// Background work that releases idle segments and promotes spilled ones between requests.
 #pragma once
 
 namespace spillway {

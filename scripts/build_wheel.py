@@ -38,22 +38,16 @@ class LibraryHook(BuildHookInterface):  # type: ignore[type-arg]
 
 
 def _make_library(root: str, build: Path) -> None:
-    """pip has fetched the headers, so scripts/setup finds them in place and downloads nothing."""
-
-    def files_of(package: str) -> Path:
-        return Path(str(distribution(package).locate_file("")))
-
-    deps = build / "deps"
-    deps.mkdir()
-    (deps / "json-wheel").symlink_to(files_of("nlohmann-json"))
+    """pip has fetched CUDA's headers, so scripts/setup finds them in place."""
+    cuda = Path(str(distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13")))
     variables = {
         "CXXFLAGS": "-O2",
         "JOBS": str(len(os.sched_getaffinity(0))),
         **os.environ,
-        "CUDA_HOME": str(files_of("nvidia-cuda-runtime") / "nvidia/cu13"),
+        "CUDA_HOME": str(cuda),
         "MAKEFLAGS": "",
     }
-    command = ["make", f"-j{variables['JOBS']}", f"BUILD={build}", f"DEPS={deps}"]
+    command = ["make", f"-j{variables['JOBS']}", f"BUILD={build}", f"DEPS={build}/deps"]
     command += ["library", str(build / "obj/launcher")]
     try:
         status = subprocess.run(command, cwd=root, env=variables).returncode

@@ -4,16 +4,29 @@
 
 #include <nlohmann/json.hpp>
 
-#include "interpose/api/exported.h"
+#include "interpose/backends/async_pool.h"
+#include "interpose/backends/vmm_backend.h"
 #include "interpose/hooks/hook.h"
-#include "interpose/settings/settings.h"
+#include "interpose/spill/host_budget.h"
+#include "interpose/spill/tier_choice.h"
 #include "pools/what_if.h"
+#include "report/output/report_path.h"
+#include "report/stacks/call_sites.h"
 
 using namespace spillway;
 
 namespace {
 
 using Json = nlohmann::ordered_json;
+
+/// The command has one thread, so the text is good until the next answer. Null if memory runs out.
+const char* answer_with(Json (*describe)()) noexcept try {
+  static std::string text;
+  text = describe().dump(-1, ' ', false, Json::error_handler_t::replace);
+  return text.c_str();
+} catch (const std::exception&) {
+  return nullptr;
+}
 
 Json describe_settings() {
   Json json{{"settings", Json::array()}, {"problems", Json::array()}};
@@ -29,10 +42,49 @@ Json describe_settings() {
   return json;
 }
 
+Json describe_host() {
+  const Settings settings = Settings::read(environ);
+  const HostMemory host = HostMemory::read();
+  const std::uint64_t ranks = ranks_on_this_host();
+  CallSites sites(CallStack::greatest_depth);
+  return {{"bytes", host.total},
+          {"ranks", ranks},
+          {"spill_limit", HostBudget(settings.spill_limit, ranks, nullptr).limit_on(host)},
+          {"report", settings.report ? report_path(*settings.report, Process::current()) : ""},
+          {"frames", sites.stack_of(sites.here()).size()},
+          {"why_slow", sites.walker.why_slow()}};
+}
+
+/// Each obstacle is empty if there is none.
+Json describe_current_device() {
+  const CUdevice device = current_device().value();
+  Json tiers = Json::array();
+  for (const SpillChoice choice : tiers_in_order(device)) {
+    const SpillTier* tier = &tier_named(choice);
+    std::string obstacle;
+    if (TierChoice(device, choice).choose(obstacle) != nullptr) obstacle.clear();
+    const char* unless_named = tier->obstacle(device, false);
+    tiers.push_back({{"name", tier->name},
+                     {"obstacle", obstacle},
+                     {"unless_named", unless_named != nullptr ? unless_named : ""}});
+  }
+  std::string async_obstacle;
+  AsyncPool::create(device, ExportHandle::none, std::nullopt, async_obstacle);
+  return {{"tiers", tiers},
+          {"pools", {{"mapped", VmmBackend::obstacle(device)}, {"async", async_obstacle}}}};
+}
+
 }  // namespace
 
 /// The settings table, and what is wrong with the present environment.
 SPILLWAY_EXPORT const char* spillway_internal_settings() { return answer_with(describe_settings); }
+
+SPILLWAY_EXPORT const char* spillway_internal_host() { return answer_with(describe_host); }
+
+/// It needs a current context, and leaves a pool behind. So it is for a process of its own.
+SPILLWAY_EXPORT const char* spillway_internal_device() {
+  return answer_with(describe_current_device);
+}
 
 /// False for text that is no number of bytes.
 SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
@@ -49,6 +101,5 @@ SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, 
            AllocatorOptions options = Settings::read(environ).options_for(device_bytes);
            options.limit = unlimited;
            *answer = what_if({steps, count}, options);
-           return CUDA_SUCCESS;
          }) == CUDA_SUCCESS;
 }

@@ -1,5 +1,4 @@
 // The functions that spillway.h calls.
-#include "interpose/api/exported.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/this_thread.h"
 
@@ -24,14 +23,9 @@ std::string report(int scope) {
   return to_json(snapshot);
 }
 
-/// A window may come before anything has read SPILLWAY_LOG.
-template <class... Arguments>
-void warn_of_misuse(Once& once, const char* format, Arguments... arguments) {
-  guarded([&] {
-    Library::start();
-    once.warn(format, arguments...);
-    return CUDA_SUCCESS;
-  });
+/// A window may open before anything has read SPILLWAY_LOG.
+void read_settings() {
+  guarded([] { Library::start(); });
 }
 
 }  // namespace
@@ -40,26 +34,26 @@ void warn_of_misuse(Once& once, const char* format, Arguments... arguments) {
 using namespace spillway;
 
 SPILLWAY_EXPORT void spillway_push_mode(int mode) {
-  static Once no_mode;
-  static Once too_deep;
   const bool valid = mode >= 0 && mode <= static_cast<int>(Mode::dedicated);
   if (!valid) {
-    warn_of_misuse(no_mode,
-                   "spillway_push_mode(%d) changes nothing, as the modes are 0 auto, 1 persistent "
-                   "and 2 dedicated",
-                   mode);
+    read_settings();
+    WARN_ONCE(
+        "spillway_push_mode(%d) changes nothing, as the modes are 0 auto, 1 persistent and 2 "
+        "dedicated",
+        mode);
   }
   if (!windows.open(valid ? std::optional(static_cast<Mode>(mode)) : std::nullopt)) {
-    warn_of_misuse(too_deep,
-                   "spillway_push_mode changes nothing inside %zu windows; is a spillway_pop_mode "
-                   "missing?",
-                   Windows::deepest);
+    read_settings();
+    WARN_ONCE(
+        "spillway_push_mode changes nothing inside %zu windows; is a spillway_pop_mode missing?",
+        Windows::deepest);
   }
 }
 
 SPILLWAY_EXPORT void spillway_pop_mode() {
-  static Once once;
-  if (!windows.close()) warn_of_misuse(once, "%s has no window of this thread to close", __func__);
+  if (windows.close()) return;
+  read_settings();
+  WARN_ONCE("%s has no window of this thread to close", __func__);
 }
 
 SPILLWAY_EXPORT void* spillway_pool_handle() {
@@ -67,8 +61,7 @@ SPILLWAY_EXPORT void* spillway_pool_handle() {
   guarded([&] {
     const Current* current = this_thread.current();
     AsyncPool* pool = current != nullptr ? current->context->device().async_pool() : nullptr;
-    if (pool != nullptr) handle = pool->lend_handle();
-    return CUDA_SUCCESS;
+    if (pool != nullptr) handle = pool->share_handle();
   });
   return handle;
 }
@@ -86,9 +79,6 @@ SPILLWAY_EXPORT size_t spillway_report(int scope, char* buffer, size_t size) {
 
 SPILLWAY_EXPORT size_t spillway_trim() {
   size_t bytes = 0;
-  guarded([&] {
-    for_each_device([&](Device& device) { bytes += device.allocator().trim(); });
-    return CUDA_SUCCESS;
-  });
+  guarded([&] { for_each_device([&](Device& device) { bytes += device.allocator().trim(); }); });
   return bytes;
 }

@@ -3,6 +3,7 @@
 
 #include "interpose/backends/async_pool.h"
 #include "interpose/backends/cuda_context.h"
+#include "interpose/sync/captures.h"
 #include "interpose/sync/own_stream.h"
 
 namespace spillway {
@@ -11,15 +12,46 @@ class AsyncBackend final : public DriverPoolBackend {
  public:
   AsyncBackend(CudaContext& context, AsyncPool& pool) : context_(context), pool_(pool) {}
 
-  Status acquire(GrowthPlan& plan) override;
-  void release(const Extent& extent) noexcept override;
-  void trim_to(size_t bytes) noexcept override;
+  Status acquire(GrowthPlan& plan) override {
+    const std::shared_lock alive(context_lifetimes);
+    const RelaxedCaptureMode relaxed;
+    Extent& extent = plan.extents.front();
+    extent.lifetime = used_in_ = context_.lifetime();
+    CUstream stream = nullptr;
+    const auto find_stream = [&] { return stream_.find(stream); };
+    const CUresult found =
+        stream_.exists() ? find_stream() : in_context(context_.handle(), find_stream);
+    return to_status(found != CUDA_SUCCESS ? found
+                                           : pool_.allocate(this, stream, plan.most_held, extent));
+  }
+
+  void release(const Extent& extent) noexcept override {
+    const std::shared_lock alive(context_lifetimes);
+    if (!context_.still_owns(extent)) return;
+    const RelaxedCaptureMode relaxed;
+    pool_.free(extent.base);
+    if (!pool_.releases_by_itself()) return;
+    stream_.wait();  // The driver applies its threshold at a wait.
+    pool_.refresh();
+  }
+
+  void trim_to(size_t bytes) noexcept override {
+    const RelaxedCaptureMode relaxed;
+    pool_.trim_to(bytes);
+  }
+
   bool is_idle() noexcept override { return context_.is_idle(used_in_); }
   size_t held() const noexcept override { return pool_.held(); }
   void refresh() noexcept override { pool_.refresh(); }
 
   /// Needs `context_lifetimes` exclusively.
-  void end() noexcept;
+  void end() noexcept {
+    if (!stream_.exists()) return;
+    stream_.end();
+    const RelaxedCaptureMode relaxed;
+    pool_.free_all_of(this);
+    pool_.trim_to(0);
+  }
 
  private:
   CudaContext& context_;

@@ -113,7 +113,7 @@ void AsyncPool::trim_to(size_t bytes) noexcept {
   {
     const LockGuard locked(mutex_);
     if (std::exchange(has_orphans_, false)) release_all_of(nullptr);
-    bytes += lent_bytes();
+    bytes += bytes_of_the_program();
   }
   retry_once(driver().cuMemPoolTrimTo, handle_, bytes);
   refresh();
@@ -133,12 +133,12 @@ size_t AsyncPool::ask_held() const noexcept {
   cuuint64_t bytes = 0;
   const CUresult result = retry_once(driver().cuMemPoolGetAttribute, handle_,
                                      CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes);
-  return result == CUDA_SUCCESS ? saturating_sub(bytes, lent_bytes()) : held_.load();
+  return result == CUDA_SUCCESS ? saturating_sub(bytes, bytes_of_the_program()) : held_.load();
 }
 
-size_t AsyncPool::lent_bytes() const noexcept {
+size_t AsyncPool::bytes_of_the_program() const noexcept {
   cuuint64_t used = 0;
-  if (is_lent_)
+  if (is_shared_)
     retry_once(driver().cuMemPoolGetAttribute, handle_, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
   return saturating_sub(used, allocated_);
 }

@@ -35,8 +35,8 @@ class AsyncPool {
   bool releases_by_itself() const noexcept { return releases_by_itself_; }
   CUresult grant_access(CUdevice peer) noexcept;
 
-  CUmemoryPool lend_handle() noexcept {
-    is_lent_ = true;
+  CUmemoryPool share_handle() noexcept {
+    is_shared_ = true;
     return handle_;
   }
 
@@ -48,13 +48,13 @@ class AsyncPool {
   using Allocations = std::map<Address, Allocation>;
 
   size_t ask_held() const noexcept REQUIRES(mutex_);
-  size_t lent_bytes() const noexcept REQUIRES(mutex_);
+  size_t bytes_of_the_program() const noexcept REQUIRES(mutex_);
   void release(Allocations::iterator allocation) noexcept REQUIRES(mutex_);
   void release_all_of(const void* owner) noexcept REQUIRES(mutex_);
 
   CUmemoryPool handle_;
   bool releases_by_itself_;
-  std::atomic<bool> is_lent_{false};
+  std::atomic<bool> is_shared_{false};
   std::atomic<size_t> held_{0};
 
   Mutex mutex_;

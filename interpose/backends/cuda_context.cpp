@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "interpose/sync/captures.h"
-#include "interpose/sync/fences.h"
 #include "pools/core/sizing.h"
 #include "report/base/log.h"
 
@@ -23,9 +22,8 @@ Status synchronize(CUcontext context) {
 
 /// Any other error is temporary, or is one that the free's wait will give the program.
 void explain_waiting(CUresult result) {
-  static Once once;
   if (result != missing_call && result != CUDA_ERROR_NOT_SUPPORTED) return;
-  once.warn(
+  WARN_ONCE(
       "SPILLWAY_FREE=deferred needs context events, which came with CUDA 12.5; this driver %s, so "
       "frees wait for the device",
       result == missing_call ? "lacks them" : "gives CUDA_ERROR_NOT_SUPPORTED");
@@ -80,8 +78,11 @@ std::unique_ptr<Fence> CudaContext::fence(std::uint64_t lifetime) noexcept try {
   const std::shared_lock alive(context_lifetimes);
   const NoCaptureGuard no_capture;
   if (!no_capture || lifetime != lifetime_) return nullptr;
-  auto made = std::make_unique<ContextFence>();
-  const auto add = [&](CUcontext context) { return to_status(made->add(events_.of(context))); };
+  std::unique_ptr<EventFence> made;
+  const auto add = [&](CUcontext context) {
+    made = std::make_unique<EventFence>(events_.of(context), std::move(made));
+    return to_status(made->record(nullptr));
+  };
   Status status = add(context_);
   if (status == Status::ok) status = for_each_peer(add);
   if (status == Status::ok) return made;

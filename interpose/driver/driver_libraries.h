@@ -44,7 +44,7 @@ class DriverLibrary {
 inline constinit std::array<DriverLibrary, 4> driver_libraries;
 
 /// Set if the program can reach the driver's `cuMemFree` past the hooks. That would free a whole
-/// page under its other blocks, so from then on the driver serves every request.
+/// segment under its other blocks, so from then on the driver serves every request.
 inline constinit std::atomic<bool> frees_can_bypass_hooks{false};
 
 }  // namespace spillway

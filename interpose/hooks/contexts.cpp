@@ -1,4 +1,4 @@
-// Creating and destroying contexts. A context takes its segments with it.
+// Starting the driver, and creating and destroying contexts. A context takes its segments with it.
 #include <map>
 
 #include "interpose/hooks/hook.h"
@@ -44,7 +44,7 @@ using Attachments = References<CUcontext>;
 using Retentions = References<CUdevice>;
 
 /// `call` may end contexts, and tells the library of those that it does.
-CUresult while_ending(auto call) {
+CUresult with_contexts_locked(auto call) {
   std::unique_lock alone(context_lifetimes);
   ++Registry::epoch;
   const CUresult result = call();
@@ -53,6 +53,14 @@ CUresult while_ending(auto call) {
       !Library::running()->registry().needs_the_driver()) {
     DriverLibrary::release_claim();
   }
+  return result;
+}
+
+/// From here on the process writes reports.
+CUresult initialise(const auto& real, unsigned flags) {
+  Library* library = Library::start();
+  const CUresult result = real(flags);
+  if (library != nullptr && result == CUDA_SUCCESS) library->begin_reporting();
   return result;
 }
 
@@ -65,7 +73,7 @@ CUresult destroy(const auto& real, CUcontext context) {
   Library* library = Library::running();
   if (library == nullptr) return real(context);
   library->registry().finish_deferred_frees(context);
-  return while_ending([&] {
+  return with_contexts_locked([&] {
     const CUresult result = real(context);
     if (result != CUDA_SUCCESS) return result;
     Attachments::all().clear(context);
@@ -134,7 +142,7 @@ CUresult release_primary(const auto& real, CUdevice device) {
     if (Retentions::all().remove(device, 1)) return real(device);
   }
   finish_deferred_frees_of_primary(*library, device);
-  return while_ending([&] {
+  return with_contexts_locked([&] {
     Retentions::all().remove(device, 0);
     CUcontext primary = primary_of(device);
     const CUresult result = real(device);
@@ -147,7 +155,7 @@ CUresult reset_primary(const auto& real, CUdevice device) {
   Library* library = Library::running();
   if (library == nullptr) return real(device);
   finish_deferred_frees_of_primary(*library, device);
-  return while_ending([&] {
+  return with_contexts_locked([&] {
     Retentions::all().clear(device);
     CUcontext primary = primary_of(device);
     const CUresult result = real(device);
@@ -175,7 +183,7 @@ CUresult destroy_green(const auto& real, CUgreenCtx context) {
   const auto green = library != nullptr ? library->registry().find_green(context) : std::nullopt;
   if (!green) return real(context);
   library->registry().finish_deferred_frees(green->primary);
-  return while_ending([&] {
+  return with_contexts_locked([&] {
     const CUresult result = real(context);
     if (result != CUDA_SUCCESS) return result;
     library->registry().remove_green(context);
@@ -187,6 +195,7 @@ CUresult destroy_green(const auto& real, CUgreenCtx context) {
 
 }  // namespace
 
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuInit, initialise);
 SPILLWAY_HOOK(cuCtxCreate_v2, create);
 SPILLWAY_HOOK(cuCtxCreate_v3, create);
 SPILLWAY_HOOK(cuCtxCreate_v4, create);

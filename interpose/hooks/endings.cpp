@@ -13,14 +13,6 @@ using namespace spillway;
 
 namespace {
 
-void* next__exit = nullptr;  // NOLINT(clang-diagnostic-reserved-*)
-void* next_quick_exit = nullptr;
-void* next_execv = nullptr;
-void* next_execvp = nullptr;
-void* next_execve = nullptr;
-void* next_execvpe = nullptr;
-void* next_fexecve = nullptr;
-
 [[gnu::constructor]] void find_all() {
   SPILLWAY_NEXT(_exit);
   SPILLWAY_NEXT(quick_exit);

@@ -5,13 +5,20 @@
 #include "interpose/driver/driver_libraries.h"
 #include "report/output/trace_file.h"
 
+#define SPILLWAY_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace spillway {
 
-/// No exception crosses a hook.
+/// No exception crosses a hook. A body that returns nothing has succeeded.
 template <class Body>
 CUresult guarded(Body body) {
   try {
-    return body();
+    if constexpr (std::is_void_v<decltype(body())>) {
+      body();
+      return CUDA_SUCCESS;
+    } else {
+      return body();
+    }
   } catch (const Reentered&) {
     return CUDA_ERROR_DEINITIALIZED;  // What destructors expect of a process that is ending.
   } catch (const std::exception&) {
@@ -61,8 +68,7 @@ struct HookFunctions<CUresult(Parameters...), Body> {
 /// So one function serves every version of a call.
 #define SPILLWAY_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function)
 
-/// The same for a hook that claims no driver library, and runs in those that Spillway doesn't
-/// serve.
+/// The same for a hook that also runs in the driver libraries that Spillway doesn't serve.
 #define SPILLWAY_HOOK_IN_EVERY_DRIVER(name, function) SPILLWAY_HOOK_IF(true, name, function)
 
 // NOLINTEND(bugprone-macro-parentheses)

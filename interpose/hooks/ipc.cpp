@@ -14,20 +14,17 @@ CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr addres
   if (!block || handle == nullptr) return real(handle, address);
   if (block->size == 0) return real(handle, invalid_address);
   if (block->evictable) {
-    static Once once;
-    once.warn(
+    WARN_ONCE(
         "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "
         "is movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->traits.movable) {
-    static Once once;
-    once.warn("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
+    WARN_ONCE("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->is_async_or_mapped()) {
-    static Once once;
-    once.warn(
+    WARN_ONCE(
         "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
         "can, and so can a block in dedicated mode",
         pool_names.at(static_cast<size_t>(block->listed_as)).data());
@@ -44,21 +41,21 @@ CUresult open_handle(const auto& real, CUdeviceptr* pointer, CUipcMemHandle hand
   const std::optional<SliceRecord> record =
       is_token(handle) ? read_record(handle) : SliceRecord{handle, 0, 0};
   if (!record) {
-    static Once once;
-    once.warn(
+    WARN_ONCE(
         "cuIpcOpenMemHandle can't find the record of a slice: it has been freed, or its exporter "
         "has ended, is another user's or is in another IPC namespace; SPILLWAY_POOL=exclusive in "
         "the exporter needs no records");
     return CUDA_ERROR_INVALID_VALUE;
   }
-  CUdeviceptr page = 0;
-  if (const CUresult result = make_room_here_for(real, &page, record->page, flags)) return result;
-  library->imports().add({.base = page + record->offset,
-                          .page = page,
+  CUdeviceptr segment = 0;
+  if (const CUresult result = make_room_here_for(real, &segment, record->segment, flags))
+    return result;
+  library->imports().add({.base = segment + record->offset,
+                          .segment = segment,
                           .size = record->size,
                           .handle = handle,
                           .context = library->registry().owner_of(current_context())});
-  *pointer = page + record->offset;
+  *pointer = segment + record->offset;
   return CUDA_SUCCESS;
 }
 
@@ -67,9 +64,9 @@ CUresult close_handle(const auto& real, CUdeviceptr pointer) {
   if (library == nullptr) return real(pointer);
   const std::optional<Import> import =
       library->imports().take(pointer, library->registry().owner_of(current_context()));
-  // The driver mustn't close a page that is open only for other slices.
-  if (!import) return real(library->imports().has_page(pointer) ? invalid_address : pointer);
-  const CUresult result = real(import->page);
+  // The driver mustn't close a segment that is open only for other slices.
+  if (!import) return real(library->imports().has_segment(pointer) ? invalid_address : pointer);
+  const CUresult result = real(import->segment);
   if (result != CUDA_SUCCESS) library->imports().put_back(*import);
   return result;
 }

@@ -59,7 +59,7 @@ const CallRow* call_behind(void* answer, DriverLibrary& library, const char* nam
   }
   if (known == answer) return meant;
   if (meant->name.starts_with("cuMemFree") || meant->name.starts_with("cuMemAlloc_")) {
-    stand_aside("the program has asked for a newer cuMemAlloc or cuMemFree than Spillway knows");
+    disable_hooks("the program has asked for a newer cuMemAlloc or cuMemFree than Spillway knows");
   }
   return nullptr;
 }

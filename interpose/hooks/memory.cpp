@@ -1,7 +1,6 @@
 // Allocating and freeing. Wrong calls, and pointers that aren't ours, get the driver's own answer.
 #include "interpose/hooks/hook.h"
 #include "interpose/locate.h"
-#include "interpose/sync/fences.h"
 #include "interpose/this_thread.h"
 
 using namespace spillway;
@@ -72,9 +71,12 @@ CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) 
   // A capture may free only what it has allocated.
   Status status = Status::no_such_block;
   if (found->base == pointer && !is_capturing(real.stream(stream))) {
-    std::unique_ptr<Fence> fence;
-    EventCaches& events = library->registry().events();
-    if (const CUresult result = set_stream_fence(events, real.stream(stream), fence)) return result;
+    std::shared_lock alive(context_lifetimes);
+    auto fence = std::make_unique<EventFence>(
+        library->registry().events().of(context_of(real.stream(stream))));
+    const CUresult result = fence->record(real.stream(stream));
+    alive.unlock();
+    if (result != CUDA_SUCCESS) return result;
     status = found->device->allocator().free_behind(pointer, std::move(fence));
   }
   return finish_free(*library, status, real, pointer, stream);

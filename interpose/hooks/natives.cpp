@@ -13,10 +13,7 @@ namespace {
 /// Runs `count` after a call that succeeded. The program has its memory whether or not that works.
 CUresult counted(CUresult result, auto count) {
   if (Library* library = Library::running(); library != nullptr && result == CUDA_SUCCESS) {
-    guarded([&] {
-      count(*library);
-      return result;
-    });
+    guarded([&] { count(*library); });
   }
   return result;
 }

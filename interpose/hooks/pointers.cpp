@@ -1,5 +1,4 @@
-// Questions about a pointer. The driver knows only the segment, and the answers are about the
-// block.
+// Pointer queries. The driver would describe the whole segment, so these describe the block.
 #include <cstring>
 
 #include "interpose/hooks/hook.h"
@@ -157,8 +156,7 @@ CUresult get_attributes(const auto& real, unsigned count, CUpointer_attribute* a
 CUresult set_flag_of_context(const Found& block) {
   const CUresult result = context_of(block).make_copies_synchronous();
   if (result == CUDA_SUCCESS) return result;
-  static Once once;
-  once.warn(
+  WARN_ONCE(
       "SYNC_MEMOPS on async or mapped memory needs cuCtxSetFlags of CUDA 12.1, which gave %s; "
       "SPILLWAY_POOL=adaptive doesn't",
       error_name(result).c_str());

@@ -156,7 +156,7 @@ void redirect_drivers() noexcept {
     Dl_info unused{};
     dladdr(&unused, &unused);
   }
-  if (failure != nullptr) stand_aside(failure);
+  if (failure != nullptr) disable_hooks(failure);
   errno = saved_errno;
 }
 
@@ -166,13 +166,10 @@ bool sees_every_library_start() noexcept {
              reinterpret_cast<void*>(&__gmon_start__);
 }
 
-void stand_aside(const char* why) noexcept {
+void disable_hooks(const char* why) noexcept {
   if (frees_can_bypass_hooks.exchange(true)) return;
   ++Registry::epoch;
-  guarded([] {
-    Library::start();  // It reads SPILLWAY_LOG.
-    return CUDA_SUCCESS;
-  });
+  guarded([] { Library::start(); });  // It reads SPILLWAY_LOG.
   log(LogLevel::warn,
       "%s. A free could then miss Spillway, so it hands out no slices: the driver serves every "
       "request, and nothing spills",

@@ -13,6 +13,6 @@ void redirect_drivers() noexcept;
 bool sees_every_library_start() noexcept;
 
 /// Stops serving requests, and says why.
-void stand_aside(const char* why) noexcept;
+void disable_hooks(const char* why) noexcept;
 
 }  // namespace spillway

@@ -8,17 +8,10 @@
 
 using namespace spillway;
 
-namespace {
-
-void* next_sigaction = nullptr;
-void* next_signal = nullptr;
-
-[[gnu::constructor]] void find_both() {
+[[gnu::constructor]] static void find_both() {
   SPILLWAY_NEXT(sigaction);
   SPILLWAY_NEXT(signal);
 }
-
-}  // namespace
 
 extern "C" [[gnu::visibility("default")]] SPILLWAY_RUNS_EARLY int sigaction(
     int number, const struct sigaction* action, struct sigaction* before) noexcept {

@@ -24,8 +24,7 @@ CUresult Exports::handle_for(Arena& arena, const Location& block, CUipcMemHandle
                  ? segment
                  : records_.publish({segment, block.base - block.segment.base, block.size});
   } catch (const std::system_error& error) {
-    static Once once;
-    once.warn(
+    WARN_ONCE(
         "cuIpcGetMemHandle can't export a slice without shared memory (%s); "
         "SPILLWAY_POOL=exclusive needs none",
         error.what());

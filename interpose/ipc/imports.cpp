@@ -30,10 +30,10 @@ void Imports::put_back(const Import& import) {
   imports_.emplace(import.base, import);
 }
 
-bool Imports::has_page(Address page) {
+bool Imports::has_segment(Address segment) {
   const LockGuard locked(lock_);
-  const auto first = imports_.lower_bound(page);
-  return first != imports_.end() && first->second.page == page;
+  const auto first = imports_.lower_bound(segment);
+  return first != imports_.end() && first->second.segment == segment;
 }
 
 /// Slices overlap where the exporter has freed one that is still open here, as it does under UCX's
@@ -45,7 +45,7 @@ std::optional<Import> Imports::slice_around(Address address) {
   const auto nearest = std::make_reverse_iterator(imports_.upper_bound(address));
   for (auto each = nearest; each != imports_.rend(); ++each) {
     const Import& import = each->second;
-    if (import.page != nearest->second.page) break;
+    if (import.segment != nearest->second.segment) break;
     const bool newer = newest == nullptr || import.id > newest->id;
     if (newer && address - import.base < import.size) newest = &import;
   }

@@ -1,5 +1,5 @@
-// The IPC handles that this process has opened. The driver maps whole pages, and counts how often
-// each has been opened, so the slices of one page share its mapping.
+// The IPC handles that this process has opened. The driver maps whole segments, and counts how
+// often each has been opened, so the slices of one segment share its mapping.
 #pragma once
 
 #include <atomic>
@@ -12,9 +12,9 @@
 namespace spillway {
 
 struct Import {
-  Address base = 0;  ///< What the program was given.
-  Address page = 0;  ///< What the driver gave.
-  size_t size = 0;   ///< 0 unless it was opened by a token.
+  Address base = 0;     ///< What the program was given.
+  Address segment = 0;  ///< What the driver gave.
+  size_t size = 0;      ///< 0 unless it was opened by a token.
   CUipcMemHandle handle{};
   CUcontext context = nullptr;
   std::uint64_t id = 0;  ///< The same for every opening of one handle.
@@ -29,7 +29,7 @@ class Imports {
   std::optional<Import> take(Address base, CUcontext context);
   void put_back(const Import& import);
 
-  bool has_page(Address page);
+  bool has_segment(Address segment);
 
   /// The slice that `address` lies in.
   std::optional<Import> slice_around(Address address);

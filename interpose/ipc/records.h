@@ -14,7 +14,7 @@
 namespace spillway {
 
 struct SliceRecord {
-  CUipcMemHandle page;
+  CUipcMemHandle segment;
   size_t offset;
   size_t size;
 };

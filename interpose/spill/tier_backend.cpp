@@ -7,7 +7,7 @@ namespace spillway {
 Status TierBackend::acquire(GrowthPlan& plan) {
   static std::atomic<std::uint64_t> last_serial{0};
   const RelaxedCaptureMode relaxed;
-  const SpillTier* tier = plan.evictable ? tiers_.evictable() : tiers_.settle(plan.why_not);
+  const SpillTier* tier = plan.evictable ? tiers_.evictable() : tiers_.choose(plan.why_not);
   Extent& extent = plan.extents.front();
   if (tier != nullptr && !tier->splits) extent.host_bytes = extent.size;
   if (tier == nullptr || !budget_.reserve(extent.host_bytes, plan.why_not)) {
@@ -55,17 +55,14 @@ void TierBackend::release(const Extent& extent) noexcept {
     budget_.removed(extent);
   }
   const SpillTier& tier = tier_of(extent);
-  if (!context_.still_owns(extent)) {
-    if (tier.outlives_context) tier.unmap(extent);
-    return;
-  }
+  if (!context_.still_owns(extent)) return tier.outlives_context ? tier.unmap(extent) : void();
   const RelaxedCaptureMode relaxed;
   stream_.wait();  // It may still be moving.
-  if (tier.outlives_context) {
+  if (tier.outlives_context) return tier.unmap(extent);
+  in_context(context_.handle(), [&] {
     tier.unmap(extent);
-  } else {
-    in_context(context_.handle(), [&] { return tier.unmap(extent); });
-  }
+    return CUDA_SUCCESS;
+  });
 }
 
 bool TierBackend::can_move() const noexcept {
@@ -84,7 +81,7 @@ bool TierBackend::move(const Extent& extent, size_t host_bytes) noexcept try {
   const CUresult result = in_context(context_.handle(), [&] {
     CUstream stream = nullptr;
     if (const CUresult found = retry_once([&] { return stream_.find(stream); })) return found;
-    return move_border(tiers_.device(), extent, host_bytes, stream);
+    return move_host_boundary(tiers_.device(), extent, host_bytes, stream);
   });
   if (result == CUDA_SUCCESS) budget_.moved(extent, host_bytes);
   budget_.cancel(leaving);

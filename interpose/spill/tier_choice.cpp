@@ -19,13 +19,10 @@ bool may_be_temporary(CUresult result) {
 
 }  // namespace
 
-std::remove_const_t<decltype(tiers_by_choice)> tiers_in_order(CUdevice device) {
-  auto tiers = tiers_by_choice;
-  if (device_attribute(device, CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) ==
-      0) {
-    std::swap(tiers[0], tiers[1]);
-  }
-  return tiers;
+std::array<SpillChoice, 3> tiers_in_order(CUdevice device) {
+  using enum SpillChoice;
+  return shares_page_tables(device) ? std::array{sam, managed, pinned}
+                                    : std::array{managed, sam, pinned};
 }
 
 TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
@@ -37,7 +34,8 @@ TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
     obstacles_ = "an integrated GPU has nowhere to spill to";
     return;
   }
-  for (const auto& [name, tier] : tiers_in_order(device)) {
+  for (const SpillChoice name : tiers_in_order(device)) {
+    const SpillTier* tier = &tier_named(name);
     if (choice != name && choice != SpillChoice::automatic) continue;
     if (const char* obstacle = tier->obstacle(device, choice == name)) {
       note(obstacles_, *tier, obstacle);
@@ -52,11 +50,11 @@ const SpillTier* TierChoice::evictable() {
   if (const LockGuard locked(mutex_); std::ranges::count(untried_, &managed_tier) > 0)
     return &managed_tier;
   const SpillTier* tier = expected_;
-  if (std::string why_not; tier != nullptr && tier->splits) tier = settle(why_not);
+  if (std::string why_not; tier != nullptr && tier->splits) tier = choose(why_not);
   return tier != nullptr && tier->splits ? tier : nullptr;
 }
 
-const SpillTier* TierChoice::settle(std::string& why_not) {
+const SpillTier* TierChoice::choose(std::string& why_not) {
   const LockGuard locked(mutex_);
   if (untried_.empty() && expected_ != nullptr) return expected_;
   why_not = obstacles_;

@@ -1,25 +1,21 @@
-// Which spill tier a device uses. Its attributes narrow the choice, and the first spill settles it.
+// Which spill tier a device uses. Its attributes narrow the choice, and the first spill makes it.
 #pragma once
 
-#include <array>
 #include <atomic>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "interpose/settings/settings.h"
 #include "interpose/spill/spill_tier.h"
 
 namespace spillway {
 
-inline constexpr std::array tiers_by_choice{std::pair{SpillChoice::sam, &sam_tier},
-                                            std::pair{SpillChoice::managed, &managed_tier},
-                                            std::pair{SpillChoice::pinned, &pinned_tier}};
-
 /// In the order in which `auto` tries them. Under HMM the GPU maps system-allocated memory in 4 KiB
 /// pages and managed memory in large ones, so `sam` leads only where it shares the CPU's page
 /// tables.
-std::remove_const_t<decltype(tiers_by_choice)> tiers_in_order(CUdevice device);
+std::array<SpillChoice, 3> tiers_in_order(CUdevice device);
+
+inline const SpillTier& tier_named(SpillChoice choice) {
+  return *all_tiers[static_cast<size_t>(choice) - 1];
+}
 
 class TierChoice {
  public:
@@ -33,7 +29,7 @@ class TierChoice {
   }
 
   /// The first tier that passes its probe, or null and the reason. Other threads wait for a probe.
-  const SpillTier* settle(std::string& why_not);
+  const SpillTier* choose(std::string& why_not);
 
   /// The tier for memory that stays on the device unless the driver evicts it, or null. That is
   /// managed memory wherever it may be, as its probe can be skipped, and a probe waits for the

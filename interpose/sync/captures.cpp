@@ -17,7 +17,7 @@ Captures::Capture Captures::capture_on(CUstream stream) {
           stream == CU_STREAM_PER_THREAD ? std::this_thread::get_id() : std::thread::id()};
 }
 
-void Captures::announce(const Capture& capture) {
+void Captures::add_and_wait_for_guards(const Capture& capture) {
   {
     const LockGuard locked(mutex_);
     captures_.push_back(capture);
@@ -29,7 +29,7 @@ void Captures::announce(const Capture& capture) {
   }
 }
 
-void Captures::withdraw(const Capture& capture) {
+void Captures::remove(const Capture& capture) {
   const LockGuard locked(mutex_);
   const auto found = std::ranges::find(captures_, capture);
   if (found == captures_.end()) return;

@@ -18,9 +18,9 @@ class Captures {
   template <class Begin>
   CUresult begin(CUstream stream, Begin begin) {
     const Capture capture = capture_on(stream);
-    announce(capture);
+    add_and_wait_for_guards(capture);
     const CUresult result = begin();
-    if (result != CUDA_SUCCESS) withdraw(capture);
+    if (result != CUDA_SUCCESS) remove(capture);
     return result;
   }
 
@@ -28,7 +28,7 @@ class Captures {
   template <class End>
   void end(CUstream stream, End end) {
     const auto capture = any() ? std::optional(capture_on(stream)) : std::nullopt;
-    if (end() && capture) withdraw(*capture);
+    if (end() && capture) remove(*capture);
   }
 
   void forget(CUcontext ended);
@@ -44,8 +44,8 @@ class Captures {
   };
 
   static Capture capture_on(CUstream stream);
-  void announce(const Capture& capture);
-  void withdraw(const Capture& capture);
+  void add_and_wait_for_guards(const Capture& capture);
+  void remove(const Capture& capture);
 
   static inline std::atomic<size_t> running_{0};  ///< Those that are about to begin too.
 

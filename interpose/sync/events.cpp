@@ -4,55 +4,42 @@
 #include "interpose/sync/context_lifetimes.h"
 
 namespace spillway {
-namespace {
 
-constexpr size_t most_spares = 256;
-
-}  // namespace
-
-CachedEvent::~CachedEvent() {
-  if (handle_ == nullptr) return;
+EventFence::~EventFence() {
+  constexpr size_t most_spares = 256;
+  if (event_ == nullptr) return;
   try {
     const LockGuard locked(cache_->lock);
     if (cache_->spares.size() < most_spares) {
-      cache_->spares.push_back(handle_);
+      cache_->spares.push_back(event_);
       return;
     }
   } catch (const std::exception&) {
     // It is destroyed instead.
   }
-  succeeds(driver().cuEventDestroy_v2);
+  ask(driver().cuEventDestroy_v2);
 }
 
-CUresult CachedEvent::borrow() {
-  {
-    const LockGuard locked(cache_->lock);
-    if (!cache_->spares.empty()) {
-      handle_ = cache_->spares.back();
-      cache_->spares.pop_back();
-      return CUDA_SUCCESS;
-    }
+CUresult EventFence::record(CUstream stream) {
+  if (stream == nullptr && driver().cuCtxRecordEvent.address == nullptr) return missing_call;
+  if (const LockGuard locked(cache_->lock); !cache_->spares.empty()) {
+    event_ = cache_->spares.back();
+    cache_->spares.pop_back();
   }
-  return in_context(cache_->context,
-                    [&] { return driver().cuEventCreate(&handle_, CU_EVENT_DISABLE_TIMING); });
+  const auto create = [&] { return driver().cuEventCreate(&event_, CU_EVENT_DISABLE_TIMING); };
+  if (const CUresult result =
+          event_ == nullptr ? in_context(cache_->context, create) : CUDA_SUCCESS)
+    return result;
+  stream_ = stream;
+  if (stream == nullptr) return driver().cuCtxRecordEvent(cache_->context, event_);
+  return driver().cuEventRecord(event_, stream);
 }
 
-CUresult CachedEvent::record(CUstream stream) {
-  const CUresult borrowed = borrow();
-  return borrowed != CUDA_SUCCESS ? borrowed : driver().cuEventRecord(handle_, stream);
-}
-
-CUresult CachedEvent::record_whole_context() {
-  if (driver().cuCtxRecordEvent.address == nullptr) return missing_call;
-  const CUresult borrowed = borrow();
-  return borrowed != CUDA_SUCCESS ? borrowed : driver().cuCtxRecordEvent(cache_->context, handle_);
-}
-
-bool CachedEvent::succeeds(const DriverCall<CUresult(CUevent)>& call) const noexcept {
+bool EventFence::ask(const DriverCall<CUresult(CUevent)>& call) const noexcept {
   const std::shared_lock alive(context_lifetimes);
   if (cache_->has_ended) return true;
   const RelaxedCaptureMode relaxed;
-  return in_context(cache_->context, [&] { return call(handle_); }) == CUDA_SUCCESS;
+  return in_context(cache_->context, [&] { return call(event_); }) == CUDA_SUCCESS;
 }
 
 std::shared_ptr<EventCache> EventCaches::of(CUcontext context) {

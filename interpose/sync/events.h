@@ -1,17 +1,14 @@
-// A cache of CUDA events for each context.
+// Fences, made of CUDA events that are kept for reuse. Setting one never waits.
 #pragma once
 
-#include <atomic>
 #include <map>
-#include <memory>
-#include <vector>
 
 #include "interpose/driver/driver.h"
 #include "pools/base/spin_lock.h"
 
 namespace spillway {
 
-/// The events of one context, for one lifetime of its handle.
+/// The spare events of one context, for one lifetime of its handle.
 struct EventCache {
   explicit EventCache(CUcontext context) : context(context) {}
 
@@ -21,41 +18,47 @@ struct EventCache {
   std::vector<CUevent> spares GUARDED_BY(lock);
 };
 
-/// Goes back to its cache when it is destroyed.
-class CachedEvent {
- public:
-  explicit CachedEvent(std::shared_ptr<EventCache> cache) : cache_(std::move(cache)) {}
-  CachedEvent(const CachedEvent&) = delete;
-  CachedEvent& operator=(const CachedEvent&) = delete;
-  ~CachedEvent();
-
-  /// These need `context_lifetimes`. The stream must be of the cache's context.
-  CUresult record(CUstream stream);
-  CUresult record_whole_context();
-
-  /// Both are true if the context has ended.
-  bool passed() const noexcept { return succeeds(driver().cuEventQuery); }
-  bool wait() const noexcept { return succeeds(driver().cuEventSynchronize); }
-
- private:
-  CUresult borrow();
-  bool succeeds(const DriverCall<CUresult(CUevent)>& call) const noexcept;
-
-  std::shared_ptr<EventCache> cache_;
-  CUevent handle_ = nullptr;
-};
-
 class EventCaches {
  public:
   /// Needs `context_lifetimes`.
   std::shared_ptr<EventCache> of(CUcontext context);
 
-  /// The context's work is over, and its events have gone with it.
+  /// For a context that has been destroyed, with its events. Its fences then count as passed.
   void forget(CUcontext ended);
 
  private:
   SpinLock lock_;
   std::map<CUcontext, std::shared_ptr<EventCache>> caches_ GUARDED_BY(lock_);
+};
+
+/// Passes once its own event has, and the fence that it was put in front of.
+class EventFence final : public Fence {
+ public:
+  explicit EventFence(std::shared_ptr<EventCache> cache, std::unique_ptr<Fence> rest = nullptr)
+      : cache_(std::move(cache)), rest_(std::move(rest)) {}
+  ~EventFence() override;
+
+  /// Marks the end of what is queued in a stream of the cache's context, or with null in the whole
+  /// context. That needs a `NoCaptureGuard` and CUDA 12.5, and both need `context_lifetimes`.
+  CUresult record(CUstream stream);
+
+  bool passed() noexcept override {
+    return ask(driver().cuEventQuery) && (!rest_ || rest_->passed());
+  }
+  bool wait() noexcept override {
+    return ask(driver().cuEventSynchronize) && (!rest_ || rest_->wait());
+  }
+  bool release_behind(const Extent& extent) noexcept override {
+    return stream_ != nullptr && driver().cuMemFreeAsync(extent.base, stream_) == CUDA_SUCCESS;
+  }
+
+ private:
+  bool ask(const DriverCall<CUresult(CUevent)>& call) const noexcept;
+
+  std::shared_ptr<EventCache> cache_;
+  std::unique_ptr<Fence> rest_;
+  CUevent event_ = nullptr;
+  CUstream stream_ = nullptr;
 };
 
 }  // namespace spillway

@@ -1,5 +1,4 @@
-// The host's records of device memory. A segment is one allocation from a backend, and blocks tile
-// it.
+// The host's records of device memory: segments, which come from a backend, and the blocks in them.
 #pragma once
 
 #include <array>
@@ -49,11 +48,11 @@ struct Segment {
   Heap* heap = nullptr;
   Pool* pool = nullptr;
   PoolKind listed_as = PoolKind::small;
-  bool cached = true;          ///< Whether it is worth keeping once it is idle.
-  bool evictable = false;      ///< See `GrowthPlan::evictable`.
-  bool handle_is_out = false;  ///< Its IPC handle has been given out for one of its blocks.
-  Block* first = nullptr;      ///< The lowest block that starts in it.
-  Segment* next = nullptr;     ///< In a pool whose blocks span segments, the one just above.
+  bool cached = true;            ///< Whether it is worth keeping once it is idle.
+  bool evictable = false;        ///< See `GrowthPlan::evictable`.
+  bool handle_exported = false;  ///< Its IPC handle has been given out for one of its blocks.
+  Block* first = nullptr;        ///< The lowest block that starts in it.
+  Segment* next = nullptr;       ///< In a pool whose blocks span segments, the one just above.
   size_t blocks_in_use = 0;
   size_t promoted = 0;                 ///< Bytes that have moved to the device since it spilled.
   std::uint64_t idle_since = 0;        ///< In sweeps.

@@ -48,7 +48,12 @@ class Arena {
   void yield_to_waiters() const ARENA_UNLOCKED { lock_.yield_to_waiters(); }
 
   using MakeRouter = std::function<std::unique_ptr<Router>(BlockStore&)>;
-  Heap& add_heap(const Backends& backends, const MakeRouter& make_router) ARENA_LOCKED;
+  Heap& add_heap(const Backends& backends, const MakeRouter& make_router) ARENA_LOCKED {
+    Heap& heap = heaps.emplace_back(backends, store, occupancy, make_router(store));
+    heap.older = newest_heap_;
+    newest_heap_ = &heap;
+    return heap;
+  }
 
   /// Serves a request with the block that `take()` finds in its heap's pools. 0 if it finds none.
   Address allocate(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site,
@@ -94,7 +99,12 @@ class Arena {
     }
     return block;
   }
-  Status why_gone(const FreeRequest& request) const noexcept ARENA_LOCKED;
+
+  /// The driver must not see an address in our segments: if it were a base, it would free them.
+  Status why_gone(const FreeRequest& request) const noexcept ARENA_LOCKED {
+    if (request.heap->lifetime != request.lifetime) return Status::ok;
+    return segments.find(request.address) != nullptr ? Status::no_such_block : Status::not_ours;
+  }
 
   /// The program has been told what is free. For a while the pools take no more than it asks for.
   void start_quote() noexcept ARENA_LOCKED {
@@ -112,7 +122,13 @@ class Arena {
   Stats stats ARENA_GUARDED;
 
  private:
-  Status begin_free_locked(Address address, FreeRequest& request) ARENA_UNLOCKED;
+  [[gnu::noinline]] Status begin_free_locked(Address address, FreeRequest& request) ARENA_UNLOCKED {
+    const Lock locked(*this);
+    const Segment* segment = segments.find(address);
+    if (segment == nullptr) return Status::not_ours;
+    request = {segment->heap, address, segment->heap->lifetime};
+    return segment->heap->blocks.find(address) != nullptr ? Status::ok : Status::no_such_block;
+  }
 
   SpinLock lock_;
   unsigned frees_until_quote_ends_ ARENA_GUARDED = 0;

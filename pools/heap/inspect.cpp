@@ -53,7 +53,7 @@ bool claim_segment_handle(Arena& arena, const Location& location) {
   const Arena::Lock locked(arena);
   Block* block = still_live(arena, location);
   if (block == nullptr || block != block->segment->first) return false;
-  if (location.shared) return !std::exchange(block->segment->handle_is_out, true);
+  if (location.shared) return !std::exchange(block->segment->handle_exported, true);
   block->segment->cached = false;
   return true;
 }

@@ -61,7 +61,7 @@ void Budget::remove(const NativeBlock& block) noexcept {
 
 Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   const std::uint64_t releases_before = releases_;
-  const size_t settled_before = ever_reserved_ - in_reservations_;
+  const size_t finished_before = ever_reserved_ - in_reservations_;
   // Until something has spilled, a request's fate may hang on the last granule.
   const bool must_be_exact = may_use_headroom() && promised_ > 0;
   bool has_all_migrated = false;
@@ -78,7 +78,7 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
 
   // The figure may or may not count promised bytes and other threads' reservations, so it only
   // brackets what others use. On a full device, what had migrated may have been evicted again.
-  const size_t in_flight = ever_reserved_ - settled_before;
+  const size_t in_flight = ever_reserved_ - finished_before;
   const size_t unseen = has_all_migrated && driver_free >= sizing::granule ? 0 : promised_;
   const size_t used = saturating_sub(options_.device_bytes, driver_free);
   outside_ = std::clamp(outside_, saturating_sub(used, held_.now + in_flight),

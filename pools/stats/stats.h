@@ -4,7 +4,6 @@
 #include "pools/stats/site_stats.h"
 #include "pools/stats/stream_stats.h"
 #include "pools/stats/timeline.h"
-#include "pools/stats/trace_sink.h"
 
 namespace spillway {
 

@@ -117,4 +117,15 @@ struct DeviceUsage {
   std::vector<Sample> timeline;
 };
 
+/// Receives each request, for SPILLWAY_TRACE.
+class TraceSink {
+ public:
+  enum class Action : std::uint8_t { allocate, free, refuse };
+  virtual ~TraceSink() = default;
+
+  /// Called under the arena's lock, which orders the trace. It must not block.
+  virtual void note(Action action, Address address, size_t bytes,
+                    const StreamUsage& stream) noexcept = 0;
+};
+
 }  // namespace spillway

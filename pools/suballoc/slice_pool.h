@@ -1,5 +1,4 @@
-// A pool that cuts segments into slices: best fit by size class, and freed neighbours merge at
-// once.
+// A pool that cuts segments into slices: best fit by size class, with eager coalescing.
 #pragma once
 
 #include "pools/suballoc/pool.h"

@@ -1,10 +1,7 @@
 #include "report/base/log.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdarg>
 #include <cstdio>
 #include <string_view>
@@ -12,16 +9,20 @@
 #include "report/base/files.h"
 
 namespace spillway {
-namespace {
 
-std::atomic<LogLevel> threshold{LogLevel::warn};
+static std::atomic<LogLevel> threshold{LogLevel::warn};
 
-void write_line(LogLevel level, const char* format, va_list arguments) noexcept {
+void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
+
+void log(LogLevel level, const char* format, ...) noexcept {
   if (level > threshold.load(std::memory_order_relaxed)) return;
   constexpr std::string_view prefix = "spillway: ";
   std::array<char, 1024> line{};
   char* const text = std::ranges::copy(prefix, line.data()).out;
+  va_list arguments;
+  va_start(arguments, format);
   std::vsnprintf(text, line.size() - prefix.size(), format, arguments);
+  va_end(arguments);
 
   // A quoted value or path must not break the line, or drive the terminal.
   char* end = text;
@@ -33,25 +34,6 @@ void write_line(LogLevel level, const char* format, va_list arguments) noexcept 
   }
   *end++ = '\n';
   write_all(STDERR_FILENO, {line.data(), end});
-}
-
-}  // namespace
-
-void set_log_level(LogLevel level) noexcept { threshold.store(level, std::memory_order_relaxed); }
-
-void log(LogLevel level, const char* format, ...) noexcept {
-  va_list arguments;
-  va_start(arguments, format);
-  write_line(level, format, arguments);
-  va_end(arguments);
-}
-
-void Once::warn(const char* format, ...) noexcept {
-  if (said_.exchange(true)) return;
-  va_list arguments;
-  va_start(arguments, format);
-  write_line(LogLevel::warn, format, arguments);
-  va_end(arguments);
 }
 
 }  // namespace spillway

@@ -13,13 +13,11 @@ void set_log_level(LogLevel level) noexcept;
 /// Writes one line in one piece, and allocates nothing.
 [[gnu::format(printf, 2, 3)]] void log(LogLevel level, const char* format, ...) noexcept;
 
-/// A warning about something that may happen many times.
-class Once {
- public:
-  [[gnu::format(printf, 2, 3)]] void warn(const char* format, ...) noexcept;
-
- private:
-  std::atomic<bool> said_{false};
-};
-
 }  // namespace spillway
+
+/// For something that may happen many times. Each place in the code warns only the first time.
+#define WARN_ONCE(...)                                                              \
+  do {                                                                              \
+    static std::atomic<bool> said{false};                                           \
+    if (!said.exchange(true)) spillway::log(spillway::LogLevel::warn, __VA_ARGS__); \
+  } while (false)

@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "pools/stats/trace_sink.h"
+#include "pools/stats/usage.h"
 #include "report/base/process.h"
 #include "report/output/line_writer.h"
 

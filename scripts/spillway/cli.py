@@ -61,6 +61,10 @@ def main() -> int:
         for line in error.args:
             print(f"spillway: {printable(line)}", file=sys.stderr)
         return error.status
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        print(f"spillway: this needs {package}: pip install {package}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     return 0

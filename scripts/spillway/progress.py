@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
-import time
 from collections.abc import Collection, Iterator
 from typing import TypeVar
-
-from .text import printable
 
 T = TypeVar("T")
 
 QUIET_SECONDS = 1.0
-SECONDS_BETWEEN_LINES = 0.2
 
 
 class Progress:
@@ -24,33 +19,37 @@ class Progress:
     def __init__(self, doing: str) -> None:
         self._doing = doing
         self.detail = ""
-        self._done = threading.Event()
-        # A thread of its own keeps the line alive while this one is in the library or a tool.
-        self._drawer = threading.Thread(target=self._draw_until_done, daemon=True)
+        self._timer = threading.Timer(QUIET_SECONDS, self._show)
+        self._shown = contextlib.ExitStack()
+
+    def __str__(self) -> str:
+        return self._doing + self.detail
 
     def __enter__(self) -> Progress:
         if sys.stderr is not None and sys.stderr.isatty():
-            self._drawer.start()
+            self._timer.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._done.set()
-        if self._drawer.is_alive():
-            self._drawer.join()
+        self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()
+        with contextlib.suppress(OSError):  # The terminal may have hung up.
+            self._shown.close()
 
     def over(self, items: Collection[T]) -> Iterator[T]:
         for number, item in enumerate(items, 1):
-            self.detail = f"{number:,} of {len(items):,}"
+            self.detail = f", {number:,} of {len(items):,}"
             yield item
 
-    def _draw_until_done(self) -> None:
-        start, drawn = time.monotonic(), ""
-        with contextlib.suppress(OSError):  # The terminal may hang up.
-            while not self._done.wait(SECONDS_BETWEEN_LINES if drawn else QUIET_SECONDS):
-                parts = self._doing, self.detail, f"{time.monotonic() - start:.0f} s"
-                line = printable(f"spillway: {', '.join(filter(None, parts))}")
-                columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-                drawn = line.ljust(len(drawn))[: columns - 1]
-                print(end=f"\r{drawn}", file=sys.stderr, flush=True)
-            if drawn:
-                print(end=f"\r{' ' * len(drawn)}\r", file=sys.stderr, flush=True)
+    def _show(self) -> None:
+        with contextlib.suppress(ImportError):  # Work that prints no table needs no rich.
+            from rich.console import Console
+            from rich.progress import Progress as Display
+            from rich.progress import TextColumn, TimeElapsedColumn
+
+            words = TextColumn("spillway: {task.fields[work]}", markup=False)
+            stderr = Console(stderr=True)
+            display = Display(words, TimeElapsedColumn(), console=stderr, transient=True)
+            display.add_task("", work=self)
+            self._shown.enter_context(display)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import library, text, trace
+from . import library, terminal, text, trace
 from .errors import CommandError
 from .progress import Progress
 
@@ -37,7 +37,12 @@ def main(arguments: list[str]) -> None:
         "bytes_total": device,
         "policies": policies,
     }
-    print(json.dumps(answers, indent=1) if options.json else "\n".join(_lines(answers)))
+    if options.json:
+        print(json.dumps(answers, indent=1))
+    elif recorded.requests == 0:
+        print("The trace has no requests.")
+    else:
+        _print_table(answers)
 
 
 def smallest_device(fits: Callable[[int], bool], peak_live: int) -> int | None:
@@ -111,10 +116,8 @@ def _try_policy(policy: str, recorded: trace.Trace, device: int) -> dict[str, An
     }
 
 
-def _lines(answers: dict[str, Any]) -> list[str]:
+def _print_table(answers: dict[str, Any]) -> None:
     requests, live = answers["requests"], answers["bytes_in_use_peak"]
-    if requests == 0:
-        return ["The trace has no requests."]
 
     def beside_live(count: int | None, otherwise: str) -> list[str]:
         return [otherwise, ""] if count is None else [text.size(count), f"{count / live:.2f}"]
@@ -131,9 +134,8 @@ def _lines(answers: dict[str, Any]) -> list[str]:
             ]
         )
     header = ["pool", "peak held", "/ live", "driver allocs", "share", "smallest device", "/ live"]
-    return [
+    print(
         f"{text.counted(requests, 'request')}, with {text.size(live)} live at the peak, "
-        f"on a device of {text.size(answers['bytes_total'])}",
-        "",
-        *text.table(header, rows),
-    ]
+        f"on a device of {text.size(answers['bytes_total'])}"
+    )
+    terminal.table(header, rows)

@@ -8,7 +8,7 @@ import json
 from typing import Any, TypeVar
 
 from .errors import CommandError
-from .text_file import open_bytes
+from .text_file import open_text
 
 NEWEST_FORMAT = 1
 LARGEST_REPORT = 256 << 20
@@ -86,15 +86,14 @@ class Record:
 
 
 def read_record(file: str) -> Record:
-    with open_bytes(file) as stream:
+    with open_text(file) as stream:
         content = stream.read(LARGEST_REPORT + 1)
     if len(content) > LARGEST_REPORT:
         raise CommandError(f"{file}: larger than a report can be ({LARGEST_REPORT >> 20} MiB)")
     if not content.strip():
         raise CommandError(f"{file}: the file is empty")
     try:
-        text = content.decode(json.detect_encoding(content), errors="replace")
-        report = Record(_parse(text), file)
+        report = Record(_parse(content), file)
     except ValueError as error:
         raise CommandError(f"{file}: not JSON, or cut short: {error}") from None
     except RecursionError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import shutil
 import sys
 import textwrap
@@ -42,11 +41,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 0) 
     """The column numbered `words` holds words, and the others figures. No rows, no table."""
     if not rows:
         return
-    print()
-    plain = text.table(header, rows, words)
-    if importlib.util.find_spec("rich") is None:
-        print(*plain, sep="\n")
-        return
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -64,10 +58,10 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 0) 
         2 + max(map(len, column)) for at, column in enumerate(zip(header, *rows)) if at != words
     )
     fitting = max(shutil.get_terminal_size().columns, figures + 16)
-    console = Console(width=fitting if sys.stdout.isatty() else 2 * max(map(len, plain)))
+    console = Console(width=fitting if sys.stdout.isatty() else sys.maxsize)
     with console.capture() as captured:
         console.print(grid)
-    print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
+    print("", *map(str.rstrip, captured.get().splitlines()), sep="\n")
 
 
 def site_table(

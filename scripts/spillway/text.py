@@ -1,8 +1,4 @@
-"""Sizes, tables and untrusted text for a terminal."""
-
-from __future__ import annotations
-
-from collections.abc import Sequence
+"""Sizes, counts and untrusted text for a terminal."""
 
 
 def printable(text: str) -> str:
@@ -25,11 +21,3 @@ def change(count: int) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 0) -> list[str]:
-    """The column numbered `words` is aligned left, and the others right."""
-    cells = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells)]
-    styles = [f"{'<' if at == words else '>'}{width}" for at, width in enumerate(widths)]
-    return ["  ".join(["", *map(format, row, styles)]).rstrip() for row in cells]

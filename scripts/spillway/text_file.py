@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import lzma
 import sys
 import zipfile
@@ -19,17 +19,11 @@ from .errors import CommandError
 
 @contextlib.contextmanager
 def open_text(path: str) -> Iterator[io.TextIOWrapper]:
-    with open_bytes(path) as content:
-        wide = content.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        yield io.TextIOWrapper(content, "utf-16" if wide else "utf-8-sig", errors="replace")
-
-
-@contextlib.contextmanager
-def open_bytes(path: str) -> Iterator[Any]:
     """`-` is stdin. A file that turns out unreadable, at any point, gives a `CommandError`."""
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            yield _unpacked(file, path)
+            content = _unpacked(file, path)
+            yield io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), errors="replace")
     except OSError as error:
         raise CommandError(f"can't read {path}: {error.strerror or error}") from None
     except (EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:

@@ -81,7 +81,7 @@ def read(path: str) -> Trace:
         places = [header.index(column) for column in COLUMNS]
         for number, line in lines:
             if number % 10_000 == 0:
-                progress.detail = f"line {number:,}"
+                progress.detail = f", line {number:,}"
             try:
                 cells = _cells(line, delimiter)
                 if any(cells) and cells != header:

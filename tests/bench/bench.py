@@ -14,9 +14,10 @@ from typing import Any
 
 import measure
 import reporting
+import scaling
 import workloads
 from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, PAGE_SOURCES, RMM, SPILLWAY
-from spillway import text
+from spillway import terminal
 from spillway.errors import CommandError
 from spillway.terminal import positive
 from spillway.trace import Trace
@@ -102,7 +103,7 @@ def summary(values: dict[str, Any], key: str) -> str:
     return f"{geometric_mean(known):{style}} ({worst:{style}}){missing}"
 
 
-def tables(figures: Figures) -> list[str]:
+def print_tables(title: str, figures: Figures) -> None:
     ours = {key: figures[key][SPILLWAY.name] for key in figures}
     rows = [
         [
@@ -114,26 +115,23 @@ def tables(figures: Figures) -> list[str]:
         ]
         for name in ours["time"]
     ]
-    lines = ["Spillway, by trace", "", *text.table(["trace", *ours], rows)]
+    print(title)
+    terminal.table(["Spillway, by trace", *ours], rows)
     for key, by_allocator in figures.items():
         rows = [[name, summary(values, key)] for name, values in by_allocator.items()]
-        lines += ["", *text.table([f"{key}: {MEASURES[key][0]}", "geometric mean (worst)"], rows)]
-    return lines
+        terminal.table([f"{key}: {MEASURES[key][0]}", "geometric mean (worst)"], rows)
 
 
-def at_the_extremes(rounds: int) -> list[str]:
+def print_the_extremes(rounds: int) -> None:
     crowds = {order: measure.crowd(order, rounds) for order in ("newest", "oldest", "any")}
     rows = [
-        [order, f"{each['ratio']:.1f}", f"{each['host_bytes']}"] for order, each in crowds.items()
+        [order, f"{each['ratio']:.1f}", f"{each['to_rmm']:.2f}", f"{each['host_bytes']}"]
+        for order, each in crowds.items()
     ]
-    header = ["A million live blocks, replacing", "time / a thousand's", "host bytes a block"]
+    header = ["time / a thousand's", "time / RMM's", "host bytes a block"]
+    terminal.table(["A million live blocks, replacing", *header], rows)
     added = measure.start_up_milliseconds(rounds)
-    return [
-        "",
-        *text.table(header, rows),
-        "",
-        f"A process that never uses CUDA takes {added:.2f} ms longer.",
-    ]
+    print(f"\nA process that never uses CUDA takes {added:.2f} ms longer.")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -177,17 +175,15 @@ def main() -> None:
     if options.installed_driver is None:
         title = "Host-side figures on a simulated driver, not a GPU's"
         figures = on_the_simulator(traces, options.rounds)
-        more = [
-            *at_the_extremes(options.rounds),
-            "",
-            *reporting.table(options.rounds, options.ranks),
-        ]
+        print_tables(title, figures)
+        print_the_extremes(options.rounds)
+        scaling.print_table(options.rounds)
+        reporting.print_table(options.rounds, options.ranks)
     else:
         title = "Times on the installed driver, with no kernel running"
-        figures, more = on_the_installed_driver(traces, options.installed_driver), []
-    if not figures:
-        raise CommandError("no trace fits the device")
-    print(title, "", *tables(figures), *more, sep="\n")
+        if not (figures := on_the_installed_driver(traces, options.installed_driver)):
+            raise CommandError("no trace fits the device")
+        print_tables(title, figures)
 
     if options.json:
         options.json.write_text(json.dumps(figures, indent=1) + "\n")

@@ -132,15 +132,15 @@ def _roomy(trace: Trace) -> int:
 
 
 def crowd(order: str, rounds: int) -> dict[str, float]:
-    """A million live blocks against a thousand."""
+    """A million live blocks, against a thousand and against RMM with a million."""
+    runs = (SPILLWAY, 1000), (SPILLWAY, 1_000_000), (RMM, 1_000_000)
     turns = [
-        [contest(SPILLWAY, INSTANT, ["crowd", blocks, order, 0.3]) for blocks in (1000, 1_000_000)]
+        [contest(each, INSTANT, ["crowd", blocks, order, 0.3]) for each, blocks in runs]
         for _ in range(rounds)
     ]
-    return {
-        "ratio": geometric_mean(many["nanoseconds"] / few["nanoseconds"] for few, many in turns),
-        "host_bytes": max(many["host_bytes"] for _, many in turns),
-    }
+    few, many, rmm = (geometric_mean(run["nanoseconds"] for run in each) for each in zip(*turns))
+    host_bytes = max(turn[1]["host_bytes"] for turn in turns)
+    return {"ratio": many / few, "to_rmm": many / rmm, "host_bytes": host_bytes}
 
 
 def start_up_milliseconds(rounds: int) -> float:

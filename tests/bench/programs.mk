@@ -5,7 +5,8 @@ CONTEST := $(BUILD)/gpu/contest
 RMM := $(DEPS)/rmm
 PEER_FLAGS := -isystem $(RMM)/librmm/include/rapids -isystem $(RMM)/librmm/include \
     -isystem $(RMM)/rapids_logger/include -DNDEBUG -DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
-BENCH_PROGRAMS := $(CONTEST) $(BENCH_BUILD)/reporting $(SIM) $(SIM_CUDA11) $(SIM_INSTANT)
+BENCH_PROGRAMS := $(CONTEST) $(BENCH_BUILD)/reporting $(BENCH_BUILD)/scaling $(SIM) \
+    $(SIM_CUDA11) $(SIM_INSTANT)
 TEST_PROGRAMS += $(BENCH_PROGRAMS)
 
 .PHONY: bench
@@ -24,5 +25,5 @@ $(CONTEST): $(call objects,$(addprefix tests/bench/,main.cpp peers.cpp runtime.c
 	@install -D -t $(@D) $(RMM)/librmm/lib64/librmm.so $(RMM)/rapids_logger/lib64/librapids_logger.so
 	@$(LINK) -L$(@D) -lrmm -lrapids_logger -ldl -Wl,-rpath,'$$ORIGIN'
 
-$(BENCH_BUILD)/reporting: $(call objects,tests/bench/reporting.cpp)
+$(BENCH_BUILD)/reporting $(BENCH_BUILD)/scaling: $(BENCH_BUILD)/%: $(BUILD)/obj/tests/bench/%.o
 	@$(LINK) -ldl

@@ -14,7 +14,7 @@ from statistics import median
 from typing import Any
 
 from measure import BUILD, DEVICE_BYTES, INSTANT, LIBRARY
-from spillway import text
+from spillway import terminal
 
 SITES, MOST_SITES = 256, 1024
 MILLION = 1_000_000
@@ -24,7 +24,7 @@ PARSE = "import gc, json, sys; gc.disable()\nfor name in sys.argv[1:]: json.load
 Row = tuple[str, float, str, float]
 
 
-def table(rounds: int, ranks: int) -> list[str]:
+def print_table(rounds: int, ranks: int) -> None:
     rows = [
         [what, f"{figure:.2f}", f"{other:.2f}", f"{figure / other:.2f}", beside]
         for what, figure, beside, other in (
@@ -34,7 +34,7 @@ def table(rounds: int, ranks: int) -> list[str]:
             *_showing(ranks),
         )
     ]
-    return text.table(["Reporting", "figure", "other", "ratio", "the other is"], rows)
+    terminal.table(["Reporting", "figure", "other", "ratio", "the other is"], rows)
 
 
 def _run(arguments: Sequence[object], folder: str, rank: int = 0, **settings: object) -> Any:

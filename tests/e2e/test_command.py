@@ -142,13 +142,15 @@ def test_long_work_shows_its_progress_on_a_terminal_and_leaves_no_trace(
     """The work lasts until this test has seen the line, and supplies the input."""
     ours, theirs = pty.openpty()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": theirs}
-    with subprocess.Popen([sys.executable, COMMAND, *words, "-"], cwd=tmp_path, **pipes) as process:
+    command = [sys.executable, "-S", COMMAND, *words, "-"]
+    with subprocess.Popen(command, cwd=tmp_path, env={"TERM": "xterm"}, **pipes) as process:
         seen = b""
-        while not seen.endswith(b" s") and select.select([ours], [], [], PATIENCE)[0]:
+        while b"0:00:0" not in seen and select.select([ours], [], [], PATIENCE)[0]:
             seen += os.read(ours, 4096)
         output, _ = process.communicate((SAMPLES / sample).read_bytes())
-    assert seen.decode().startswith(f"\rspillway: {line}, ")
-    assert re.search(rb"\r {20,}\r", os.read(ours, 65536))
+    assert re.sub(r"\x1b\[[\d;?]*[a-z]", "", seen.decode()).startswith(f"spillway: {line} 0:00:0")
+    erase_the_line_above = b"\x1b[1A\x1b[2K"
+    assert os.read(ours, 65536).endswith(erase_the_line_above)
     assert output.decode() == spillway(tmp_path, *words, SAMPLES / sample).stdout
     os.close(ours)
     os.close(theirs)

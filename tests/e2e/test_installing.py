@@ -134,10 +134,10 @@ def test_a_compiler_that_is_too_old_is_named_before_anything_is_built(tmp_path):
     assert f"{old} can't build Spillway, which needs g++ 11" in done.stderr and not done.stdout
 
 
-def set_up_with(compiler_script, folder, status):
+def set_up_with(compiler_script, folder, **options):
     compiler = compiler_that_runs(compiler_script, folder)
     (folder / "cuda-include").symlink_to(DEPS / "cuda-include")
-    return shell([ROOT / "scripts/setup", folder, "build"], folder, CXX=compiler, status=status)
+    return shell([ROOT / "scripts/setup", folder, "build"], folder, CXX=compiler, **options)
 
 
 def test_set_up_hears_a_compiler_out(tmp_path):
@@ -147,5 +147,12 @@ def test_set_up_hears_a_compiler_out(tmp_path):
 
 
 def test_set_up_never_fails_in_silence(tmp_path):
-    done = set_up_with('case "$*" in *-include*) exit 2; esac', tmp_path, status=1)
+    done = set_up_with("echo no header is listed here", tmp_path, status=1)
     assert "setup: this failed: header=" in done.stderr
+
+
+@pytest.mark.parametrize("download", ["missing.hpp", "compiler"])
+def test_without_the_systems_json_only_its_makers_release_will_do(download, tmp_path):
+    no_header = 'case "$*" in *-include*) exit 2; esac'
+    done = set_up_with(no_header, tmp_path, status=1, JSON_URL=(tmp_path / download).as_uri())
+    assert "nlohmann-json3-dev" in done.stderr and not list(tmp_path.glob("json-include/*"))

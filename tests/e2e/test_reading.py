@@ -40,15 +40,15 @@ def test_each_sample_keeps_to_the_schema_and_reads_as_it_did(sample, tmp_path):
         assert read_with(reader, tmp_path, sample).stdout
 
 
-def test_the_tables_are_the_same_without_rich_and_the_page_asks_for_plotly(tmp_path):
-    left_out = shutil.ignore_patterns("rich*", "plotly*", "*.so")
+def test_a_missing_package_is_named_and_only_where_it_is_needed(tmp_path):
+    left_out = shutil.ignore_patterns("rich*", "plotly*")
     for part in "bin", "lib":
         shutil.copytree(BUILD / part, tmp_path / part, ignore=left_out)
     bare = [sys.executable, "-I", "-S", tmp_path / "bin" / "spillway"]
-    assert (
-        run([*bare, "show", WITH_SITES], tmp_path).stdout
-        == WITH_SITES.with_suffix(".txt").read_text()
-    )
+    said = run([*bare, "show", WITH_SITES], tmp_path, status=2).stderr
+    assert said == "spillway: this needs rich: pip install rich\n"
+    assert run([*bare, "export", WITH_SITES, "--format", "folded"], tmp_path).stdout
+    assert json.loads(run([*bare, "replay", "--json", SAMPLES / "trace.csv"], tmp_path).stdout)
     assert (
         "pip install plotly"
         in run([*bare, "html", FIRST, "-o", "p.html"], tmp_path, status=2).stderr

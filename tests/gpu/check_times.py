@@ -39,7 +39,8 @@ def test_benchmark(tmp_path, record_property):
     free = play(print_free_bytes, tmp_path, preload=False).stdout.strip()
     bench = [sys.executable, ROOT / "tests/bench/bench.py", "--json=figures.json"]
     bench += ROOT.glob("traces")  # Those that came in the bundle.
-    options = {"preload": False, "PYTHONPATH": BUILD / "lib/python", "timeout": 150}
+    packages = f"{BUILD}/lib/python:{BUILD}/lib/spillway"  # The second has rich.
+    options = {"preload": False, "PYTHONPATH": packages, "timeout": 150}
     table = run([*bench, "--installed-driver", free], tmp_path, **options).stdout
     figures = json.loads((tmp_path / "figures.json").read_text())
     record_property("nanoseconds", json.dumps(figures["nanoseconds"]))

@@ -34,7 +34,7 @@ Device& device() {
 }
 
 [[gnu::tls_model("initial-exec")]] thread_local CUcontext current = nullptr;
-std::atomic<std::uintptr_t> last_event{0};
+std::atomic<std::uintptr_t> last_handle{0x100};
 std::atomic<CUdeviceptr> next_range{CUdeviceptr{1} << 62};
 
 void allocate(CUdeviceptr& base, size_t bytes, CUresult& result) {
@@ -75,6 +75,14 @@ size_t free_bytes() {
   return device().capacity - device().used;
 }
 
+/// Every pointer is to the one device's memory.
+void describe(unsigned count, const CUpointer_attribute* attributes, void** answers) {
+  for (unsigned at = 0; at < count; ++at) {
+    if (attributes[at] != CU_POINTER_ATTRIBUTE_MEMORY_TYPE) continue;
+    *static_cast<unsigned*>(answers[at]) = CU_MEMORYTYPE_DEVICE;
+  }
+}
+
 /// Each call has one version here, under one of two names.
 void* function_named(const std::string& name) {
   void* self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
@@ -107,14 +115,14 @@ INSTANT(cuCtxRecordEvent, (CUcontext, CUevent))
 INSTANT(cuMemAlloc_v2, (CUdeviceptr* base, size_t bytes), allocate(*base, bytes, result))
 INSTANT(cuMemFree_v2, (CUdeviceptr base), deallocate(base, result))
 INSTANT(cuMemGetInfo_v2, (size_t* free, size_t* total), *free = free_bytes(), *total = device().capacity)
-INSTANT(cuEventCreate, (CUevent* event, unsigned), *event = reinterpret_cast<CUevent>(++last_event))
+INSTANT(cuEventCreate, (CUevent* event, unsigned), *event = reinterpret_cast<CUevent>(++last_handle))
 INSTANT(cuEventRecord, (CUevent, CUstream))
 INSTANT(cuEventQuery, (CUevent))
 INSTANT(cuEventSynchronize, (CUevent))
 INSTANT(cuEventDestroy_v2, (CUevent))
 INSTANT(cuStreamWaitEvent, (CUstream, CUevent, unsigned))
 INSTANT(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*))
-INSTANT(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(&device()))
+INSTANT(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_handle))
 INSTANT(cuStreamSynchronize, (CUstream))
 INSTANT(cuDeviceGetAttribute, (int* value, CUdevice_attribute which, CUdevice), *value = which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED || which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
 
@@ -123,6 +131,8 @@ INSTANT(cuMemPoolCreate, (CUmemoryPool* pool, const CUmemPoolProps*), *pool = re
 INSTANT(cuMemPoolSetAttribute, (CUmemoryPool, CUmemPool_attribute, void*))
 INSTANT(cuMemPoolGetAttribute, (CUmemoryPool, CUmemPool_attribute, void* bytes), *static_cast<cuuint64_t*>(bytes) = device().capacity - free_bytes())
 INSTANT(cuMemPoolTrimTo, (CUmemoryPool, size_t))
+INSTANT(cuMemAllocAsync, (CUdeviceptr* base, size_t bytes, CUstream), allocate(*base, bytes, result))
+INSTANT(cuPointerGetAttributes, (unsigned count, CUpointer_attribute* which, void** answers, CUdeviceptr), describe(count, which, answers))
 INSTANT(cuMemAllocFromPoolAsync, (CUdeviceptr* base, size_t bytes, CUmemoryPool, CUstream), allocate(*base, bytes, result))
 
 // Memory takes room only while it is mapped.

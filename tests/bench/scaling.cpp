@@ -1,0 +1,104 @@
+// What a call costs once the process holds many of something, printed as JSON. scaling.py runs it.
+//
+//   scaling threads COUNT   a new thread's first request, after so many have ended with a live
+//   block scaling spilled COUNT   an allocate and free, beside so many spilled blocks scaling query
+//   COUNT     `cuMemGetInfo`, among so many live blocks scaling retains COUNT   a retain and
+//   release of the primary context, after so many retains scaling streams COUNT   a new stream's
+//   first request, beside so many with a live block
+#include <map>
+#include <string>
+#include <thread>
+
+#include "tests/bench/meters.h"
+#include "tests/clients/thin_runtime.h"
+
+namespace {
+
+const ThinRuntime cuda;
+const auto retain = cuda.find<decltype(cuDevicePrimaryCtxRetain)>("cuDevicePrimaryCtxRetain");
+
+CUdeviceptr allocate(size_t bytes) {
+  CUdeviceptr address = 0;
+  cuda.check(cuda.malloc(&address, bytes));
+  return address;
+}
+
+double seconds_for(auto work) {
+  const auto start = Clock::now();
+  work();
+  return seconds_since(start);
+}
+
+double typical_seconds(auto measure) {
+  std::vector<double> laps(201);
+  std::ranges::generate(laps, measure);
+  return median(laps);
+}
+
+double threads(size_t count) {
+  const auto first_request = [] {
+    double seconds = 0;
+    std::thread([&] {
+      const ThinRuntime context_is_current;
+      seconds = seconds_for([] { allocate(1); });
+    }).join();
+    return seconds;
+  };
+  for (size_t at = 0; at < count; ++at) first_request();
+  return typical_seconds(first_request);
+}
+
+double spilled(size_t count) {
+  allocate(1);  // Its segment is on the device, and has room for the timed block.
+  for (size_t at = 0; at < count; ++at) allocate(size_t{1} << 20);
+  return typical_seconds([] { return seconds_for([] { cuda.check(cuda.free(allocate(1))); }); });
+}
+
+double query(size_t count) {
+  const auto ask = cuda.find<decltype(cuMemGetInfo_v2)>("cuMemGetInfo");
+  for (size_t at = 0; at < count; ++at) allocate(1000);
+  size_t free = 0;
+  size_t total = 0;
+  return typical_seconds([&] { return seconds_for([&] { cuda.check(ask(&free, &total)); }); });
+}
+
+double retains(size_t count) {
+  const auto release =
+      cuda.find<decltype(cuDevicePrimaryCtxRelease_v2)>("cuDevicePrimaryCtxRelease");
+  CUcontext context = nullptr;
+  for (size_t at = 0; at < count; ++at) cuda.check(retain(&context, 0));
+  const auto both = [&] {
+    cuda.check(retain(&context, 0));
+    cuda.check(release(0));
+  };
+  return typical_seconds([&] { return seconds_for(both); });
+}
+
+double streams(size_t count) {
+  const auto create = cuda.find<decltype(cuStreamCreate)>("cuStreamCreate");
+  const auto allocate_in = cuda.find<decltype(cuMemAllocAsync)>("cuMemAllocAsync");
+  const auto first_request = [&] {
+    CUstream stream = nullptr;
+    CUdeviceptr address = 0;
+    cuda.check(create(&stream, CU_STREAM_NON_BLOCKING));
+    return seconds_for([&] { cuda.check(allocate_in(&address, 1, stream)); });
+  };
+  for (size_t at = 0; at < count; ++at) first_request();
+  return typical_seconds(first_request);
+}
+
+}  // namespace
+
+int main(int count, char** words) try {
+  const std::vector<std::string> arguments(words + 1, words + count);
+  const std::map<std::string, double (*)(size_t)> cases{{"threads", threads},
+                                                        {"spilled", spilled},
+                                                        {"query", query},
+                                                        {"retains", retains},
+                                                        {"streams", streams}};
+  const double seconds = cases.at(arguments.at(0))(std::stoul(arguments.at(1)));
+  std::printf("{\"nanoseconds\": %g}\n", seconds * 1e9);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "scaling: %s\n", error.what());
+  return 1;
+}
