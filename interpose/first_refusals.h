@@ -51,8 +51,7 @@ class FirstRefusals {
   static void explain(int device, size_t bytes) noexcept {
     WARN_ONCE(
         "device %d was full, so a request for %s was refused to make its caller empty its cache, "
-        "but "
-        "the caller didn't ask again, as in torch.cuda.use_mem_pool or CuPy with no pool; "
+        "but the caller didn't ask again, as in torch.cuda.use_mem_pool or CuPy with no pool; "
         "SPILLWAY_REFUSE_FIRST=off lets such a request spill",
         device, readable_size(bytes).c_str());
   }

@@ -26,8 +26,7 @@ class Library {
   void begin_reporting();
   void report_at_exit() noexcept;
 
-  /// Drops all that belonged to a destroyed context, if there is one. Needs `context_lifetimes`
-  /// exclusively.
+  /// Drops all that belonged to a destroyed context. Needs `context_lifetimes` exclusively.
   void forget(CUcontext ended);
 
   const Settings& settings() const noexcept { return settings_; }

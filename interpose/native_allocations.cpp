@@ -27,8 +27,7 @@ class NativeAllocations::Counted {
       : owner(owner), device_(device), block_(block) {
     device_.allocator().count(block_);
   }
-  Counted(const Counted&) = delete;
-  Counted& operator=(const Counted&) = delete;
+  Counted(Counted&&) = delete;
   ~Counted() {
     DeviceAllocator& allocator = device_.allocator();
     if (!allocator.arena().is_locked_by_this_thread()) allocator.discount(block_, leaked);

@@ -93,8 +93,7 @@ SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
   return size && size->percent == 0;
 }
 
-/// Under the present environment's settings, but for the device limit. False if the host runs out
-/// of memory.
+/// Uses the environment's settings, except the device limit. False if the host runs out of memory.
 SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, size_t device_bytes,
                                                WhatIf* answer) {
   return guarded([&] {

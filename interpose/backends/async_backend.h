@@ -57,8 +57,7 @@ class AsyncBackend final : public DriverPoolBackend {
   CudaContext& context_;
   AsyncPool& pool_;
   OwnStream stream_;
-  std::atomic<std::uint64_t> used_in_{
-      unlimited};  ///< The context's lifetime at the last `acquire`.
+  std::atomic<std::uint64_t> used_in_{unlimited};  ///< The context's lifetime at `acquire`.
 };
 
 }  // namespace spillway

@@ -70,7 +70,7 @@ static_assert(static_cast<int>(Status::ok) == CUDA_SUCCESS &&
 inline Status to_status(CUresult result) noexcept { return static_cast<Status>(result); }
 inline CUresult to_result(Status status) noexcept { return static_cast<CUresult>(status); }
 
-/// For a call whose failure the program can't be told of, and that would leak a segment or
+/// For a call whose failure the program can't be told of, and that would leak a segment or leave
 /// our records wrong. One that fails twice is failing for good, as after a kernel's fault.
 template <class Call, class... Arguments>
 CUresult retry_once(const Call& call, Arguments... arguments) {

@@ -19,8 +19,7 @@ class DriverLibrary {
     return claimant_.load(std::memory_order_acquire) == this || claim_or_explain();
   }
 
-  /// For when Spillway holds nothing of the driver's. The program can then unload it, or use
-  /// another.
+  /// For when Spillway holds nothing of the driver's. The program may then unload or change it.
   static void release_claim() noexcept;
 
   /// For a library that has been unloaded.

@@ -3,7 +3,6 @@
 
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/out_of_memory.h"
-#include "interpose/library.h"
 
 using namespace spillway;
 
@@ -69,15 +68,13 @@ CUresult create(const auto& real, auto... arguments) {
   return make_room_on(device, real, arguments...);
 }
 
-CUresult destroy(const auto& real, CUcontext context) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(context);
-  library->registry().finish_deferred_frees(context);
+CUresult destroy(Library& library, const auto& real, CUcontext context) {
+  library.registry().finish_deferred_frees(context);
   return with_contexts_locked([&] {
     const CUresult result = real(context);
     if (result != CUDA_SUCCESS) return result;
     Attachments::all().clear(context);
-    library->forget(context);
+    library.forget(context);
     return result;
   });
 }
@@ -89,10 +86,8 @@ CUresult attach(const auto& real, CUcontext* context, unsigned flags) {
 }
 
 /// A detach that matches no attach destroys the context.
-CUresult detach(const auto& real, CUcontext context) {
-  if (Library::running() == nullptr || !Attachments::all().remove(context, 0)) {
-    return destroy(real, context);
-  }
+CUresult detach(Library& library, const auto& real, CUcontext context) {
+  if (!Attachments::all().remove(context, 0)) return destroy(library, real, context);
   const CUresult result = real(context);
   if (result != CUDA_SUCCESS) Attachments::all().add(context);
   return result;
@@ -133,62 +128,55 @@ CUresult retain_primary(const auto& real, CUcontext* context, CUdevice device) {
   return result;
 }
 
-CUresult release_primary(const auto& real, CUdevice device) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(device);
+CUresult release_primary(Library& library, const auto& real, CUdevice device) {
   {
     // One that can't be the last needn't wait for other threads' frees.
     const std::shared_lock alive(context_lifetimes);
     if (Retentions::all().remove(device, 1)) return real(device);
   }
-  finish_deferred_frees_of_primary(*library, device);
+  finish_deferred_frees_of_primary(library, device);
   return with_contexts_locked([&] {
     Retentions::all().remove(device, 0);
     CUcontext primary = primary_of(device);
     const CUresult result = real(device);
-    if (result == CUDA_SUCCESS && !primary_is_active(device)) library->forget(primary);
+    if (result == CUDA_SUCCESS && !primary_is_active(device)) library.forget(primary);
     return result;
   });
 }
 
-CUresult reset_primary(const auto& real, CUdevice device) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(device);
-  finish_deferred_frees_of_primary(*library, device);
+CUresult reset_primary(Library& library, const auto& real, CUdevice device) {
+  finish_deferred_frees_of_primary(library, device);
   return with_contexts_locked([&] {
     Retentions::all().clear(device);
     CUcontext primary = primary_of(device);
     const CUresult result = real(device);
-    if (result == CUDA_SUCCESS) library->forget(primary);
+    if (result == CUDA_SUCCESS) library.forget(primary);
     return result;
   });
 }
 
-CUresult create_green(const auto& real, CUgreenCtx* context, CUdevResourceDesc resources,
-                      CUdevice device, unsigned flags) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(context, resources, device, flags);
+CUresult create_green(Library& library, const auto& real, CUgreenCtx* context,
+                      CUdevResourceDesc resources, CUdevice device, unsigned flags) {
   const std::shared_lock alive(context_lifetimes);
   const CUresult result = make_room_on(device, real, context, resources, device, flags);
   if (result != CUDA_SUCCESS) return result;
   Registry::Green green{.primary = primary_of(device), .device = device};
   retry_once(driver().cuCtxFromGreenCtx, &green.handle, *context);
-  library->registry().add_green(*context, green);
+  library.registry().add_green(*context, green);
   return result;
 }
 
 /// A green context holds a reference to its primary one, and that may be the last.
-CUresult destroy_green(const auto& real, CUgreenCtx context) {
-  Library* library = Library::running();
-  const auto green = library != nullptr ? library->registry().find_green(context) : std::nullopt;
+CUresult destroy_green(Library& library, const auto& real, CUgreenCtx context) {
+  const auto green = library.registry().find_green(context);
   if (!green) return real(context);
-  library->registry().finish_deferred_frees(green->primary);
+  library.registry().finish_deferred_frees(green->primary);
   return with_contexts_locked([&] {
     const CUresult result = real(context);
     if (result != CUDA_SUCCESS) return result;
-    library->registry().remove_green(context);
-    library->forget(green->handle);
-    if (!primary_is_active(green->device)) library->forget(green->primary);
+    library.registry().remove_green(context);
+    library.forget(green->handle);
+    if (!primary_is_active(green->device)) library.forget(green->primary);
     return result;
   });
 }
@@ -199,14 +187,14 @@ SPILLWAY_HOOK_IN_EVERY_DRIVER(cuInit, initialise);
 SPILLWAY_HOOK(cuCtxCreate_v2, create);
 SPILLWAY_HOOK(cuCtxCreate_v3, create);
 SPILLWAY_HOOK(cuCtxCreate_v4, create);
-SPILLWAY_HOOK(cuCtxDestroy, destroy);
-SPILLWAY_HOOK(cuCtxDestroy_v2, destroy);
+SPILLWAY_HOOK(cuCtxDestroy, WITH_LIBRARY(destroy));
+SPILLWAY_HOOK(cuCtxDestroy_v2, WITH_LIBRARY(destroy));
 SPILLWAY_HOOK(cuCtxAttach, attach);
-SPILLWAY_HOOK(cuCtxDetach, detach);
+SPILLWAY_HOOK(cuCtxDetach, WITH_LIBRARY(detach));
 SPILLWAY_HOOK(cuDevicePrimaryCtxRetain, retain_primary);
-SPILLWAY_HOOK(cuDevicePrimaryCtxRelease, release_primary);
-SPILLWAY_HOOK(cuDevicePrimaryCtxRelease_v2, release_primary);
-SPILLWAY_HOOK(cuDevicePrimaryCtxReset, reset_primary);
-SPILLWAY_HOOK(cuDevicePrimaryCtxReset_v2, reset_primary);
-SPILLWAY_HOOK(cuGreenCtxCreate, create_green);
-SPILLWAY_HOOK(cuGreenCtxDestroy, destroy_green);
+SPILLWAY_HOOK(cuDevicePrimaryCtxRelease, WITH_LIBRARY(release_primary));
+SPILLWAY_HOOK(cuDevicePrimaryCtxRelease_v2, WITH_LIBRARY(release_primary));
+SPILLWAY_HOOK(cuDevicePrimaryCtxReset, WITH_LIBRARY(reset_primary));
+SPILLWAY_HOOK(cuDevicePrimaryCtxReset_v2, WITH_LIBRARY(reset_primary));
+SPILLWAY_HOOK(cuGreenCtxCreate, WITH_LIBRARY(create_green));
+SPILLWAY_HOOK(cuGreenCtxDestroy, WITH_LIBRARY(destroy_green));

@@ -1,9 +1,8 @@
 // What every hook is made with.
 #pragma once
 
-#include "interpose/callers.h"
 #include "interpose/driver/driver_libraries.h"
-#include "report/output/trace_file.h"
+#include "interpose/library.h"
 
 #define SPILLWAY_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -70,5 +69,12 @@ struct HookFunctions<CUresult(Parameters...), Body> {
 
 /// The same for a hook that also runs in the driver libraries that Spillway doesn't serve.
 #define SPILLWAY_HOOK_IN_EVERY_DRIVER(name, function) SPILLWAY_HOOK_IF(true, name, function)
+
+/// Passes `function` the `Library` first. Where there is none, as in a fork, the driver answers.
+#define WITH_LIBRARY(function)                                                     \
+  [](const auto& real, auto... rest) {                                             \
+    spillway::Library* running = spillway::Library::running();                     \
+    return running != nullptr ? function(*running, real, rest...) : real(rest...); \
+  }
 
 // NOLINTEND(bugprone-macro-parentheses)

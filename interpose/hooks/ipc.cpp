@@ -8,8 +8,9 @@ using namespace spillway;
 
 namespace {
 
-CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr address) {
-  if (Library* library = Library::running()) library->callers().note_export();
+CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
+                    CUdeviceptr address) {
+  library.callers().note_export();
   const std::optional<Found> block = locate(address);
   if (!block || handle == nullptr) return real(handle, address);
   if (block->size == 0) return real(handle, invalid_address);
@@ -30,14 +31,12 @@ CUresult get_handle(const auto& real, CUipcMemHandle* handle, CUdeviceptr addres
         pool_names.at(static_cast<size_t>(block->listed_as)).data());
     return CUDA_ERROR_NOT_SUPPORTED;
   }
-  return Library::running()->exports().handle_for(block->device->allocator().arena(), *block,
-                                                  *handle);
+  return library.exports().handle_for(block->device->allocator().arena(), *block, *handle);
 }
 
-CUresult open_handle(const auto& real, CUdeviceptr* pointer, CUipcMemHandle handle,
-                     unsigned flags) {
-  Library* library = Library::running();
-  if (library == nullptr || pointer == nullptr) return real(pointer, handle, flags);
+CUresult open_handle(Library& library, const auto& real, CUdeviceptr* pointer,
+                     CUipcMemHandle handle, unsigned flags) {
+  if (pointer == nullptr) return real(pointer, handle, flags);
   const std::optional<SliceRecord> record =
       is_token(handle) ? read_record(handle) : SliceRecord{handle, 0, 0};
   if (!record) {
@@ -50,30 +49,28 @@ CUresult open_handle(const auto& real, CUdeviceptr* pointer, CUipcMemHandle hand
   CUdeviceptr segment = 0;
   if (const CUresult result = make_room_here_for(real, &segment, record->segment, flags))
     return result;
-  library->imports().add({.base = segment + record->offset,
-                          .segment = segment,
-                          .size = record->size,
-                          .handle = handle,
-                          .context = library->registry().owner_of(current_context())});
+  library.imports().add({.base = segment + record->offset,
+                         .segment = segment,
+                         .size = record->size,
+                         .handle = handle,
+                         .context = library.registry().owner_of(current_context())});
   *pointer = segment + record->offset;
   return CUDA_SUCCESS;
 }
 
-CUresult close_handle(const auto& real, CUdeviceptr pointer) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(pointer);
+CUresult close_handle(Library& library, const auto& real, CUdeviceptr pointer) {
   const std::optional<Import> import =
-      library->imports().take(pointer, library->registry().owner_of(current_context()));
+      library.imports().take(pointer, library.registry().owner_of(current_context()));
   // The driver mustn't close a segment that is open only for other slices.
-  if (!import) return real(library->imports().has_segment(pointer) ? invalid_address : pointer);
+  if (!import) return real(library.imports().has_segment(pointer) ? invalid_address : pointer);
   const CUresult result = real(import->segment);
-  if (result != CUDA_SUCCESS) library->imports().put_back(*import);
+  if (result != CUDA_SUCCESS) library.imports().put_back(*import);
   return result;
 }
 
 }  // namespace
 
-SPILLWAY_HOOK(cuIpcGetMemHandle, get_handle);
-SPILLWAY_HOOK(cuIpcOpenMemHandle, open_handle);
-SPILLWAY_HOOK(cuIpcOpenMemHandle_v2, open_handle);
-SPILLWAY_HOOK(cuIpcCloseMemHandle, close_handle);
+SPILLWAY_HOOK(cuIpcGetMemHandle, WITH_LIBRARY(get_handle));
+SPILLWAY_HOOK(cuIpcOpenMemHandle, WITH_LIBRARY(open_handle));
+SPILLWAY_HOOK(cuIpcOpenMemHandle_v2, WITH_LIBRARY(open_handle));
+SPILLWAY_HOOK(cuIpcCloseMemHandle, WITH_LIBRARY(close_handle));

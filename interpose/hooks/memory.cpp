@@ -49,37 +49,33 @@ CUresult finish_free(Library& library, Status status, const auto& real, CUdevice
   return to_result(status);
 }
 
-CUresult free_now(const auto& real, CUdeviceptr pointer) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(pointer);
+CUresult free_now(Library& library, const auto& real, CUdeviceptr pointer) {
   this_thread.catch_up();
   Status status = Status::not_ours;
-  library->registry().find_device([&](Device& device) {
+  library.registry().find_device([&](Device& device) {
     status = device.allocator().free(pointer);
     return status != Status::not_ours;
   });
-  return finish_free(*library, status, real, pointer);
+  return finish_free(library, status, real, pointer);
 }
 
 /// It may be given a block from `cuMemAlloc`, and the driver would free the segment around that.
-CUresult free_in_stream(const auto& real, CUdeviceptr pointer, CUstream stream) {
-  Library* library = Library::running();
-  if (library == nullptr) return real(pointer, stream);
+CUresult free_in_stream(Library& library, const auto& real, CUdeviceptr pointer, CUstream stream) {
   const std::optional<Found> found = locate(pointer);
-  if (!found) return finish_free(*library, Status::not_ours, real, pointer, stream);
+  if (!found) return finish_free(library, Status::not_ours, real, pointer, stream);
 
   // A capture may free only what it has allocated.
   Status status = Status::no_such_block;
   if (found->base == pointer && !is_capturing(real.stream(stream))) {
     std::shared_lock alive(context_lifetimes);
     auto fence = std::make_unique<EventFence>(
-        library->registry().events().of(context_of(real.stream(stream))));
+        library.registry().events().of(context_of(real.stream(stream))));
     const CUresult result = fence->record(real.stream(stream));
     alive.unlock();
     if (result != CUDA_SUCCESS) return result;
     status = found->device->allocator().free_behind(pointer, std::move(fence));
   }
-  return finish_free(*library, status, real, pointer, stream);
+  return finish_free(library, status, real, pointer, stream);
 }
 
 }  // namespace
@@ -88,6 +84,6 @@ SPILLWAY_HOOK(cuMemAlloc_v2, allocate);
 SPILLWAY_HOOK(cuMemAllocPitch_v2, allocate_pitched);
 
 // A block is ours to free whichever library the call comes through.
-SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFree_v2, free_now);
-SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync, free_in_stream);
-SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync_ptsz, free_in_stream);
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFree_v2, WITH_LIBRARY(free_now));
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync, WITH_LIBRARY(free_in_stream));
+SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync_ptsz, WITH_LIBRARY(free_in_stream));

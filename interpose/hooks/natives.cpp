@@ -27,11 +27,6 @@ void count_in_context(Library& library, NativeAllocations::Key key, size_t bytes
                         current->context->cuda().handle());
 }
 
-CUresult release(NativeAllocations::Key key, size_t span, auto call) {
-  Library* library = Library::running();
-  return library != nullptr ? library->natives().release(key, span, call) : call();
-}
-
 /// A pool can be of another device than the stream, or of the host.
 std::optional<CUdevice> device_holding(CUdeviceptr pointer) {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
@@ -80,8 +75,9 @@ CUresult create_array(const auto& real, auto* array, const auto* shape, auto... 
   });
 }
 
-CUresult destroy_array(const auto& real, auto array) {
-  return release({Hold::array, reinterpret_cast<Address>(array)}, 1, [&] { return real(array); });
+CUresult destroy_array(Library& library, const auto& real, auto array) {
+  return library.natives().release({Hold::array, reinterpret_cast<Address>(array)}, 1,
+                                   [&] { return real(array); });
 }
 
 CUresult create_physical(const auto& real, CUmemGenericAllocationHandle* handle, size_t bytes,
@@ -111,8 +107,8 @@ CUresult retain_physical(const auto& real, CUmemGenericAllocationHandle* handle,
   });
 }
 
-CUresult release_physical(const auto& real, CUmemGenericAllocationHandle handle) {
-  return release({Hold::handle, handle}, 1, [&] { return real(handle); });
+CUresult release_physical(Library& library, const auto& real, CUmemGenericAllocationHandle handle) {
+  return library.natives().release({Hold::handle, handle}, 1, [&] { return real(handle); });
 }
 
 CUresult map(const auto& real, CUdeviceptr address, size_t bytes, size_t offset,
@@ -122,8 +118,9 @@ CUresult map(const auto& real, CUdeviceptr address, size_t bytes, size_t offset,
   });
 }
 
-CUresult unmap(const auto& real, CUdeviceptr address, size_t bytes) {
-  return release({Hold::mapping, address}, bytes, [&] { return real(address, bytes); });
+CUresult unmap(Library& library, const auto& real, CUdeviceptr address, size_t bytes) {
+  return library.natives().release({Hold::mapping, address}, bytes,
+                                   [&] { return real(address, bytes); });
 }
 
 }  // namespace
@@ -136,10 +133,10 @@ SPILLWAY_HOOK(cuMemAllocManaged, allocate_managed);
 SPILLWAY_HOOK(cuArrayCreate_v2, create_array);
 SPILLWAY_HOOK(cuArray3DCreate_v2, create_array);
 SPILLWAY_HOOK(cuMipmappedArrayCreate, create_array);
-SPILLWAY_HOOK(cuArrayDestroy, destroy_array);
-SPILLWAY_HOOK(cuMipmappedArrayDestroy, destroy_array);
+SPILLWAY_HOOK(cuArrayDestroy, WITH_LIBRARY(destroy_array));
+SPILLWAY_HOOK(cuMipmappedArrayDestroy, WITH_LIBRARY(destroy_array));
 SPILLWAY_HOOK(cuMemCreate, create_physical);
 SPILLWAY_HOOK(cuMemRetainAllocationHandle, retain_physical);
-SPILLWAY_HOOK(cuMemRelease, release_physical);
+SPILLWAY_HOOK(cuMemRelease, WITH_LIBRARY(release_physical));
 SPILLWAY_HOOK(cuMemMap, map);
-SPILLWAY_HOOK(cuMemUnmap, unmap);
+SPILLWAY_HOOK(cuMemUnmap, WITH_LIBRARY(unmap));

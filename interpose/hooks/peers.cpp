@@ -1,20 +1,17 @@
 // Peer access. A free has to wait for every context whose work can reach the block.
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/out_of_memory.h"
-#include "interpose/library.h"
 
 using namespace spillway;
 
 namespace {
 
 /// The current context's work can reach the owner's memory, or no longer can.
-CUresult note_peer(CUcontext owner, bool enabled) {
-  Library* library = Library::running();
-  if (library == nullptr) return CUDA_SUCCESS;
+CUresult note_peer(Registry& registry, CUcontext owner, bool enabled) {
   const std::shared_lock alive(context_lifetimes);
-  Context* context = library->registry().context_for(owner);
+  Context* context = registry.context_for(owner);
   if (context == nullptr) return CUDA_SUCCESS;
-  CUcontext peer = library->registry().owner_of(current_context());
+  CUcontext peer = registry.owner_of(current_context());
   context->cuda().remove_peer(peer);
   if (!enabled) return CUDA_SUCCESS;
   if (const std::optional<CUdevice> device = device_of(peer)) {
@@ -24,9 +21,9 @@ CUresult note_peer(CUcontext owner, bool enabled) {
   return CUDA_SUCCESS;
 }
 
-CUresult enable(const auto& real, CUcontext owner, unsigned flags) {
+CUresult enable(Library& library, const auto& real, CUcontext owner, unsigned flags) {
   if (const CUresult result = make_room_here_for(real, owner, flags)) return result;
-  const CUresult result = note_peer(owner, true);
+  const CUresult result = note_peer(library.registry(), owner, true);
   if (result == CUDA_SUCCESS) return result;
   retry_once(driver().cuCtxDisablePeerAccess, owner);
   log(LogLevel::warn,
@@ -36,13 +33,13 @@ CUresult enable(const auto& real, CUcontext owner, unsigned flags) {
   return result;
 }
 
-CUresult disable(const auto& real, CUcontext owner) {
-  if (Library* library = Library::running()) library->registry().finish_deferred_frees(owner);
+CUresult disable(Library& library, const auto& real, CUcontext owner) {
+  library.registry().finish_deferred_frees(owner);
   const CUresult result = real(owner);
-  return result == CUDA_SUCCESS ? note_peer(owner, false) : result;
+  return result == CUDA_SUCCESS ? note_peer(library.registry(), owner, false) : result;
 }
 
 }  // namespace
 
-SPILLWAY_HOOK(cuCtxEnablePeerAccess, enable);
-SPILLWAY_HOOK(cuCtxDisablePeerAccess, disable);
+SPILLWAY_HOOK(cuCtxEnablePeerAccess, WITH_LIBRARY(enable));
+SPILLWAY_HOOK(cuCtxDisablePeerAccess, WITH_LIBRARY(disable));

@@ -8,7 +8,6 @@
 #include "interpose/driver/next_dlsym.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/hooks/table.h"
-#include "interpose/library.h"
 #include "report/stacks/elf_image.h"
 
 // NOLINTNEXTLINE(clang-diagnostic-reserved-*)

@@ -3,16 +3,45 @@
 
 #include <atomic>
 #include <map>
+#include <system_error>
 
+#include "interpose/driver/driver.h"
 #include "interpose/ipc/records.h"
 #include "pools/heap/inspect.h"
+#include "report/base/log.h"
 
 namespace spillway {
 
 class Exports {
  public:
   /// The same for as long as the block lives, and never that of another block.
-  CUresult handle_for(Arena& arena, const Location& block, CUipcMemHandle& handle);
+  CUresult handle_for(Arena& arena, const Location& block, CUipcMemHandle& handle) {
+    CUipcMemHandle segment{};
+    if (const CUresult result = driver().cuIpcGetMemHandle(&segment, block.segment.base))
+      return result;
+
+    const LockGuard locked(lock_);
+    for (auto [each, end] = exports_.equal_range(block.base); each != end; ++each) {
+      if (each->second.arena == &arena && each->second.block_id == block.id) {
+        handle = each->second.handle;
+        return CUDA_SUCCESS;
+      }
+    }
+    try {
+      handle = claim_segment_handle(arena, block)
+                   ? segment
+                   : records_.publish({segment, block.base - block.segment.base, block.size});
+    } catch (const std::system_error& error) {
+      WARN_ONCE(
+          "cuIpcGetMemHandle can't export a slice without shared memory (%s); "
+          "SPILLWAY_POOL=exclusive needs none",
+          error.what());
+      return CUDA_ERROR_OPERATING_SYSTEM;
+    }
+    exports_.emplace(block.base, Export{&arena, block.id, handle});
+    any_ = true;
+    return CUDA_SUCCESS;
+  }
 
   /// Withdraws the handle of a block at `address` that has been freed.
   void prune(Address address) {
@@ -29,7 +58,18 @@ class Exports {
     CUipcMemHandle handle;
   };
 
-  void prune_between(Address first, Address last);
+  void prune_between(Address first, Address last) {
+    const LockGuard locked(lock_);
+    for (auto next = exports_.lower_bound(first); next != exports_.end() && next->first <= last;) {
+      const auto entry = next++;
+      const auto& [arena, block_id, handle] = entry->second;
+      const std::optional<Location> now = locate(*arena, entry->first);
+      if (now && now->id == block_id) continue;
+      if (is_token(handle)) records_.withdraw(handle);
+      exports_.erase(entry);
+    }
+    any_ = !exports_.empty();
+  }
 
   std::atomic<bool> any_{false};
   SpinLock lock_;

@@ -1,5 +1,4 @@
-// The SPILLWAY_ variables. One table drives parsing, `spillway run --help`, the report and the
-// docs.
+// The SPILLWAY_ variables. One table drives parsing, `spillway run --help`, reports and the docs.
 #pragma once
 
 #include <optional>

@@ -25,8 +25,7 @@ std::optional<Size> parse_size(std::string_view text);
 /// Such as "30", "500ms", "1.5 min" or "2h", from 10 ms to a year. A bare number is in seconds.
 std::optional<std::chrono::milliseconds> parse_duration(std::string_view text);
 
-/// Such as "USR1", "SIGHUP", "RTMIN+3" or "12". Signals that a program can't go on after are
-/// refused.
+/// Such as "USR1", "SIGHUP", "RTMIN+3" or "12". Refuses signals that a program can't survive.
 std::optional<int> parse_signal(std::string_view text);
 
 }  // namespace spillway

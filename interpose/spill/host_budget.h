@@ -60,8 +60,7 @@ class HostBudget {
 
   Mutex mutex_;
   size_t reserved_ GUARDED_BY(mutex_) = 0;
-  size_t untouched_ GUARDED_BY(mutex_) =
-      0;  ///< The part of that which the kernel may not count yet.
+  size_t untouched_ GUARDED_BY(mutex_) = 0;  ///< The part that the kernel may not count yet.
   std::map<Address, Placed> extents_ GUARDED_BY(mutex_);
   std::map<std::string, Claims> claims_ GUARDED_BY(mutex_);  ///< By the file of each limit.
   unsigned refreshes_without_change_ GUARDED_BY(mutex_) = 0;

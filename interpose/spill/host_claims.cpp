@@ -9,8 +9,7 @@
 namespace spillway {
 namespace {
 
-/// Each process has a stretch of offsets to itself. They start far from where other locks would
-/// lie.
+/// Each process has a stretch of offsets to itself. They start far beyond any other lock.
 constexpr off_t first_offset = off_t{1} << 61;
 constexpr off_t stretch = off_t{1} << 30;
 constexpr off_t stretches = off_t{1} << 31;

@@ -16,8 +16,7 @@ namespace spillway {
 class Claims {
  public:
   explicit Claims(const std::string& file);
-  Claims(const Claims&) = delete;
-  Claims& operator=(const Claims&) = delete;
+  Claims(Claims&&) = delete;
   ~Claims();
 
   /// Both go in whole MiB.

@@ -56,8 +56,7 @@ class Probe {
     }
     mapped_ = succeeded("allocating it", tier.place(device, extent_));
   }
-  Probe(const Probe&) = delete;
-  Probe& operator=(const Probe&) = delete;
+  Probe(Probe&&) = delete;
 
   ~Probe() {
     if (mapped_) {
@@ -162,10 +161,6 @@ class Probe {
     std::ranges::fill(bytes_at(target()), 0);
     const CUresult result = call();
     if (result == missing_call || !succeeded(name, result) || !succeeded(name, finish())) return;
-    compare(name);
-  }
-
-  void compare(std::string_view name) {
     if (std::ranges::equal(bytes_at(target()), bytes_at(source()))) return;
     outcome_.failure.assign(name).append(" gave the wrong bytes");
   }

@@ -61,8 +61,7 @@ class NoCaptureGuard {
     holds_ = !Captures::any();
     if (!holds_) GuardCount::leave();
   }
-  NoCaptureGuard(const NoCaptureGuard&) = delete;
-  NoCaptureGuard& operator=(const NoCaptureGuard&) = delete;
+  NoCaptureGuard(NoCaptureGuard&&) = delete;
   ~NoCaptureGuard() {
     if (holds_) GuardCount::leave();
   }
@@ -79,8 +78,7 @@ bool is_capturing(CUstream stream);
 class RelaxedCaptureMode {
  public:
   RelaxedCaptureMode() noexcept : relaxed_(exchange() == CUDA_SUCCESS) {}
-  RelaxedCaptureMode(const RelaxedCaptureMode&) = delete;
-  RelaxedCaptureMode& operator=(const RelaxedCaptureMode&) = delete;
+  RelaxedCaptureMode(RelaxedCaptureMode&&) = delete;
   ~RelaxedCaptureMode() {
     if (relaxed_) exchange();
   }

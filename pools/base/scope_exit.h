@@ -7,8 +7,7 @@ template <class Action>
 class ScopeExit {
  public:
   explicit ScopeExit(Action action) : action_(action) {}
-  ScopeExit(const ScopeExit&) = delete;
-  ScopeExit& operator=(const ScopeExit&) = delete;
+  ScopeExit(ScopeExit&&) = delete;
   ~ScopeExit() { action_(); }  // NOLINT(bugprone-exception-escape)
 
  private:

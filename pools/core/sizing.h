@@ -98,8 +98,7 @@ constexpr size_t range_size(size_t device_bytes) {
 }
 
 /// Under an automatic release threshold, idle segments are released while more than this is held.
-/// What was once in use all at the same time is likely to be needed again, and keeping it sets no
-/// new peak.
+/// What was once in use together is likely to be needed again, and keeping it sets no new peak.
 constexpr size_t reserve_budget(size_t peak_live, size_t peak_in_busy_segments) {
   return std::max(peak_live + peak_live / 20 + 64 * MiB, peak_in_busy_segments);
 }

@@ -12,11 +12,6 @@ void Budget::wait_for_releases() {
   while (releases_under_way_ > 0) arena_.unlocked(nap);
 }
 
-void Budget::count_reservation(size_t bytes, bool begins) noexcept {
-  in_reservations_ += begins ? bytes : -bytes;
-  if (begins) ever_reserved_ += bytes;
-}
-
 void Budget::count_segment(const Segment& segment, const Extent& before) noexcept {
   if (segment.pool->backend.traits.has_own_cache) {
     follow_driver_pool(*segment.heap, segment.extent.size);

@@ -24,11 +24,11 @@ class Budget {
   class Reservation {
    public:
     Reservation(Budget& budget, size_t bytes) ARENA_LOCKED : budget_(budget), bytes_(bytes) {
-      budget_.count_reservation(bytes_, true);
+      budget_.in_reservations_ += bytes_;
+      budget_.ever_reserved_ += bytes_;
     }
-    Reservation(const Reservation&) = delete;
-    Reservation& operator=(const Reservation&) = delete;
-    ~Reservation() ARENA_LOCKED { budget_.count_reservation(bytes_, false); }
+    Reservation(Reservation&&) = delete;
+    ~Reservation() ARENA_LOCKED { budget_.in_reservations_ -= bytes_; }
 
     /// `before` is empty for a new segment.
     void commit(const Segment& segment, const Extent& before = {}) noexcept ARENA_LOCKED {
@@ -99,7 +99,6 @@ class Budget {
   std::optional<size_t> refusal_mark ARENA_GUARDED;
 
  private:
-  void count_reservation(size_t bytes, bool begins) noexcept ARENA_LOCKED;
   void count_segment(const Segment& segment, const Extent& before) noexcept ARENA_LOCKED;
   void change(const Pool* pool, const Extent& before, const Extent& after) noexcept ARENA_LOCKED;
   void follow_packing() noexcept ARENA_LOCKED;

@@ -1,7 +1,6 @@
 // Which parts of a device's segments are in use, for the picture of fragmentation in a report.
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 

@@ -21,8 +21,7 @@ class Pool {
  public:
   Pool(BlockStore& store, Backend& backend, PoolTraits traits)
       : backend(backend), traits(traits), store_(store) {}
-  Pool(const Pool&) = delete;
-  Pool& operator=(const Pool&) = delete;
+  Pool(Pool&&) = delete;
   virtual ~Pool() = default;
 
   /// What to ask the backend for, to serve `request` and grow by about `size` bytes.

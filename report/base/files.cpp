@@ -1,7 +1,5 @@
 #include "report/base/files.h"
 
-#include <fcntl.h>
-
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -20,8 +18,7 @@ class WriteSignalsHeld {
     pthread_sigmask(SIG_BLOCK, &held, &mask_before_);
     sigpending(&pending_before_);
   }
-  WriteSignalsHeld(const WriteSignalsHeld&) = delete;
-  WriteSignalsHeld& operator=(const WriteSignalsHeld&) = delete;
+  WriteSignalsHeld(WriteSignalsHeld&&) = delete;
   ~WriteSignalsHeld() { pthread_sigmask(SIG_SETMASK, &mask_before_, nullptr); }
 
   /// Takes away the signal that came with `errno`, unless the program had one waiting already.

@@ -16,8 +16,7 @@ namespace spillway {
 class FileDescriptor {
  public:
   explicit FileDescriptor(int number) : number_(number) {}
-  FileDescriptor(const FileDescriptor&) = delete;
-  FileDescriptor& operator=(const FileDescriptor&) = delete;
+  FileDescriptor(FileDescriptor&&) = delete;
   ~FileDescriptor() {
     if (is_open()) close(number_);
   }

@@ -38,8 +38,7 @@ class Draft {
  public:
   Draft(const std::string& beside, const Process& process)
       : process_(process), file_(create_in(beside.substr(0, beside.rfind('/') + 1))) {}
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
+  Draft(Draft&&) = delete;
   ~Draft() { unlink(hidden_.c_str()); }
 
   void write(std::string_view text) const {

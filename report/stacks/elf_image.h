@@ -11,8 +11,7 @@
 
 namespace spillway {
 
-/// The loader's lock is held during the walk, so `visit` must not throw. False from it ends the
-/// walk.
+/// `visit` returns false to stop. It runs under the loader's lock, so it must not throw.
 template <class Visit>
 void for_each_module(Visit visit) {
   const auto callback = [](dl_phdr_info* module, size_t /*size*/, void* argument) {

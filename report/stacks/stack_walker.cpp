@@ -5,8 +5,7 @@
 
 namespace spillway {
 
-/// libunwind exports `_Unwind_*` too, and would take over the program's exceptions if it were
-/// global.
+/// libunwind exports `_Unwind_*` too. Loaded globally, it would take over the program's exceptions.
 StackWalker::StackWalker(unsigned depth)
     : frames_(std::max(depth + CallStack::most_own_frames, CallStack::frames_to_identify)) {
   if (depth == 0) return;

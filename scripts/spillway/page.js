@@ -1,5 +1,4 @@
 // Draws the page of `spillway html` from the data that html.py has gathered.
-"use strict";
 
 const { stacks, views } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", free: "#f5d9a8" };

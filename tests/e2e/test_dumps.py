@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -24,6 +25,7 @@ from harness import (
     spillway,
     started,
     wait_for,
+    wait_until,
 )
 from schema import faults_in
 
@@ -56,6 +58,36 @@ def terminate_with_a_stuck_report(cuda):
 
 def test_a_report_that_is_stuck_does_not_keep_the_process_alive(tmp_path):
     play(terminate_with_a_stuck_report, tmp_path, report="pipe", status=TERMINATED, timeout=30)
+
+
+def allocate(cuda):
+    cuda.allocate(1000)
+
+
+def test_a_kill_during_a_dump_leaves_no_file_behind(tmp_path):
+    """The dump is written, and then waits for the lock on the report that it is to replace."""
+    with open(tmp_path / "r.json", "w") as earlier:
+        fcntl.flock(earlier, fcntl.LOCK_EX)
+        with started(command_for(allocate), tmp_path, report="r.json") as process:
+            waiter = re.compile(rf"-> FLOCK +\w+ +WRITE +{process.pid} ")
+            wait_until(lambda: waiter.search(Path("/proc/locks").read_text()))
+            process.kill()
+    assert os.listdir(tmp_path) == ["r.json"]
+    os.remove(tmp_path / "r.json")
+
+
+def count_threads_while_everything_runs(cuda):
+    before = {path.name for path in Path("/proc/self/task").iterdir()}
+    cuda.free(cuda.allocate(1000))
+    os.kill(os.getpid(), signal.SIGUSR2)
+    wait_until(lambda: {"signal", "interval"} <= set(reasons_in(Path.cwd())))
+    names = {path.name: (path / "comm").read_text() for path in Path("/proc/self/task").iterdir()}
+    assert [name for name in names.values() if name.startswith("spillway")] == ["spillway\n"]
+    assert all(name == "spillway\n" for thread, name in names.items() if thread not in before)
+
+
+def test_one_thread_serves_signals_intervals_sweeps_and_the_trace(tmp_path):
+    play(count_threads_while_everything_runs, tmp_path, interval="1s", trace="t.csv")
 
 
 @pytest.mark.parametrize("case", ["find_the_default_action", "call_the_replaced_handler"])

@@ -24,6 +24,7 @@ from harness import (
     play,
     reports,
     run,
+    spillway,
     started,
     wait_for,
 )
@@ -184,6 +185,21 @@ def test_ended_threads_are_folded(tmp_path):
     report = exit_report(tmp_path)
     assert len(report["streams"]) < 70 and report["devices"][0]["requests"] == 301
     assert_streams_add_up(report)
+
+
+def many_live_streams(cuda):
+    for size in range(1, 3001):
+        cuda.make("cuMemAllocAsync", size, cuda.new_stream())
+
+
+def test_of_very_many_streams_the_heaviest_are_listed_and_the_rest_summed(tmp_path):
+    play(many_live_streams, tmp_path, report="r.json")
+    report = exit_report(tmp_path)
+    held = {(each["name"], each["id"]): each["bytes_in_use"] for each in report["streams"]}
+    assert held.pop(("other streams", 0)) == sum(range(1, 1978))
+    assert sorted(held.values()) == list(range(1978, 3001))
+    assert_streams_add_up(report)
+    assert "other streams" in spillway(tmp_path, "show", "r.json").stdout
 
 
 def reset_with_a_live_block(cuda):

@@ -1,7 +1,11 @@
 """Sharing a device: with calls that no pool serves, callers' own caches, and other processes."""
 
+import ctypes
+import platform
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
+from pathlib import Path
 
 import pytest
 
@@ -203,3 +207,21 @@ def test_pooling_yields_to_compute_sanitizer_unless_told(pool, driver_allocs, tm
     report = exit_report(tmp_path)
     assert report["settings"]["SPILLWAY_POOL"] == (pool or "off")
     assert report["devices"][0]["driver_allocs"] == driver_allocs
+
+
+def ask_from_a_frame_that_cannot_be_unwound(cuda, name):
+    """The library's unwind tables are made unreadable, so a walk of the stack crashes."""
+    callers = {each: Caller(cuda, each) for each in [PYTORCH, "libother.so"]}
+    cuda.free(cuda.allocate(2 * MiB))
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    parts = [fields for fields in maps if fields[-1].endswith(name)]
+    after_the_code = parts[[fields[1] for fields in parts].index("r-xp") + 1]
+    start, end = (int(address, 16) for address in after_the_code[0].split("-"))
+    assert ctypes.CDLL(None).mprotect(c_uint64(start), c_uint64(end - start), 0) == 0
+    assert callers[name].result("cuMemAlloc_v2", 2 * MiB) == 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the tables share the code's pages")
+@pytest.mark.parametrize(("name", "status"), [("libother.so", 0), (PYTORCH, -signal.SIGSEGV)])
+def test_with_pytorch_loaded_another_librarys_warm_request_walks_no_stack(name, status, tmp_path):
+    play(ask_from_a_frame_that_cannot_be_unwound, tmp_path, name, status=status)
