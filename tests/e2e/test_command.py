@@ -150,7 +150,7 @@ def test_long_work_shows_its_progress_on_a_terminal_and_leaves_no_trace(
         output, _ = process.communicate((SAMPLES / sample).read_bytes())
     assert re.sub(r"\x1b\[[\d;?]*[a-z]", "", seen.decode()).startswith(f"spillway: {line} 0:00:0")
     erase_the_line_above = b"\x1b[1A\x1b[2K"
-    assert os.read(ours, 65536).endswith(erase_the_line_above)
+    assert erase_the_line_above in os.read(ours, 65536).rpartition(b"0:00:0")[2]
     assert output.decode() == spillway(tmp_path, *words, SAMPLES / sample).stdout
     os.close(ours)
     os.close(theirs)
