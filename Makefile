@@ -2,7 +2,8 @@
 # make install    copies them into PREFIX, by default /usr/local
 # make wheel      a wheel for pip, in WHEELS, by default dist/
 # make demo       a program that outgrows its device, without and with Spillway
-# make test       every test that needs no GPU; TESTS="-k spill" passes options to pytest
+# make test       the tests that need no GPU; TESTS="-k spill" passes options to pytest
+# make test-extras      the slow ones that it leaves out; EXTRAS="sanitizers" picks among them
 # make test-frameworks  real TensorFlow and JAX on NVIDIA's driver library; they are large
 # make bench      Spillway beside RMM and CUB, on the simulator; BENCH="--help" lists the options
 # make gpu-check  the tests that need a GPU; `make gpu-bundle` packs them where there is none
@@ -36,7 +37,7 @@ SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json LICENSE 
 PRECOMPILED := $(BUILD)/obj/standard.h
 OLD_GLIBC_CXX = $(firstword $(wildcard $(DEPS)/glibc-2.28/bin/*-g++))
 
-.PHONY: all library install wheel wheel-by-pip demo test test-frameworks lint format docs clean
+.PHONY: all library install wheel wheel-by-pip demo test test-extras test-frameworks lint format docs clean
 .DELETE_ON_ERROR:
 
 all: library $(BUILD)/bin/spillway
@@ -126,10 +127,24 @@ demo:
 	@$(MAKE) -s -j$(JOBS) all $(DEMO_PROGRAMS)
 	@scripts/demo $(BUILD)
 
+# Each is a marker of pytest's, with what it needs built.
+ALL_EXTRAS := faults sanitizers platforms installing gpu_rehearsal
+EXTRAS ?= $(ALL_EXTRAS)
+NEEDS_sanitizers := variant-thread variant-address
+NEEDS_platforms := platforms
+any_of = $(subst $() , or ,$(strip $(1)))
+
 test:
 	@scripts/setup $(DEPS) test
-	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS) variants
-	@$(PYTHON) -m pytest -n $(JOBS) $(TESTS)
+	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS)
+	@$(PYTHON) -m pytest -n $(JOBS) -m 'not ($(call any_of,$(ALL_EXTRAS)))' $(TESTS)
+
+test-extras:
+	$(if $(filter-out $(ALL_EXTRAS),$(or $(EXTRAS),none)),$(error EXTRAS takes any of: $(ALL_EXTRAS)))
+	@scripts/setup $(DEPS) extras
+	@$(MAKE) -s -j$(JOBS) all $(TEST_PROGRAMS) $(foreach each,$(EXTRAS),$(NEEDS_$(each)))
+	$(if $(filter gpu_rehearsal,$(EXTRAS)),@$(MAKE) -s gpu-bundle)
+	@$(PYTHON) -m pytest -n $(JOBS) -m '$(call any_of,$(EXTRAS))' $(TESTS)
 
 test-frameworks:
 	@scripts/setup $(DEPS) frameworks
@@ -148,7 +163,9 @@ lint:
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	shellcheck scripts/setup scripts/install scripts/demo tests/gpu/pack .ci/run
+	shellcheck scripts/setup scripts/install scripts/demo tests/gpu/pack .ci/*
+	@if [ -d $(DEPS)/biome ]; then $(DEPS)/biome/bin/biome lint --error-on-warnings scripts/spillway/page.js; \
+	    else echo 'lint: page.js is left out, as Biome could not be fetched'; [ -z "$$CI" ]; fi
 	$(TIDY) --quiet $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
 	@echo "clang-tidy on every C++ file"
 	@printf '%s\n' $(filter %.cpp %.cu,$(NATIVE_FILES)) | \

@@ -1,12 +1,12 @@
 # Further builds of the library for the tests, each a tree of its own under build/variants.
 # Included by the top-level Makefile. One whose compiler is missing is left out, and its tests skip.
 
-VARIANTS := thread address
 CROSS_CXX := $(shell command -v aarch64-linux-gnu-g++ 2>/dev/null)
-VARIANTS += $(if $(CROSS_CXX),aarch64) $(if $(OLD_GLIBC_CXX),glibc-2.28)
+PLATFORMS := $(if $(CROSS_CXX),aarch64) $(if $(OLD_GLIBC_CXX),glibc-2.28)
+VARIANTS := thread address $(PLATFORMS)
 
-.PHONY: variants hook-programs $(VARIANTS:%=variant-%)
-variants: $(VARIANTS:%=variant-%)
+.PHONY: platforms hook-programs $(VARIANTS:%=variant-%)
+platforms: $(PLATFORMS:%=variant-%)
 hook-programs: $(HOOK_PROGRAMS)
 
 WARNINGS := $(filter -W%,$(CXXFLAGS))

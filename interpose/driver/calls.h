@@ -1,8 +1,7 @@
 // The driver's calls that Spillway replaces, and the further ones that it makes.
 #pragma once
 
-// Each has a hook of its own. The unsuffixed memory calls are the old 32-bit ABI, and stay the
-// driver's.
+// Each has a hook of its own. The unsuffixed memory calls, of the old 32-bit ABI, have none.
 #define SPILLWAY_HANDLED_CALLS(X)     \
   X(cuInit)                           \
   X(cuGetProcAddress)                 \

@@ -21,7 +21,9 @@ class References {
   bool remove(Key key, size_t left) {
     const LockGuard locked(lock_);
     const auto found = counts_.find(key);
-    return found != counts_.end() && found->second > left && found->second-- > 0;
+    if (found == counts_.end() || found->second <= left) return false;
+    --found->second;
+    return true;
   }
 
   void clear(Key key) {

@@ -28,7 +28,7 @@ CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
     WARN_ONCE(
         "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
         "can, and so can a block in dedicated mode",
-        pool_names.at(static_cast<size_t>(block->listed_as)).data());
+        pool_names.at(static_cast<size_t>(block->listed_as)));
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   return library.exports().handle_for(block->device->allocator().arena(), *block, *handle);

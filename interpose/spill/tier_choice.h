@@ -8,9 +8,8 @@
 
 namespace spillway {
 
-/// In the order in which `auto` tries them. Under HMM the GPU maps system-allocated memory in 4 KiB
-/// pages and managed memory in large ones, so `sam` leads only where it shares the CPU's page
-/// tables.
+/// In the order in which `auto` tries them. `sam` leads only where the GPU shares the CPU's page
+/// tables: under HMM it is mapped in 4 KiB pages, and managed memory in large ones.
 std::array<SpillChoice, 3> tiers_in_order(CUdevice device);
 
 inline const SpillTier& tier_named(SpillChoice choice) {
@@ -31,9 +30,8 @@ class TierChoice {
   /// The first tier that passes its probe, or null and the reason. Other threads wait for a probe.
   const SpillTier* choose(std::string& why_not);
 
-  /// The tier for memory that stays on the device unless the driver evicts it, or null. That is
-  /// managed memory wherever it may be, as its probe can be skipped, and a probe waits for the
-  /// device.
+  /// The tier for memory that stays on the device unless the driver evicts it, or null. Managed
+  /// memory is preferred: it needs no probe, and a probe waits for the device.
   const SpillTier* evictable();
 
   /// Why tiers have been ruled out so far.

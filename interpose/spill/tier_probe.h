@@ -1,6 +1,5 @@
 // Tries a spill tier before it is trusted. A program passes a spilled pointer to any call that
-// takes device memory, and some drivers refuse some of those calls for memory that isn't on the
-// device.
+// takes device memory, and some drivers refuse some of those calls for memory on the host.
 #pragma once
 
 #include <string>

@@ -4,7 +4,6 @@
 #include <array>
 #include <cstdint>
 #include <list>
-#include <string_view>
 
 #include "pools/core/backend.h"
 
@@ -23,9 +22,8 @@ enum class PoolKind : std::uint8_t {
   mapped
 };
 
-inline constexpr std::array<std::string_view, 9> pool_names{"small",      "adaptive",  "exclusive",
-                                                            "persistent", "dedicated", "async",
-                                                            "spill",      "unpooled",  "mapped"};
+inline constexpr std::array pool_names{"small", "adaptive", "exclusive", "persistent", "dedicated",
+                                       "async", "spill",    "unpooled",  "mapped"};
 
 /// One `T` for each kind of pool.
 template <class T>

@@ -35,7 +35,7 @@ template <class Usage>
 Json json_of(const PerPool<Usage>& pools) {
   Json json;
   for (size_t pool = 0; pool < pools.size(); ++pool) {
-    json[std::string(pool_names[pool])] = pool_json(pools[pool]);
+    json[pool_names[pool]] = pool_json(pools[pool]);
   }
   return json;
 }

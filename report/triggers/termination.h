@@ -1,7 +1,6 @@
-// The last report of a process that runs no exit handlers: it is ended by a signal's default
-// action, or calls `abort`, `_exit` or `exec`. The background thread writes the report, so every
-// call here but the first is safe in a signal handler, and a file system that hangs can't keep the
-// process alive.
+// The last report of a process that is ended by a signal's default action, `abort`, `_exit` or
+// `exec`, and so runs no exit handlers. The background thread writes it, so every call here but the
+// first is safe in a signal handler, and a file system that hangs can't keep the process alive.
 #pragma once
 
 #include <csignal>

@@ -14,6 +14,7 @@ import driver
 from driver import NOT_SUPPORTED, OUT_OF_MEMORY, RELAXED, ArrayShape, IpcHandle, spillway_report
 from harness import PROGRAMS, ROOT, MiB, run
 
+pytestmark = pytest.mark.faults
 UNKNOWN_ERROR = 999
 
 

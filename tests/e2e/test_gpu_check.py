@@ -10,6 +10,7 @@ import pytest
 
 from harness import BUILD, DEPS, PROGRAMS, ROOT, SAMPLES, MiB, environment, lacking, run, wait_until
 
+pytestmark = pytest.mark.gpu_rehearsal
 CHECK = [sys.executable, ROOT / "tests/gpu/check.py", "--results", "results"]
 ON_A_BARE_MACHINE = {"preload": False, "PYTHONPATH": "", "mib": 8192}
 

@@ -58,7 +58,10 @@ class Build:
         return run([*QEMU, *pages, *variables, *command], folder, preload=False, **options)
 
 
-@pytest.fixture(params=["native", "aarch64", "glibc-2.28"])
+PLATFORMS = [pytest.param(name, marks=pytest.mark.platforms) for name in ("aarch64", "glibc-2.28")]
+
+
+@pytest.fixture(params=["native", *PLATFORMS])
 def build(request):
     return Build(request.param)
 
@@ -108,6 +111,7 @@ def test_a_program_spills_and_reads_back(tier, build, tmp_path):
     assert device["spill_tier"] == tier and device["bytes_spilled_peak"] > 0
 
 
+@pytest.mark.platforms
 def test_the_hosts_pages_may_be_large(tmp_path):
     build = Build("aarch64")
     if not qemu_has_large_pages():
@@ -116,6 +120,7 @@ def test_the_hosts_pages_may_be_large(tmp_path):
     assert re.search(r"AT_PAGESZ: +65536", done.stdout) and done.stdout.endswith("\n1\n")
 
 
+@pytest.mark.platforms
 def test_the_oldest_build_needs_nothing_newer_than_its_glibc(tmp_path):
     symbols = run(["nm", "-Du", Build("glibc-2.28").library], tmp_path, preload=False).stdout
     assert 2 < max(map(int, re.findall(r"@GLIBC_2\.(\d+)", symbols))) <= 28

@@ -58,6 +58,7 @@ def assert_it_works(commands, folder):
     assert "Apache License" in say('cat "$(spillway --prefix)/share/spillway/LICENSE"')
 
 
+@pytest.mark.installing
 def test_a_wheel_needs_no_compiler_and_is_tagged_for_its_platform(tmp_path):
     shell(["make", "wheel", f"WHEELS={tmp_path}"], ROOT, PATH=os.environ["PATH"], PYTHONPATH="")
     (wheel,) = tmp_path.glob("*.whl")
@@ -84,6 +85,7 @@ def repository_of_this_tree(folder):
     return folder
 
 
+@pytest.mark.installing
 def test_pip_builds_it_from_a_git_url(tmp_path):
     repository = repository_of_this_tree(tmp_path / "source")
     commands = pip_install(f"git+{repository.as_uri()}", tmp_path, CXXFLAGS="-O0")

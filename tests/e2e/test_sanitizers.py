@@ -18,6 +18,7 @@ import test_sharing
 from harness import LIBRARY, PROGRAMS, VARIANTS, play, run
 from test_differential import assert_same_transcript
 
+pytestmark = pytest.mark.sanitizers
 ADDR_NO_RANDOMIZE = 0x0040000
 
 
