@@ -1,10 +1,11 @@
 // What a call costs once the process holds many of something, printed as JSON. scaling.py runs it.
 //
-//   scaling threads COUNT   a new thread's first request, after so many have ended with a live
-//   block scaling spilled COUNT   an allocate and free, beside so many spilled blocks scaling query
-//   COUNT     `cuMemGetInfo`, among so many live blocks scaling retains COUNT   a retain and
-//   release of the primary context, after so many retains scaling streams COUNT   a new stream's
-//   first request, beside so many with a live block
+// usage: scaling CASE COUNT
+//   threads   a new thread's first request, after so many have ended with a live block
+//   spilled   an allocate and free, beside so many spilled blocks
+//   query     `cuMemGetInfo`, among so many live blocks
+//   retains   a retain and release of the primary context, after so many retains
+//   streams   a new stream's first request, beside so many with a live block
 #include <map>
 #include <string>
 #include <thread>

@@ -1,4 +1,4 @@
-"""Includes point one way, only `interpose` knows CUDA, and classes and policies keep to themselves."""
+"""Includes point one way, only `interpose` knows CUDA, and each class keeps to itself."""
 
 import re
 from collections import defaultdict
