@@ -193,7 +193,7 @@ def many_live_streams(cuda):
 
 
 def test_of_very_many_streams_the_heaviest_are_listed_and_the_rest_summed(tmp_path):
-    play(many_live_streams, tmp_path, report="r.json")
+    play(many_live_streams, tmp_path, mib=8192, report="r.json")
     report = exit_report(tmp_path)
     held = {(each["name"], each["id"]): each["bytes_in_use"] for each in report["streams"]}
     assert held.pop(("other streams", 0)) == sum(range(1, 1978))
