@@ -157,15 +157,24 @@ unsigned Callers::retries_of(Caller caller) const noexcept {
   return caller == Caller::pytorch && pytorch_has_a_cache_ ? 1 : 0;
 }
 
-AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes) {
+AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Call call) {
   const auto [caller, mode, resident] = identify(stack);
   unsigned retries = retries_of(caller);
+  // PyTorch runs the backward pass in threads of its own.
+  const bool is_probe =
+      windows.is_resident() || (caller == Caller::pytorch && Windows::any_resident());
   AllocOptions options{.mode = windows.mode().value_or(mode.value_or(settings_.mode)),
                        .unpooled = retries > 0,
-                       .resident = resident,
-                       .may_be_exported = has_exported_};
+                       .resident = resident || is_probe,
+                       .is_probe = is_probe,
+                       .may_be_exported = has_exported_,
+                       .call = call};
   if (settings_.refuse_first == RefuseFirst::on) retries = std::max(retries, 1U);
-  if (retries > 0) {
+  // PyTorch's async backend never asks again. Its cache is the pool's, which Spillway trims itself.
+  if (call == Call::array || (call == Call::async && caller == Caller::pytorch)) retries = 0;
+  if (call == Call::physical && FirstRefusals::is_in_retried_run()) {
+    options.refusal = Refusal::done;
+  } else if (retries > 0) {
     const unsigned times = first_refusals_.times_refused(device, bytes);
     options.refusal = times == 0        ? Refusal::if_due
                       : times < retries ? Refusal::again

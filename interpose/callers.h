@@ -36,7 +36,7 @@ class Callers {
 
   /// These walk the stack only if a library that is known, or has a rule, is loaded. If the options
   /// allow a first refusal, `FirstRefusals::note` must follow.
-  AllocOptions options_for(CallStack& stack, int device, size_t bytes);
+  AllocOptions options_for(CallStack& stack, int device, size_t bytes, Call call = Call::plain);
   Identity identify(CallStack& stack);
   Caller identify() {
     CallStack stack;

@@ -56,7 +56,7 @@ CUresult Context::allocate_with_options(StreamUsage& stream, size_t bytes, bool 
     callers_.first_refusals().note(device_.ordinal(), bytes, outcome.refused_first);
   }
   if (was_cached) return CUDA_SUCCESS;
-  device_.oom_reporter().report(outcome, bytes, site);
+  device_.oom_reporter().report(outcome, bytes, request.options);
   address = outcome.address;
   return to_result(outcome.status);
 }

@@ -35,7 +35,7 @@ class Context {
 
   CUresult quote_free_bytes(size_t& bytes) {
     callers_.note_free_memory_query();
-    return to_result(allocator_.quote_free_bytes(heap_, bytes));
+    return to_result(allocator_.quote_free_bytes(heap_, bytes, device_.told_size().on_host));
   }
 
   /// Brings the device's figure of what others use up to date. It must be the current context.
@@ -48,6 +48,7 @@ class Context {
   CUresult grant_access(CUdevice peer);
 
   Device& device() const noexcept { return device_; }
+  Heap& heap() const noexcept { return heap_; }
   CudaContext& cuda() noexcept { return cuda_; }
 
  private:

@@ -35,19 +35,17 @@ DeviceIdentity identify(CUdevice device) {
 
 }  // namespace
 
-std::uint64_t new_stream_id() noexcept {
-  static std::atomic<std::uint64_t> last{0};
-  return ++last;
-}
-
 Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
                Device* next)
     : trace_(open_trace(settings, reporter.process(),
                         next != nullptr ? std::optional(ordinal) : std::nullopt)),
       options_(choose_options(ordinal, total_bytes, settings)),
-      allocator_(options_, trace_.get()),
+      told_size_(settings, ordinal, total_bytes),
+      program_pools_(ordinal),
+      allocator_(options_, trace_.get(), &program_pools_),
       identity_(identify(ordinal)),
       tiers_(ordinal, settings.spill),
+      host_handles_(ordinal, settings.spill),
       call_sites_(reporter.call_sites()),
       oom_reporter_(ordinal, allocator_, options_, tiers_, reporter),
       next_(next) {

@@ -2,17 +2,17 @@
 #pragma once
 
 #include "interpose/backends/async_pool.h"
+#include "interpose/native/device_pools.h"
 #include "interpose/oom_reporter.h"
 #include "interpose/settings/settings.h"
+#include "interpose/spill/host_handles.h"
 #include "interpose/spill/tier_choice.h"
+#include "interpose/told_size.h"
 #include "pools/device_allocator.h"
 #include "report/output/reporter.h"
 #include "report/output/trace_file.h"
 
 namespace spillway {
-
-/// For reports. Threads and CUDA streams share one series.
-std::uint64_t new_stream_id() noexcept;
 
 class Device {
  public:
@@ -24,14 +24,14 @@ class Device {
   Pooling pooling() const noexcept { return options_.pooling; }
   AsyncPool* async_pool() noexcept { return async_pool_.get(); }
   TierChoice& tiers() noexcept { return tiers_; }
+  HostHandles& host_handles() noexcept { return host_handles_; }
+  DevicePools& program_pools() noexcept { return program_pools_; }
+  const ToldSize& told_size() const noexcept { return told_size_; }
   CallSites& call_sites() noexcept { return call_sites_; }
   OomReporter& oom_reporter() noexcept { return oom_reporter_; }
 
   /// Devices form a list that only grows at its head, so that it can be walked without a lock.
   Device* next() const noexcept { return next_; }
-
-  /// The device's size as the program should see it.
-  size_t visible_bytes() const noexcept { return std::min(options_.device_bytes, options_.limit); }
 
   DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_stream);
   void finish_trace() noexcept {
@@ -45,9 +45,12 @@ class Device {
   std::unique_ptr<TraceFile> trace_;
   std::unique_ptr<AsyncPool> async_pool_;
   AllocatorOptions options_;
+  ToldSize told_size_;
+  DevicePools program_pools_;
   DeviceAllocator allocator_;
   DeviceIdentity identity_;
   TierChoice tiers_;
+  HostHandles host_handles_;
   CallSites& call_sites_;
   OomReporter oom_reporter_;
   Device* next_;

@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "pools/core/options.h"
 #include "report/base/log.h"
 #include "report/base/text.h"
 
@@ -27,6 +28,15 @@ class FirstRefusals {
     latest_bytes_ = bytes;
     ++unanswered_;
   }
+
+  /// PyTorch serves one request with a run of `cuMemCreate`s, and maps them all at the end. Its
+  /// retry is a new run, whose first handles may fit where the later ones don't.
+  void note_handle(int device, size_t bytes, const Outcome& outcome) noexcept {
+    is_in_retried_run_ = outcome.status == Status::ok && (is_in_retried_run_ || last_.times > 0);
+    note(device, bytes, outcome.refused_first);
+  }
+  static void note_end_of_run() noexcept { is_in_retried_run_ = false; }
+  static bool is_in_retried_run() noexcept { return is_in_retried_run_; }
 
   bool is_this_thread_expected_to_retry() const noexcept { return last_.times > 0; }
 
@@ -57,6 +67,7 @@ class FirstRefusals {
   }
 
   static inline thread_local Refused last_{};
+  static inline thread_local bool is_in_retried_run_ = false;
   std::atomic<int> unanswered_{0};
   std::atomic<int> latest_device_{0};
   std::atomic<size_t> latest_bytes_{0};

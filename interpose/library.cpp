@@ -113,6 +113,15 @@ void Library::forget(CUcontext ended) {
   for (CUcontext green : registry_.greens_of(ended)) forget(green);
   captures_.forget(ended);
   natives_.forget(ended);
+  cuda_streams_.forget(ended);
+  ++handle_epoch;
+  if (stand_ins_.forget(ended)) {
+    WARN_ONCE(
+        "a context has ended with stream-ordered blocks that their pool had had no room for; "
+        "unlike "
+        "the pool's own they are gone, and mustn't be used or freed; SPILLWAY_SPILL=off refuses "
+        "such requests");
+  }
   imports_.forget(ended);
   registry_.forget(ended);
   exports_.prune_all();

@@ -5,7 +5,11 @@
 
 #include "interpose/ipc/exports.h"
 #include "interpose/ipc/imports.h"
-#include "interpose/native_allocations.h"
+#include "interpose/native/allocations.h"
+#include "interpose/native/cuda_streams.h"
+#include "interpose/native/graph_memory.h"
+#include "interpose/native/physical_memory.h"
+#include "interpose/native/stand_ins.h"
 #include "interpose/registry.h"
 #include "interpose/settings/settings.h"
 #include "report/output/reporter.h"
@@ -36,6 +40,10 @@ class Library {
   Callers& callers() noexcept { return callers_; }
   Captures& captures() noexcept { return captures_; }
   NativeAllocations& natives() noexcept { return natives_; }
+  CudaStreams& cuda_streams() noexcept { return cuda_streams_; }
+  StandIns& stand_ins() noexcept { return stand_ins_; }
+  PhysicalMemory& physical() noexcept { return physical_; }
+  GraphMemory& graph_memory() noexcept { return graph_memory_; }
   Exports& exports() noexcept { return exports_; }
   Imports& imports() noexcept { return imports_; }
 
@@ -53,6 +61,10 @@ class Library {
   Registry registry_;
   Captures captures_;
   NativeAllocations natives_;
+  CudaStreams cuda_streams_;
+  StandIns stand_ins_;
+  PhysicalMemory physical_;
+  GraphMemory graph_memory_;
   Exports exports_;
   Imports imports_;
   std::atomic<bool> reporting_{false};

@@ -5,7 +5,13 @@
 
 namespace spillway {
 
-void OomReporter::report(const Outcome& outcome, size_t bytes, SiteId site) noexcept {
+static std::string request_of(const OomEvent& oom, Call call) {
+  return "a request for " + readable_size(oom.request) +
+         (call == Call::plain ? "" : std::string(" by ") + name_of(call));
+}
+
+void OomReporter::report(const Outcome& outcome, size_t bytes,
+                         const AllocOptions& options) noexcept {
   log(LogLevel::debug, "device %d: %zu bytes not cached: status %d, address 0x%lx, %zu on the host",
       device_, bytes, static_cast<int>(outcome.status), outcome.address, outcome.host_bytes);
   const OomEvent oom{bytes, outcome.lacking, outcome.host_bytes, has_stacks()};
@@ -19,31 +25,37 @@ void OomReporter::report(const Outcome& outcome, size_t bytes, SiteId site) noex
       log(LogLevel::info,
           "device %d is full, so %s is refused until the caller has emptied its cache", device_,
           readable_size(bytes).c_str());
+    } else if (outcome.status == Status::out_of_memory && options.is_probe) {
+      log(LogLevel::info, "device %d is full, so %s is refused in a resident window", device_,
+          readable_size(bytes).c_str());
     } else if (outcome.status == Status::out_of_memory) {
-      report_refusal(oom, site, outcome.why_not_spilled);
+      report_refusal(oom, options, outcome.why_not_spilled);
     } else if (outcome.host_bytes > 0 && !has_spilled_.exchange(true)) {
-      report_first_spill(oom, site);
+      report_first_spill(oom, options);
     }
   } catch (const std::exception&) {
     // The request's own answer matters more than the message.
   }
 }
 
-void OomReporter::report_first_spill(const OomEvent& oom, SiteId site) {
+void OomReporter::report_first_spill(const OomEvent& oom, const AllocOptions& options) {
+  const char* tier = options.call == Call::physical ? "pinned" : tiers_.expected_name();
   const DeviceUsage usage = allocator_.usage();
-  Event spill = event("spill", oom.request, site,
-                      "device " + std::to_string(device_) + " is full (" + state(usage) +
-                          "), so a request for " + readable_size(oom.request) + " spills to " +
-                          tiers_.expected_name() + " memory on the host" + note_on_stranding(0));
+  Event spill = event("spill", oom.request, options.site,
+                      "device " + std::to_string(device_) + " is full (" + state(usage) + "), so " +
+                          request_of(oom, options.call) + " spills to " + tier +
+                          " memory on the host" + note_on_stranding(0));
   spill.diagnosis = diagnose(oom, usage, options_);
   publish(spill, Reason::spill,
-          "; work on spilled memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
+          "; work on spilled memory can be many times slower, and a search for the largest size "
+          "that fits takes a spill for success; SPILLWAY_SPILL=off refuses instead, as does a "
+          "resident window");
 }
 
-void OomReporter::report_refusal(const OomEvent& oom, SiteId site,
+void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& options,
                                  const std::string& why_not_spilled) {
-  const std::string what =
-      "a request for " + readable_size(oom.request) + " can't spill: " + why_not_spilled;
+  const SiteId site = options.site;
+  const std::string what = request_of(oom, options.call) + " can't spill: " + why_not_spilled;
   const std::string full = "device " + std::to_string(device_) + " is out of memory";
   if (const LockGuard locked(quota_mutex_); !quota_.admits(reporter_.process().seconds()))
     return reporter_.record(event("refusal", oom.request, site, full + ", and " + what));
@@ -56,20 +68,16 @@ void OomReporter::report_refusal(const OomEvent& oom, SiteId site,
   publish(refusal, Reason::oom);
 }
 
-void OomReporter::report_failed_call(const std::string& message, size_t bytes, bool observed) {
+void OomReporter::report_failed_call(const std::string& message, bool observed) {
   const DeviceUsage usage = allocator_.usage();
-  // A call that doesn't say how much it wanted is believed if the device is nearly full.
-  const size_t wanted = bytes > 0
-                            ? round_up(std::min(bytes, sizing::largest_request), sizing::granule)
-                            : usage.bytes_total / 20;
-  const OomEvent oom{bytes, observed ? saturating_sub(wanted, usage.bytes_free) : 0, 0,
-                     has_stacks()};
+  // It doesn't say how much it wanted, and is believed if the device is nearly full.
+  const size_t lacking = observed ? saturating_sub(usage.bytes_total / 20, usage.bytes_free) : 0;
+  const OomEvent oom{0, lacking, 0, has_stacks()};
   AllocatorOptions options = options_;
   options.limit = unlimited;  // Neither it nor the headroom holds such a call back.
   options.headroom = 0;
-  Event failure =
-      event("oom", bytes, reporter_.call_sites().here(),
-            message + (oom.lacking > 0 ? note_on_stranding(std::max(bytes, sizing::granule)) : ""));
+  Event failure = event("oom", 0, reporter_.call_sites().here(),
+                        message + (oom.lacking > 0 ? note_on_stranding(sizing::granule) : ""));
   failure.diagnosis = diagnose(oom, usage, options);
   publish(failure, Reason::oom);
 }

@@ -20,14 +20,15 @@ class OomReporter {
         reporter_(reporter) {}
 
   /// Reports a first spill, a refusal, or an initial pool that didn't fit.
-  void report(const Outcome& outcome, size_t bytes, SiteId site) noexcept;
+  void report(const Outcome& outcome, size_t bytes, const AllocOptions& options) noexcept;
 
   /// For a call that no pool serves. `observed` is whether the figure of what others use is fresh.
-  void report_failed_call(const std::string& message, size_t bytes, bool observed);
+  void report_failed_call(const std::string& message, bool observed);
 
  private:
-  void report_first_spill(const OomEvent& oom, SiteId site);
-  void report_refusal(const OomEvent& oom, SiteId site, const std::string& why_not_spilled);
+  void report_first_spill(const OomEvent& oom, const AllocOptions& options);
+  void report_refusal(const OomEvent& oom, const AllocOptions& options,
+                      const std::string& why_not_spilled);
 
   /// For the one case in which a program that fits without Spillway doesn't fit with it.
   const char* note_on_stranding(size_t unserved_bytes);

@@ -26,8 +26,10 @@ Device* Registry::device_for(CUdevice ordinal) {
   const LockGuard locked(mutex_);
   if (Device* added_meanwhile = find_device(is_wanted)) return added_meanwhile;
   size_t total_bytes = 0;
-  if (retry_once(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal) != CUDA_SUCCESS)
-    return nullptr;
+  const auto ask = [&] {
+    return ask_true_size(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal);
+  };
+  if (retry_once(ask) != CUDA_SUCCESS) return nullptr;
   first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
   return first_device_;
 }

@@ -11,7 +11,12 @@
 /* NOLINTBEGIN(modernize-use-nullptr): this is C too. */
 
 enum { SPILLWAY_SCOPE_PROCESS = 0, SPILLWAY_SCOPE_THREAD = 1 };
-enum { SPILLWAY_MODE_AUTO = 0, SPILLWAY_MODE_PERSISTENT = 1, SPILLWAY_MODE_DEDICATED = 2 };
+enum {
+  SPILLWAY_MODE_AUTO = 0,
+  SPILLWAY_MODE_PERSISTENT = 1,
+  SPILLWAY_MODE_DEDICATED = 2,
+  SPILLWAY_MODE_RESIDENT = 3
+};
 
 /* Not part of the interface. Stores the library's function, or null, in the pointer at `function`.
  * The null handle is RTLD_DEFAULT, which strict C modes hide. */
@@ -22,7 +27,8 @@ static inline void spillway_internal_find(const char* name, void* function) {
 }
 
 /* Opens a window in which the calling thread's allocations have one of the modes above. Windows
- * nest, and may open before the first CUDA call. */
+ * nest, and may open before the first CUDA call. Nothing spills anywhere inside a resident one: a
+ * request that doesn't fit the device is refused. */
 static inline void spillway_push_mode(int mode) {
   void (*push)(int) = NULL;
   spillway_internal_find("spillway_push_mode", &push);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <optional>
 
 #include "pools/core/options.h"
@@ -32,17 +33,33 @@ class Windows {
     return true;
   }
 
+  /// Nothing spills in it, nor in the windows inside it. It keeps the mode.
+  void open_resident() noexcept {
+    open(std::nullopt);
+    if (is_resident()) return;
+    resident_depth_ = depth_;
+    ++resident_threads_;
+  }
+
+  bool is_resident() const noexcept { return resident_depth_ > 0; }
+  static bool any_resident() noexcept { return resident_threads_ > 0; }
+
   /// False if none is open.
   bool close() noexcept {
     if (depth_ == 0) return false;
-    --depth_;
+    if (depth_-- == resident_depth_) {
+      resident_depth_ = 0;
+      --resident_threads_;
+    }
     return true;
   }
 
  private:
   static constexpr unsigned shift(size_t level) { return level % 4 * 2; }
 
+  static inline std::atomic<unsigned> resident_threads_{0};
   size_t depth_ = 0;
+  size_t resident_depth_ = 0;                      ///< That of the outermost resident window, or 0.
   std::array<std::uint8_t, deepest / 4> codes_{};  ///< Two bits each: thread-local room is scarce.
 };
 

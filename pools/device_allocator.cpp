@@ -70,7 +70,7 @@ Outcome DeviceAllocator::allocate_slowly(const Request& request) {
     return arena().why_gone(request);
   }
   heap.release(*block);
-  if (!parts_.pending.empty() || parts_.budget.spilled() > 0 ||
+  if (!parts_.pending.empty() || parts_.budget.spilled_segments() > 0 ||
       parts_.reclaimer.surplus(heap, {}) != nullptr) [[unlikely]] {
     parts_.pending.collect(&heap, before_wait);
     parts_.reclaimer.release_surplus(heap);
@@ -97,11 +97,12 @@ Outcome DeviceAllocator::allocate_slowly(const Request& request) {
   return parts_.pending.free_behind(request, none);
 }
 
-Status DeviceAllocator::free_behind(Address address, std::unique_ptr<Fence> fence) {
+Status DeviceAllocator::free_behind(Address address, std::unique_ptr<Fence> fence,
+                                    std::uint64_t stream) {
   FreeRequest request;
   if (arena().begin_free(address, request) != Status::ok) return Status::no_such_block;
   const Arena::Lock locked(arena());
-  return parts_.pending.free_behind(request, fence);
+  return parts_.pending.free_behind(request, fence, stream);
 }
 
 void DeviceAllocator::finish_deferred_frees(Heap& heap) {
@@ -109,12 +110,12 @@ void DeviceAllocator::finish_deferred_frees(Heap& heap) {
   parts_.pending.finish_deferred(heap);
 }
 
-Status DeviceAllocator::quote_free_bytes(Heap& heap, size_t& bytes) {
+Status DeviceAllocator::quote_free_bytes(Heap& heap, size_t& bytes, size_t extra) {
   const Arena::Lock locked(arena());
   parts_.pending.collect();
   parts_.pending.collect_deferred(heap);
   parts_.reclaimer.trim_driver_pool_for_quote(heap);
-  return parts_.budget.quote(heap, bytes);
+  return parts_.budget.quote(heap, extra, bytes);
 }
 
 Status DeviceAllocator::observe(Heap& heap) {
@@ -131,7 +132,7 @@ size_t DeviceAllocator::trim() {
 size_t DeviceAllocator::make_room() {
   const size_t released = trim();
   const Arena::Lock locked(arena());
-  return released + parts_.migrator.demote(unlimited);
+  return released + parts_.budget.trim_program_pools() + parts_.migrator.demote(unlimited);
 }
 
 void DeviceAllocator::sweep(GoOn go_on) {
@@ -157,7 +158,12 @@ void DeviceAllocator::release_cache_if_unused(GoOn go_on) {
   parts_.reclaimer.release_unused_cache(go_on);
 }
 
-void DeviceAllocator::count(const NativeBlock& block) {
+Outcome DeviceAllocator::allocate_native(const NativeRequest& request) {
+  const Arena::Lock locked(arena());
+  return NativePath(parts_, request).run();
+}
+
+void DeviceAllocator::count(NativeBlock& block) {
   const Arena::Lock locked(arena());
   arena().stats.prepare(block.site);
   arena().stats.allocated(block);

@@ -1,14 +1,15 @@
 // One device's allocator. Each call takes the arena's lock and passes the work to a policy.
 #pragma once
 
-#include "pools/policy/slow_path.h"
+#include "pools/policy/native_path.h"
 
 namespace spillway {
 
 class DeviceAllocator {
  public:
-  explicit DeviceAllocator(const AllocatorOptions& options, TraceSink* trace = nullptr)
-      : parts_(options, trace) {}
+  explicit DeviceAllocator(const AllocatorOptions& options, TraceSink* trace = nullptr,
+                           ProgramPools* program_pools = nullptr)
+      : parts_(options, trace, program_pools) {}
 
   /// For the questions of heap/inspect.h.
   Arena& arena() noexcept { return parts_.arena; }
@@ -32,14 +33,15 @@ class DeviceAllocator {
   /// Waits for the block's context and then frees it, unless frees are deferred or a capture runs.
   Status free(Address address);
 
-  /// Frees a block without waiting. It is reused only once the fence has passed.
-  Status free_behind(Address address, std::unique_ptr<Fence> fence);
+  /// Frees a block without waiting. It is reused only once the fence has passed, or by the stream
+  /// that the fence is in, if that has an id.
+  Status free_behind(Address address, std::unique_ptr<Fence> fence, std::uint64_t stream = 0);
 
   /// Makes the waits that a heap's deferred frees have skipped.
   void finish_deferred_frees(Heap& heap);
 
-  /// Answers `cuMemGetInfo`.
-  Status quote_free_bytes(Heap& heap, size_t& bytes);
+  /// Answers `cuMemGetInfo`, for a device that the program takes to be larger by `extra`.
+  Status quote_free_bytes(Heap& heap, size_t& bytes, size_t extra = 0);
 
   /// Learns from the driver what others use. The heap's context must be current.
   Status observe(Heap& heap);
@@ -47,7 +49,8 @@ class DeviceAllocator {
   /// Releases all idle segments, and returns how many bytes they held. Waits for the GPU.
   size_t trim();
 
-  /// The same for another call that has run out of memory. It demotes what was promoted too.
+  /// The same for another call that has run out of memory. It also demotes what was promoted, and
+  /// trims the program's own pools.
   size_t make_room();
 
   /// For once a second: ends a sample of the timeline, ages idle segments, releases and promotes.
@@ -57,7 +60,12 @@ class DeviceAllocator {
   /// For twice a second. See `Reclaimer::release_unused_cache`.
   void release_cache_if_unused(GoOn go_on);
 
-  void count(const NativeBlock& block);
+  /// If this is true, a native request may go straight to the driver and be counted afterwards. If
+  /// it isn't, or the driver has refused, it goes to `allocate_native`.
+  bool is_up_to_the_driver() const noexcept { return parts_.budget.is_up_to_the_driver(); }
+  Outcome allocate_native(const NativeRequest& request);
+
+  void count(NativeBlock& block);
   void discount(const NativeBlock& block, bool leaked);
 
   /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.

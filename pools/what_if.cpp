@@ -31,7 +31,7 @@ class ModelDevice final : public DriverContext {
   Status probe_alloc_allowed() override { return Status::ok; }
 
   std::unique_ptr<Fence> fence(std::uint64_t /*lifetime*/) noexcept override {
-    return std::unique_ptr<Fence>(new (std::nothrow) Passed);
+    return std::unique_ptr<Fence>(new (std::nothrow) PassedFence);
   }
 
   Status free_bytes(size_t& bytes, std::optional<std::uint64_t> /*lifetime*/) override {
@@ -43,11 +43,6 @@ class ModelDevice final : public DriverContext {
   WhatIf figures{.fits = true};
 
  private:
-  struct Passed final : Fence {
-    bool passed() noexcept override { return true; }
-    bool wait() noexcept override { return true; }
-  };
-
   size_t capacity_;
   Address next_ = sizing::granule;
 };

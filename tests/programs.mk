@@ -32,7 +32,7 @@ $(SIM_INSTANT): $(call objects,tests/sim/instant/driver.cpp)
 UNIT_OBJECTS := $(call objects,$(wildcard tests/unit/*.cpp))
 $(UNIT_OBJECTS): OBJECT_FLAGS := -O1 -g1 -DBOOST_TEST_DYN_LINK
 $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp pools/*/*.cpp \
-    report/*/*.cpp interpose/settings/*.cpp interpose/spill/host_*.cpp))
+    report/*/*.cpp interpose/settings/*.cpp $(addprefix interpose/spill/host_,budget.cpp claims.cpp memory.cpp)))
 	@$(LINK) -lboost_unit_test_framework
 
 $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp)) $(SIM)

@@ -7,6 +7,7 @@ namespace {
 
 constexpr int process_scope = 0;
 constexpr int thread_scope = 1;
+constexpr int resident_mode = 3;
 
 std::string report(int scope) {
   Library* library = Library::running();
@@ -23,6 +24,13 @@ std::string report(int scope) {
   return to_json(snapshot);
 }
 
+/// A resident window reaches into other threads, so it must not outlast its own.
+struct ClosesResidentWindow {
+  ~ClosesResidentWindow() {
+    while (windows.is_resident()) windows.close();
+  }
+};
+
 /// A window may open before anything has read SPILLWAY_LOG.
 void read_settings() {
   guarded([] { Library::start(); });
@@ -34,12 +42,16 @@ void read_settings() {
 using namespace spillway;
 
 SPILLWAY_EXPORT void spillway_push_mode(int mode) {
+  if (mode == resident_mode) {
+    static thread_local const ClosesResidentWindow at_thread_exit;
+    return windows.open_resident();
+  }
   const bool valid = mode >= 0 && mode <= static_cast<int>(Mode::dedicated);
   if (!valid) {
     read_settings();
     WARN_ONCE(
-        "spillway_push_mode(%d) changes nothing, as the modes are 0 auto, 1 persistent and 2 "
-        "dedicated",
+        "spillway_push_mode(%d) changes nothing, as the modes are 0 auto, 1 persistent, 2 "
+        "dedicated and 3 resident",
         mode);
   }
   if (!windows.open(valid ? std::optional(static_cast<Mode>(mode)) : std::nullopt)) {

@@ -2,104 +2,114 @@
 #pragma once
 
 // Each has a hook of its own. The unsuffixed memory calls, of the old 32-bit ABI, have none.
-#define SPILLWAY_HANDLED_CALLS(X)     \
-  X(cuInit)                           \
-  X(cuGetProcAddress)                 \
-  X(cuGetProcAddress_v2)              \
-  X(cuMemAlloc_v2)                    \
-  X(cuMemAllocPitch_v2)               \
-  X(cuMemFree_v2)                     \
-  X(cuMemFreeAsync)                   \
-  X(cuMemFreeAsync_ptsz)              \
-  X(cuMemGetInfo_v2)                  \
-  X(cuDeviceTotalMem_v2)              \
-  X(cuMemGetAddressRange_v2)          \
-  X(cuPointerGetAttribute)            \
-  X(cuPointerGetAttributes)           \
-  X(cuPointerSetAttribute)            \
-  X(cuIpcGetMemHandle)                \
-  X(cuIpcOpenMemHandle)               \
-  X(cuIpcOpenMemHandle_v2)            \
-  X(cuIpcCloseMemHandle)              \
-  X(cuCtxCreate_v2)                   \
-  X(cuCtxCreate_v3)                   \
-  X(cuCtxCreate_v4)                   \
-  X(cuCtxDestroy)                     \
-  X(cuCtxDestroy_v2)                  \
-  X(cuCtxAttach)                      \
-  X(cuCtxDetach)                      \
-  X(cuCtxEnablePeerAccess)            \
-  X(cuCtxDisablePeerAccess)           \
-  X(cuDevicePrimaryCtxRetain)         \
-  X(cuDevicePrimaryCtxRelease)        \
-  X(cuDevicePrimaryCtxRelease_v2)     \
-  X(cuDevicePrimaryCtxReset)          \
-  X(cuDevicePrimaryCtxReset_v2)       \
-  X(cuGreenCtxCreate)                 \
-  X(cuGreenCtxDestroy)                \
-  X(cuStreamBeginCapture)             \
-  X(cuStreamBeginCapture_ptsz)        \
-  X(cuStreamBeginCapture_v2)          \
-  X(cuStreamBeginCapture_v2_ptsz)     \
-  X(cuStreamBeginCaptureToGraph)      \
-  X(cuStreamBeginCaptureToGraph_ptsz) \
-  X(cuStreamEndCapture)               \
-  X(cuStreamEndCapture_ptsz)          \
-  X(cuStreamDestroy)                  \
-  X(cuStreamDestroy_v2)               \
-  X(cuMemAllocAsync)                  \
-  X(cuMemAllocAsync_ptsz)             \
-  X(cuMemAllocFromPoolAsync)          \
-  X(cuMemAllocFromPoolAsync_ptsz)     \
-  X(cuMemAllocManaged)                \
-  X(cuArrayCreate_v2)                 \
-  X(cuArray3DCreate_v2)               \
-  X(cuArrayDestroy)                   \
-  X(cuMipmappedArrayCreate)           \
-  X(cuMipmappedArrayDestroy)          \
-  X(cuMemCreate)                      \
-  X(cuMemRelease)                     \
-  X(cuMemRetainAllocationHandle)      \
-  X(cuMemMap)                         \
-  X(cuMemUnmap)
+#define SPILLWAY_HANDLED_CALLS(X)           \
+  X(cuInit)                                 \
+  X(cuGetProcAddress)                       \
+  X(cuGetProcAddress_v2)                    \
+  X(cuMemAlloc_v2)                          \
+  X(cuMemAllocPitch_v2)                     \
+  X(cuMemFree_v2)                           \
+  X(cuMemFreeAsync)                         \
+  X(cuMemFreeAsync_ptsz)                    \
+  X(cuMemGetInfo_v2)                        \
+  X(cuDeviceTotalMem_v2)                    \
+  X(cuMemGetAddressRange_v2)                \
+  X(cuPointerGetAttribute)                  \
+  X(cuPointerGetAttributes)                 \
+  X(cuPointerSetAttribute)                  \
+  X(cuIpcGetMemHandle)                      \
+  X(cuIpcOpenMemHandle)                     \
+  X(cuIpcOpenMemHandle_v2)                  \
+  X(cuIpcCloseMemHandle)                    \
+  X(cuCtxCreate_v2)                         \
+  X(cuCtxCreate_v3)                         \
+  X(cuCtxCreate_v4)                         \
+  X(cuCtxDestroy)                           \
+  X(cuCtxDestroy_v2)                        \
+  X(cuCtxAttach)                            \
+  X(cuCtxDetach)                            \
+  X(cuCtxEnablePeerAccess)                  \
+  X(cuCtxDisablePeerAccess)                 \
+  X(cuDevicePrimaryCtxRetain)               \
+  X(cuDevicePrimaryCtxRelease)              \
+  X(cuDevicePrimaryCtxRelease_v2)           \
+  X(cuDevicePrimaryCtxReset)                \
+  X(cuDevicePrimaryCtxReset_v2)             \
+  X(cuGreenCtxCreate)                       \
+  X(cuGreenCtxDestroy)                      \
+  X(cuStreamBeginCapture)                   \
+  X(cuStreamBeginCapture_ptsz)              \
+  X(cuStreamBeginCapture_v2)                \
+  X(cuStreamBeginCapture_v2_ptsz)           \
+  X(cuStreamBeginCaptureToGraph)            \
+  X(cuStreamBeginCaptureToGraph_ptsz)       \
+  X(cuStreamEndCapture)                     \
+  X(cuStreamEndCapture_ptsz)                \
+  X(cuStreamDestroy)                        \
+  X(cuStreamDestroy_v2)                     \
+  X(cuMemAllocAsync)                        \
+  X(cuMemAllocAsync_ptsz)                   \
+  X(cuMemAllocFromPoolAsync)                \
+  X(cuMemAllocFromPoolAsync_ptsz)           \
+  X(cuMemAllocManaged)                      \
+  X(cuArrayCreate_v2)                       \
+  X(cuArray3DCreate_v2)                     \
+  X(cuArrayDestroy)                         \
+  X(cuMipmappedArrayCreate)                 \
+  X(cuMipmappedArrayDestroy)                \
+  X(cuMemCreate)                            \
+  X(cuMemRelease)                           \
+  X(cuMemRetainAllocationHandle)            \
+  X(cuMemMap)                               \
+  X(cuMemUnmap)                             \
+  X(cuMemSetAccess)                         \
+  X(cuMemGetAllocationPropertiesFromHandle) \
+  X(cuMemExportToShareableHandle)           \
+  X(cuMemImportFromShareableHandle)         \
+  X(cuMemPoolCreate)                        \
+  X(cuMemPoolDestroy)                       \
+  X(cuMemPoolSetAttribute)                  \
+  X(cuMemPoolGetAttribute)                  \
+  X(cuGraphAddMemAllocNode)                 \
+  X(cuGraphUpload)                          \
+  X(cuGraphUpload_ptsz)                     \
+  X(cuGraphLaunch)                          \
+  X(cuGraphLaunch_ptsz)                     \
+  X(cuDeviceGraphMemTrim)
 
 // These can run out of memory, have then done nothing, and so are safe to make again.
-#define SPILLWAY_REPEATED_CALLS(X)     \
-  X(cuModuleLoad)                      \
-  X(cuModuleLoadData)                  \
-  X(cuModuleLoadDataEx)                \
-  X(cuModuleLoadFatBinary)             \
-  X(cuModuleGetFunction)               \
-  X(cuModuleGetGlobal_v2)              \
-  X(cuLibraryLoadData)                 \
-  X(cuLibraryLoadFromFile)             \
-  X(cuLibraryGetKernel)                \
-  X(cuLibraryGetModule)                \
-  X(cuLibraryGetGlobal)                \
-  X(cuLibraryGetManaged)               \
-  X(cuKernelGetFunction)               \
-  X(cuKernelGetAttribute)              \
-  X(cuFuncLoad)                        \
-  X(cuFuncGetAttribute)                \
-  X(cuLaunchKernel)                    \
-  X(cuLaunchKernel_ptsz)               \
-  X(cuLaunchKernelEx)                  \
-  X(cuLaunchKernelEx_ptsz)             \
-  X(cuLaunchCooperativeKernel)         \
-  X(cuLaunchCooperativeKernel_ptsz)    \
-  X(cuCtxSetLimit)                     \
-  X(cuStreamCreate)                    \
-  X(cuStreamCreateWithPriority)        \
-  X(cuGreenCtxStreamCreate)            \
-  X(cuGraphInstantiate)                \
-  X(cuGraphInstantiate_v2)             \
-  X(cuGraphInstantiateWithFlags)       \
-  X(cuGraphInstantiateWithParams)      \
-  X(cuGraphInstantiateWithParams_ptsz) \
-  X(cuGraphUpload)                     \
-  X(cuGraphUpload_ptsz)                \
-  X(cuGraphLaunch)                     \
-  X(cuGraphLaunch_ptsz)
+#define SPILLWAY_REPEATED_CALLS(X)  \
+  X(cuModuleLoad)                   \
+  X(cuModuleLoadData)               \
+  X(cuModuleLoadDataEx)             \
+  X(cuModuleLoadFatBinary)          \
+  X(cuModuleGetFunction)            \
+  X(cuModuleGetGlobal_v2)           \
+  X(cuLibraryLoadData)              \
+  X(cuLibraryLoadFromFile)          \
+  X(cuLibraryGetKernel)             \
+  X(cuLibraryGetModule)             \
+  X(cuLibraryGetGlobal)             \
+  X(cuLibraryGetManaged)            \
+  X(cuKernelGetFunction)            \
+  X(cuKernelGetAttribute)           \
+  X(cuFuncLoad)                     \
+  X(cuFuncGetAttribute)             \
+  X(cuLaunchKernel)                 \
+  X(cuLaunchKernel_ptsz)            \
+  X(cuLaunchKernelEx)               \
+  X(cuLaunchKernelEx_ptsz)          \
+  X(cuLaunchCooperativeKernel)      \
+  X(cuLaunchCooperativeKernel_ptsz) \
+  X(cuCtxSetLimit)                  \
+  X(cuStreamCreate)                 \
+  X(cuStreamCreateWithPriority)     \
+  X(cuGreenCtxStreamCreate)         \
+  X(cuGraphInstantiate)             \
+  X(cuGraphInstantiate_v2)          \
+  X(cuGraphInstantiateWithFlags)    \
+  X(cuGraphInstantiateWithParams)   \
+  X(cuGraphInstantiateWithParams_ptsz)
 
 // The entry points, the redirected symbols and `cuGetProcAddress` all derive from this table.
 #define SPILLWAY_HOOKED_CALLS(X) SPILLWAY_HANDLED_CALLS(X) SPILLWAY_REPEATED_CALLS(X)
@@ -107,6 +117,9 @@
 #define SPILLWAY_OTHER_CALLS(X)        \
   X(cuGetErrorName)                    \
   X(cuDeviceGetAttribute)              \
+  X(cuDeviceGetDefaultMemPool)         \
+  X(cuDeviceGetMemPool)                \
+  X(cuDeviceGetGraphMemAttribute)      \
   X(cuDeviceGetName)                   \
   X(cuDeviceGetPCIBusId)               \
   X(cuDeviceGetUuid_v2)                \
@@ -120,15 +133,11 @@
   X(cuCtxRecordEvent)                  \
   X(cuCtxGetFlags)                     \
   X(cuCtxSetFlags)                     \
-  X(cuMemPoolCreate)                   \
-  X(cuMemPoolSetAttribute)             \
-  X(cuMemPoolGetAttribute)             \
   X(cuMemPoolSetAccess)                \
   X(cuMemPoolTrimTo)                   \
   X(cuMemGetAllocationGranularity)     \
   X(cuMemAddressReserve)               \
   X(cuMemAddressFree)                  \
-  X(cuMemSetAccess)                    \
   X(cuMemPrefetchAsync)                \
   X(cuMemAdvise)                       \
   X(cuMemHostAlloc)                    \

@@ -78,6 +78,17 @@ CUresult retry_once(const Call& call, Arguments... arguments) {
   return result == CUDA_SUCCESS ? result : call(arguments...);
 }
 
+/// A forwarding driver passes this call on to another that is hooked too. While this is set, that
+/// hook must leave the answer alone.
+inline constinit thread_local bool is_asking_true_size = false;
+
+inline CUresult ask_true_size(const auto& total_memory, size_t* bytes, CUdevice device) {
+  is_asking_true_size = true;
+  const CUresult result = total_memory(bytes, device);
+  is_asking_true_size = false;
+  return result;
+}
+
 /// Null if there is none.
 CUcontext current_context() noexcept;
 

@@ -41,7 +41,8 @@ CUresult finish_free(Library& library, Status status, const auto& real, CUdevice
   if (status == Status::ok) [[likely]] {
     library.exports().prune(pointer);
   } else if (status == Status::not_ours) {
-    return library.natives().release({NativeAllocations::Hold::pointer, pointer}, 1,
+    return library.natives().release(NativeAllocations::Kind::pointer, pointer,
+                                     CUstream{real.stream(stream)...},
                                      [&] { return real(pointer, stream...); });
   } else if (status == Status::no_such_block) {
     return real(invalid_address, stream...);
@@ -49,13 +50,31 @@ CUresult finish_free(Library& library, Status status, const auto& real, CUdevice
   return to_result(status);
 }
 
-CUresult free_now(Library& library, const auto& real, CUdeviceptr pointer) {
-  this_thread.catch_up();
+Status free_after_waiting(Library& library, CUdeviceptr pointer) {
   Status status = Status::not_ours;
   library.registry().find_device([&](Device& device) {
     status = device.allocator().free(pointer);
     return status != Status::not_ours;
   });
+  return status;
+}
+
+/// `cuMemFree` doesn't wait for a stream-ordered block: the program has seen its work end. During a
+/// capture the usual way doesn't wait either, and lets the driver judge the call.
+[[gnu::noinline]] Status free_among_stand_ins(Library& library, CUdeviceptr pointer) {
+  const std::optional<Found> found = locate(pointer);
+  const auto stand_in = found ? library.stand_ins().take(pointer) : std::nullopt;
+  const Status status = stand_in && !Captures::any() ? found->device->allocator().free_behind(
+                                                           pointer, std::make_unique<PassedFence>())
+                                                     : free_after_waiting(library, pointer);
+  if (stand_in && status != Status::ok) library.stand_ins().add(pointer, *stand_in);
+  return status;
+}
+
+CUresult free_now(Library& library, const auto& real, CUdeviceptr pointer) {
+  this_thread.catch_up();
+  const Status status = library.stand_ins().any() ? free_among_stand_ins(library, pointer)
+                                                  : free_after_waiting(library, pointer);
   return finish_free(library, status, real, pointer);
 }
 
@@ -68,12 +87,16 @@ CUresult free_in_stream(Library& library, const auto& real, CUdeviceptr pointer,
   Status status = Status::no_such_block;
   if (found->base == pointer && !is_capturing(real.stream(stream))) {
     std::shared_lock alive(context_lifetimes);
-    auto fence = std::make_unique<EventFence>(
-        library.registry().events().of(context_of(real.stream(stream))));
+    CUcontext context = context_of(real.stream(stream));
+    auto fence = std::make_unique<EventFence>(library.registry().events().of(context));
     const CUresult result = fence->record(real.stream(stream));
     alive.unlock();
     if (result != CUDA_SUCCESS) return result;
-    status = found->device->allocator().free_behind(pointer, std::move(fence));
+    DeviceAllocator& allocator = found->device->allocator();
+    const bool is_stand_in = library.stand_ins().any() && library.stand_ins().take(pointer);
+    const std::uint64_t id =
+        is_stand_in ? library.cuda_streams().id_of(real.stream(stream), context, allocator) : 0;
+    status = allocator.free_behind(pointer, std::move(fence), id);
   }
   return finish_free(library, status, real, pointer, stream);
 }

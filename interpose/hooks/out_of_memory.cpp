@@ -26,21 +26,18 @@ size_t make_room(std::optional<CUdevice> device) {
   return bytes;
 }
 
-void explain_failure(const char* call, std::optional<CUdevice> ordinal, size_t bytes) {
+void explain_failure(const char* call, std::optional<CUdevice> ordinal) {
   Library* library = Library::running();
   if (library == nullptr || !is_first_failure_of(call)) return;
-  const bool expandable =
-      call == driver().cuMemCreate.name && library->callers().identify() == Caller::pytorch;
-  const std::string message =
-      std::string(call) + " ran out of memory, and what it allocates can't spill; " +
-      (expandable ? "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False lets PyTorch's tensors spill"
-                  : "a larger SPILLWAY_HEADROOM leaves more for such calls");
+  const std::string message = std::string(call) +
+                              " ran out of memory, and what it allocates can't spill; a larger "
+                              "SPILLWAY_HEADROOM leaves more for such calls";
   Device* device = ordinal ? library->registry().device_for(*ordinal) : nullptr;
   if (device == nullptr) return log(LogLevel::warn, "%s", message.c_str());
   const Current* current = this_thread.current();
   const bool observed =
       current != nullptr && &current->context->device() == device && current->context->observe();
-  device->oom_reporter().report_failed_call(message, bytes, observed);
+  device->oom_reporter().report_failed_call(message, observed);
 }
 
 }  // namespace spillway

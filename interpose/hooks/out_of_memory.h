@@ -11,31 +11,30 @@ namespace spillway {
 size_t make_room(std::optional<CUdevice> device);
 
 /// Says once for each call that it can't spill, and why it lacked the room.
-void explain_failure(const char* call, std::optional<CUdevice> device, size_t bytes);
+void explain_failure(const char* call, std::optional<CUdevice> device);
 
 /// Makes a call, and once more if it ran out of memory on the device that `find_device` names and
-/// there was something to return. `bytes` is what it asks for, or 0 if it doesn't say.
+/// there was something to return.
 template <class FindDevice, class Call, class... Arguments>
-CUresult make_room_for(FindDevice find_device, size_t bytes, const Call& real,
-                       Arguments... arguments) {
+CUresult make_room_for(FindDevice find_device, const Call& real, Arguments... arguments) {
   CUresult result = real(arguments...);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
   const std::optional<CUdevice> device = find_device();
   if (make_room(device) > 0) result = real(arguments...);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) explain_failure(real.name, device, bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) explain_failure(real.name, device);
   return result;
 }
 
 /// The same for a call that names its device.
 template <class Call, class... Arguments>
 CUresult make_room_on(CUdevice device, const Call& real, Arguments... arguments) {
-  return make_room_for([device] { return device; }, 0, real, arguments...);
+  return make_room_for([device] { return device; }, real, arguments...);
 }
 
 /// The same for a call that works in the current context.
 template <class Call, class... Arguments>
 CUresult make_room_here_for(const Call& real, Arguments... arguments) {
-  return make_room_for(current_device, 0, real, arguments...);
+  return make_room_for(current_device, real, arguments...);
 }
 
 }  // namespace spillway

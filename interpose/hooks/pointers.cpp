@@ -55,6 +55,8 @@ class Pointer {
         base_ = slice->base;
         size_ = slice->size;
         id_ = our_ids | imported_ids | slice->id;
+      } else if (library->physical().has_spilled()) {
+        mapping_ = library->physical().mapping_around(address);
       }
     }
   }
@@ -62,18 +64,28 @@ class Pointer {
   bool is_block() const { return size_ > 0; }
   bool is_spilled() const { return is_block() && own_ && own_->traits.movable; }
 
-  /// For a spilled block, the driver's blank answers are filled in.
+  bool is_spilled_handle() const { return mapping_.memory && mapping_.memory->host_bytes > 0; }
+
+  /// For a spilled block, the driver's blank answers are filled in. A split handle is described by
+  /// its part on the device.
   CUdeviceptr for_the_driver() const {
+    if (is_spilled_handle() && mapping_.memory->is_split()) return mapping_.base;
     return own_ && (!is_block() || own_->traits.movable) ? invalid_address : address_;
   }
 
   void put_range(CUdeviceptr* base, size_t* size) const {
+    if (is_spilled_handle()) return add_host_part(size);
+    if (!is_block()) return;
     put(base, base_);
     put(size, size_);
   }
 
   void correct(CUpointer_attribute attribute, void* answer) const {
+    if (is_spilled_handle()) describe_spilled_handle(attribute, answer);
     if (!is_block()) return;
+    if (attribute == CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE && own_) {
+      if (CUmemoryPool pool = Library::running()->stand_ins().pool_of(base_)) put(answer, pool);
+    }
     if (attribute == CU_POINTER_ATTRIBUTE_RANGE_START_ADDR) put(answer, base_);
     if (attribute == CU_POINTER_ATTRIBUTE_RANGE_SIZE) put(answer, size_);
     if (attribute == CU_POINTER_ATTRIBUTE_BUFFER_ID) put(answer, id_);
@@ -86,6 +98,34 @@ class Pointer {
   }
 
  private:
+  /// The driver may answer with the size of the mapping, or with that of the whole reservation.
+  void add_host_part(void* size) const {
+    size_t seen = 0;
+    if (size != nullptr) std::memcpy(&seen, size, sizeof seen);
+    if (seen == mapping_.memory->device_bytes()) put(size, mapping_.size);
+  }
+
+  /// NCCL is told where it lies, for the reason in `description_of`.
+  void describe_spilled_handle(CUpointer_attribute attribute, void* answer) const {
+    switch (attribute) {
+      case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
+        return put(answer, Library::running()->callers().identify() == Caller::nccl
+                               ? CU_MEMORYTYPE_HOST
+                               : CU_MEMORYTYPE_DEVICE);
+      case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
+        return put(answer, mapping_.memory->device());
+      case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
+        return put(answer, address_);
+      case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
+        return put_boolean(answer, false);
+      case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
+      case CU_POINTER_ATTRIBUTE_MAPPING_SIZE:
+        return add_host_part(answer);
+      default:
+        return;
+    }
+  }
+
   void describe_spilled(CUpointer_attribute attribute, void* answer) const {
     switch (attribute) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
@@ -115,6 +155,7 @@ class Pointer {
 
   CUdeviceptr address_;
   std::optional<Found> own_;
+  PhysicalMemory::Mapping mapping_;
   CUdeviceptr base_ = 0;
   size_t size_ = 0;
   std::uint64_t id_ = 0;
@@ -125,7 +166,7 @@ CUresult address_range(const auto& real, CUdeviceptr* base, size_t* size, CUdevi
   CUdevice current = 0;  // The call needs a context.
   const CUresult result = pointer.is_spilled() ? driver().cuCtxGetDevice(&current)
                                                : real(base, size, pointer.for_the_driver());
-  if (result == CUDA_SUCCESS && pointer.is_block()) pointer.put_range(base, size);
+  if (result == CUDA_SUCCESS) pointer.put_range(base, size);
   return result;
 }
 

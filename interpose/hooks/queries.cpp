@@ -1,4 +1,5 @@
-// How much memory there is. The answers honour the device limit, and count idle segments as free.
+// How much memory there is. The answers honour the device limit and SPILLWAY_OVERSUBSCRIBE, and
+// count idle segments as free.
 #include "interpose/hooks/hook.h"
 #include "interpose/this_thread.h"
 
@@ -6,10 +7,10 @@ using namespace spillway;
 
 namespace {
 
-size_t within_the_limit(size_t total) {
+size_t as_told(size_t total, std::optional<CUdevice> device) {
   const Library* library = Library::running();
-  if (library == nullptr || !library->settings().device_limit) return total;
-  return std::min(total, library->settings().device_limit->of(total));
+  return library != nullptr && device ? ToldSize(library->settings(), *device, total).total()
+                                      : total;
 }
 
 CUresult memory_info(const auto& real, size_t* free, size_t* total) {
@@ -17,23 +18,26 @@ CUresult memory_info(const auto& real, size_t* free, size_t* total) {
   const bool is_quoted = current != nullptr && free != nullptr;
   const CUresult result = is_quoted ? current->context->quote_free_bytes(*free) : real(free, total);
   if (result != CUDA_SUCCESS || total == nullptr) return result;
-  *total = is_quoted ? current->context->device().visible_bytes() : within_the_limit(*total);
+  *total = current != nullptr ? current->context->device().told_size().total()
+                              : as_told(*total, current_device());
   if (free != nullptr) *free = std::min(*free, *total);
   return result;
 }
 
-/// A forwarding driver passes the call on to another that is hooked too, and a percentage must be
-/// taken only once.
+/// Whether a device can spill is a question for the driver that Spillway serves.
+bool may_change_size(DriverLibrary& driver) {
+  const Library* library = Library::running();
+  if (library == nullptr || is_asking_true_size) return false;
+  return !library->settings().oversubscribe || driver.claim();
+}
+
 CUresult total_memory(const auto& real, size_t* bytes, CUdevice device) {
-  static thread_local bool is_forwarded = false;
-  if (std::exchange(is_forwarded, true)) return real(bytes, device);
-  const CUresult result = real(bytes, device);
-  is_forwarded = false;
-  if (result == CUDA_SUCCESS) *bytes = within_the_limit(*bytes);
+  const CUresult result = ask_true_size(real, bytes, device);
+  if (result == CUDA_SUCCESS) *bytes = as_told(*bytes, device);
   return result;
 }
 
 }  // namespace
 
 SPILLWAY_HOOK(cuMemGetInfo_v2, memory_info);
-SPILLWAY_HOOK_IN_EVERY_DRIVER(cuDeviceTotalMem_v2, total_memory);
+SPILLWAY_HOOK_IF(may_change_size(library), cuDeviceTotalMem_v2, total_memory);

@@ -21,7 +21,8 @@ CUresult end_capture(Library& library, const auto& real, CUstream stream, CUgrap
 
 CUresult destroy_stream(Library& library, const auto& real, CUstream stream) {
   if (real.stream(stream) == CU_STREAM_LEGACY) return real(stream);
-  library.natives().forget(stream);
+  library.cuda_streams().forget(stream);
+  ++handle_epoch;
   CUresult result = CUDA_SUCCESS;
   library.captures().end(stream, [&] {
     result = real(stream);

@@ -112,6 +112,13 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return word_or(settings.device_limit, value, "none", parse_size);
      }},
+    {"SPILLWAY_OVERSUBSCRIBE", "off", "off, or a size such as 150% or 40G",
+     "The size of each device as the program is told it, for one that sizes itself to the device. "
+     "Free memory grows by as much, up to the spill limit. A percentage is of the device limit "
+     "where there is one.",
+     [](std::string_view value, Settings& settings) {
+       return word_or(settings.oversubscribe, value, "off", parse_oversize);
+     }},
     {"SPILLWAY_SPILL", "auto", "auto, sam, managed, pinned or off",
      "The kind of memory that serves requests when the device is short. auto takes the first that "
      "works of managed, sam and pinned, with sam first where the GPU shares the CPU's page tables. "

@@ -33,6 +33,7 @@ struct Settings {
   Size initial_pool_size;
   std::optional<Size> release_threshold;  ///< Automatic if empty.
   std::optional<Size> device_limit;
+  std::optional<Size> oversubscribe;
   std::optional<Size> headroom;  ///< Automatic if empty.
   Size spill_limit;
   ExportHandle export_handle{};

@@ -80,12 +80,17 @@ std::optional<std::uint64_t> signal_number(std::string_view name) {
 }  // namespace
 
 std::optional<Size> parse_size(std::string_view text) {
+  const std::optional<Size> size = parse_oversize(text);
+  return size && size->percent <= 100 ? size : std::nullopt;
+}
+
+std::optional<Size> parse_oversize(std::string_view text) {
   const std::string lower = lower_case(trimmed(text));
   const auto [digits, suffix] = split_quantity(lower);
   const auto number = parse_decimal(digits);
   if (!number) return {};
   if (suffix == "%") {
-    if (*number <= 100) return Size{.percent = static_cast<double>(*number)};
+    if (*number <= 1e6) return Size{.percent = static_cast<double>(*number)};
     return {};
   }
   const auto unit = parse_unit(suffix);

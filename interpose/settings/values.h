@@ -22,6 +22,9 @@ struct Size {
 /// Such as "4096", "512M", "1.5GiB", "4Gi", "2 gb" or "50%". Units are powers of 1024.
 std::optional<Size> parse_size(std::string_view text);
 
+/// The same with percentages of up to a million, and not just 100.
+std::optional<Size> parse_oversize(std::string_view text);
+
 /// Such as "30", "500ms", "1.5 min" or "2h", from 10 ms to a year. A bare number is in seconds.
 std::optional<std::chrono::milliseconds> parse_duration(std::string_view text);
 

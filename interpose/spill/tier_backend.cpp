@@ -7,7 +7,9 @@ namespace spillway {
 Status TierBackend::acquire(GrowthPlan& plan) {
   static std::atomic<std::uint64_t> last_serial{0};
   const RelaxedCaptureMode relaxed;
-  const SpillTier* tier = plan.evictable ? tiers_.evictable() : tiers_.choose(plan.why_not);
+  const bool may_wait = plan.call != Call::async;
+  const SpillTier* tier =
+      plan.evictable ? tiers_.evictable(may_wait) : tiers_.choose(plan.why_not, may_wait);
   Extent& extent = plan.extents.front();
   if (tier != nullptr && !tier->splits) extent.host_bytes = extent.size;
   if (tier == nullptr || !budget_.reserve(extent.host_bytes, plan.why_not)) {

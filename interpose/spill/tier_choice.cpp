@@ -25,13 +25,15 @@ std::array<SpillChoice, 3> tiers_in_order(CUdevice device) {
                                     : std::array{managed, sam, pinned};
 }
 
+const char* obstacle_to_spilling(CUdevice device, SpillChoice choice) {
+  if (choice == SpillChoice::off) return "SPILLWAY_SPILL is off";
+  const bool is_integrated = device_attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
+  return is_integrated ? "an integrated GPU has nowhere to spill to" : nullptr;
+}
+
 TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
-  if (choice == SpillChoice::off) {
-    obstacles_ = "SPILLWAY_SPILL is off";
-    return;
-  }
-  if (device_attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0) {
-    obstacles_ = "an integrated GPU has nowhere to spill to";
+  if (const char* obstacle = obstacle_to_spilling(device, choice)) {
+    obstacles_ = obstacle;
     return;
   }
   for (const SpillChoice name : tiers_in_order(device)) {
@@ -46,23 +48,24 @@ TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
   if (!untried_.empty()) expected_ = untried_.front();
 }
 
-const SpillTier* TierChoice::evictable() {
+const SpillTier* TierChoice::evictable(bool may_wait) {
   if (const LockGuard locked(mutex_); std::ranges::count(untried_, &managed_tier) > 0)
     return &managed_tier;
   const SpillTier* tier = expected_;
-  if (std::string why_not; tier != nullptr && tier->splits) tier = choose(why_not);
+  if (std::string why_not; tier != nullptr && tier->splits) tier = choose(why_not, may_wait);
   return tier != nullptr && tier->splits ? tier : nullptr;
 }
 
-const SpillTier* TierChoice::choose(std::string& why_not) {
+const SpillTier* TierChoice::choose(std::string& why_not, bool may_wait) {
   const LockGuard locked(mutex_);
   if (untried_.empty() && expected_ != nullptr) return expected_;
   why_not = obstacles_;
   for (auto tier = untried_.begin(); tier != untried_.end();) {
-    ProbeResult probe = probe_tier(**tier, device_);
+    if (!may_wait && !(*tier)->outlives_context) return expected_ = *tier;
+    ProbeResult probe = probe_tier(**tier, device_, may_wait);
     // A tier is ruled out for good, so one failure isn't enough.
     if (!probe.failure.empty() && !may_be_temporary(probe.result))
-      probe = probe_tier(**tier, device_);
+      probe = probe_tier(**tier, device_, may_wait);
     if (probe.failure.empty()) {
       expected_ = *tier;
       untried_.clear();

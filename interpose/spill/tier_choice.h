@@ -12,6 +12,9 @@ namespace spillway {
 /// tables: under HMM it is mapped in 4 KiB pages, and managed memory in large ones.
 std::array<SpillChoice, 3> tiers_in_order(CUdevice device);
 
+/// Why nothing at all may spill from a device, or null.
+const char* obstacle_to_spilling(CUdevice device, SpillChoice choice);
+
 inline const SpillTier& tier_named(SpillChoice choice) {
   return *all_tiers[static_cast<size_t>(choice) - 1];
 }
@@ -28,11 +31,12 @@ class TierChoice {
   }
 
   /// The first tier that passes its probe, or null and the reason. Other threads wait for a probe.
-  const SpillTier* choose(std::string& why_not);
+  /// Freeing the driver's own memory waits for the device, so without `may_wait` that is untried.
+  const SpillTier* choose(std::string& why_not, bool may_wait = true);
 
   /// The tier for memory that stays on the device unless the driver evicts it, or null. Managed
   /// memory is preferred: it needs no probe, and a probe waits for the device.
-  const SpillTier* evictable();
+  const SpillTier* evictable(bool may_wait);
 
   /// Why tiers have been ruled out so far.
   std::string obstacles() {

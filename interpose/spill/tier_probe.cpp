@@ -46,12 +46,13 @@ Driver without_plain_calls(Driver calls) {
 
 class Probe {
  public:
-  Probe(const SpillTier& tier, CUdevice device) : tier_(tier) {
+  Probe(const SpillTier& tier, CUdevice device, bool may_wait)
+      : may_wait_(may_wait && no_capture_), tier_(tier) {
     // On a full device these two may fail. The default stream and the tier's own memory stand in.
     if (real_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) stream_ = nullptr;
-    if (real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS) on_device_ = 0;
-    if (stream_ == nullptr && !no_capture_) {
-      succeeded("creating a stream during a capture", CUDA_ERROR_OUT_OF_MEMORY);
+    if (may_wait && real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS) on_device_ = 0;
+    if (stream_ == nullptr && !may_wait_) {
+      succeeded("creating a stream", CUDA_ERROR_OUT_OF_MEMORY);
       return;
     }
     mapped_ = succeeded("allocating it", tier.place(device, extent_));
@@ -168,7 +169,7 @@ class Probe {
   /// Sets and copies within the device may return before they have run, even the plain ones.
   CUresult finish() const {
     const CUresult result = retry_once(real_.cuStreamSynchronize, stream_);
-    if (result != CUDA_SUCCESS || !no_capture_) return result;
+    if (result != CUDA_SUCCESS || !may_wait_) return result;
     return retry_once(real_.cuStreamSynchronize, nullptr);
   }
 
@@ -178,7 +179,8 @@ class Probe {
   }
 
   const NoCaptureGuard no_capture_;
-  const Driver real_ = no_capture_ ? driver() : without_plain_calls(driver());
+  const bool may_wait_;
+  const Driver real_ = may_wait_ ? driver() : without_plain_calls(driver());
   const SpillTier& tier_;
   CUstream stream_ = nullptr;
   CUdeviceptr on_device_ = 0;
@@ -191,10 +193,11 @@ class Probe {
 
 }  // namespace
 
-ProbeResult probe_tier(const SpillTier& tier, CUdevice device) {
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait) {
   // A long wait comes first and alone, since a capture doesn't hold off for the whole of one.
-  if (const NoCaptureGuard no_capture; no_capture) driver().cuStreamSynchronize(nullptr);
-  return Probe(tier, device).run();
+  if (const NoCaptureGuard no_capture; no_capture && may_wait)
+    driver().cuStreamSynchronize(nullptr);
+  return Probe(tier, device, may_wait).run();
 }
 
 }  // namespace spillway

@@ -14,8 +14,8 @@ struct ProbeResult {
 };
 
 /// Runs every typed set and copy on a little of the tier's memory, in the current context, and
-/// checks the bytes. Waits for the device, and needs the relaxed capture mode. During a capture it
-/// runs only the calls that take a stream.
-ProbeResult probe_tier(const SpillTier& tier, CUdevice device);
+/// checks the bytes. It needs the relaxed capture mode. During a capture, or where it must not
+/// wait for the device, it runs only the calls that take a stream.
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait);
 
 }  // namespace spillway

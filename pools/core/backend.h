@@ -1,6 +1,7 @@
 // The interfaces through which the allocator reaches the driver. Nothing in pools/ knows CUDA.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <memory>
 #include <optional>
@@ -20,6 +21,13 @@ enum class Status : int {
   no_such_block = -2,  ///< The address is in one of our segments, but no live block starts there.
   not_ours = -3        ///< The address is in none of our segments.
 };
+
+/// The family of driver calls by which the program has asked for memory.
+enum class Call : std::uint8_t { plain, async, physical, managed, array, graph };
+
+inline constexpr std::array call_names{"cuMemAlloc",        "cuMemAllocAsync", "cuMemCreate",
+                                       "cuMemAllocManaged", "cuArrayCreate",   "cuGraphLaunch"};
+constexpr const char* name_of(Call call) { return call_names.at(static_cast<size_t>(call)); }
 
 /// A range of memory from a backend.
 struct Extent {
@@ -45,6 +53,11 @@ class Fence {
 
   /// Has the driver free a plain allocation once that work has finished. False if it can't.
   virtual bool release_behind(const Extent& /*extent*/) noexcept ARENA_UNLOCKED { return false; }
+};
+
+struct PassedFence final : Fence {
+  bool passed() noexcept override { return true; }
+  bool wait() noexcept override { return true; }
 };
 
 /// What the allocator asks of one CUDA context, apart from memory.
@@ -112,6 +125,7 @@ struct GrowthPlan {
   size_t addresses_needed = 0;   ///< A range of this size has to be reserved first.
   size_t most_held = unlimited;  ///< The most that a backend's own cache may grow to.
   bool evictable = false;        ///< For movable memory that starts on the device, and is no spill.
+  Call call = Call::plain;       ///< For `async` the backend must not wait for the program's work.
   std::string why_not;           ///< The spill backend's reason for a refusal.
 };
 
@@ -167,6 +181,19 @@ class DriverPoolBackend : public Backend {
   /// What the pool held after the last call to the driver. `refresh` makes one.
   virtual size_t held() const noexcept = 0;
   virtual void refresh() noexcept ARENA_UNLOCKED = 0;
+};
+
+/// The stream-ordered pools that the program itself allocates from, on one device.
+class ProgramPools {
+ public:
+  virtual ~ProgramPools() = default;
+
+  /// Whether any has been used. It calls no driver.
+  virtual bool in_use() const noexcept = 0;
+
+  /// Their live blocks and their caches, by the driver. Neither of these waits for the GPU.
+  virtual size_t held() noexcept ARENA_UNLOCKED = 0;
+  virtual void trim() noexcept ARENA_UNLOCKED = 0;
 };
 
 /// One context's backends. The last two exist only under the SPILLWAY_POOL that uses them.

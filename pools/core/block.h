@@ -46,6 +46,7 @@ struct Segment {
   Heap* heap = nullptr;
   Pool* pool = nullptr;
   PoolKind listed_as = PoolKind::small;
+  Call call = Call::plain;       ///< Of the request that it was made for.
   bool cached = true;            ///< Whether it is worth keeping once it is idle.
   bool evictable = false;        ///< See `GrowthPlan::evictable`.
   bool handle_exported = false;  ///< Its IPC handle has been given out for one of its blocks.
@@ -89,7 +90,8 @@ struct alignas(64) Block {
     SiteId site;
   };
   State state = State::free;
-  bool synchronous = false;  ///< CU_POINTER_ATTRIBUTE_SYNC_MEMOPS.
+  bool synchronous : 1 = false;     ///< CU_POINTER_ATTRIBUTE_SYNC_MEMOPS.
+  bool stream_ordered : 1 = false;  ///< It stands in for a block of one of the `ProgramPools`.
 };
 static_assert(sizeof(Block) == 64);
 

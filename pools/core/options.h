@@ -38,10 +38,17 @@ struct AllocOptions {
   bool unpooled = false;  ///< It gets a driver allocation of its own, which its free releases.
   bool during_capture = false;   ///< The driver may forbid it, so is asked even for cached memory.
   bool resident = false;         ///< It never spills, and may use the headroom.
+  bool is_probe = false;         ///< It is in a resident window, so a refusal is no news.
   bool may_be_exported = false;  ///< The program uses CUDA IPC, which movable memory doesn't allow.
   Refusal refusal = Refusal::never;
   SiteId site = no_site;
+  Call call = Call::plain;
 };
+
+/// Why a request with `resident` set has been refused.
+inline constexpr const char* why_resident =
+    "the buffers of a communication library, or of one that SPILLWAY_RULES makes resident, have to "
+    "stay on the device";
 
 struct Outcome {
   Status status = Status::out_of_memory;

@@ -14,6 +14,9 @@ inline constexpr size_t large_alignment = 64 * KiB;  // GPUDirect needs it
 inline constexpr size_t largest_small = 1 * MiB;
 inline constexpr size_t granule = 2 * MiB;  // the unit in which the driver takes device memory
 
+/// A stream-ordered pool of the driver's grows in steps of up to this much.
+inline constexpr size_t driver_pool_step = 32 * MiB;
+
 /// More than any machine can address, and small enough that no rule here overflows.
 inline constexpr size_t largest_request = size_t{1} << 48;
 

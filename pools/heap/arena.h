@@ -58,22 +58,33 @@ class Arena {
   /// Serves a request with the block that `take()` finds in its heap's pools. 0 if it finds none.
   Address allocate(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site,
                    auto take) ARENA_LOCKED {
+    prepare(heap, site);
+    Block* block = take();
+    if (block == nullptr) return 0;
+    heap.occupy(*block);
+    return hand_out(heap, *block, stream, bytes, site);
+  }
+
+  /// The two halves of `allocate`, for a block that is occupied already. Only the first can throw.
+  void prepare(Heap& heap, SiteId site) ARENA_LOCKED {
     store.prepare();
     heap.blocks.prepare();
     stats.prepare(site);
-    Block* block = take();
-    if (block == nullptr) return 0;
-    block->id = ++allocations;
-    block->padding = static_cast<std::uint32_t>(block->size - bytes);
-    block->synchronous = false;
-    block->stream = &stream;
-    block->site = site;
-    heap.occupy(*block);
-    heap.blocks.insert(*block);
+  }
+
+  Address hand_out(Heap& heap, Block& block, StreamUsage& stream, size_t bytes,
+                   SiteId site) noexcept ARENA_LOCKED {
+    block.state = Block::State::live;
+    block.synchronous = block.stream_ordered = false;
+    block.id = ++allocations;
+    block.padding = static_cast<std::uint32_t>(block.size - bytes);
+    block.stream = &stream;
+    block.site = site;
+    heap.blocks.insert(block);
     occupancy.live.add(bytes);
     occupancy.footprints += sizing::footprint(bytes);
-    stats.allocated(*block);
-    return block->address;
+    stats.allocated(block);
+    return block.address;
   }
 
   /// Finds the heap of a live block, or says why there is none. As a rule it takes no lock.

@@ -35,9 +35,8 @@ class Heap {
   /// Forgets a segment and its blocks. The record moves to `leaving`, until the memory is released.
   void remove(Segment& segment, Segments& leaving) noexcept ARENA_LOCKED;
 
-  /// Marks a block from one of the pools as live, and its segments as busy.
-  void occupy(Block& block) noexcept ARENA_LOCKED {
-    block.state = Block::State::live;
+  /// Marks the segments of a block from one of the pools as busy.
+  void occupy(const Block& block) noexcept ARENA_LOCKED {
     Segment* segment = block.segment;
     do {
       if (segment->blocks_in_use++ == 0) make_busy(*segment);

@@ -19,7 +19,7 @@ void Budget::count_segment(const Segment& segment, const Extent& before) noexcep
   change(segment.pool, before, segment.extent);
   follow_packing();
   if (before.size == 0) return arena_.stats.segment_added(segment);
-  arena_.stats.segment_changed(segment.listed_as, before, segment.extent);
+  arena_.stats.segment_changed(segment, before, segment.extent);
 }
 
 void Budget::begin_release(const Segment* segment) noexcept {
@@ -40,21 +40,48 @@ void Budget::end_release(const Segment* segment) noexcept {
   }
 }
 
-void Budget::add(const NativeBlock& block) noexcept {
-  if (!block.on_device) return;
-  native_ += block.bytes;
-  outside_ += std::min(block.bytes, free());
+void Budget::change_natives(auto change) noexcept {
+  const size_t before = natives_.held();
+  change();
+  outside_ = saturating_sub(outside_, saturating_sub(before, natives_.held()));
+  outside_ += std::min(saturating_sub(natives_.held(), before), free());
   publish();
+}
+
+void Budget::add(const NativeBlock& block) noexcept {
+  spilled_natives_ += block.host_bytes;
+  change_spilled(0, block.host_bytes);
+  change_natives([&]() ARENA_LOCKED { natives_.add(block); });
 }
 
 void Budget::remove(const NativeBlock& block) noexcept {
-  if (!block.on_device) return;
-  native_ -= block.bytes;
-  outside_ = saturating_sub(outside_, block.bytes);
-  publish();
+  spilled_natives_ -= block.host_bytes;
+  change_spilled(block.host_bytes, 0);
+  change_natives([&]() ARENA_LOCKED { natives_.remove(block); });
+}
+
+void Budget::follow_program_pools() {
+  if (program_pools_ == nullptr || !program_pools_->in_use()) return;
+  const std::uint64_t query = ++pool_queries_;
+  const size_t held = arena_.unlocked([this] { return program_pools_->held(); });
+  if (query < latest_pool_answer_) return;  // Another thread has asked since.
+  latest_pool_answer_ = query;
+  change_natives([&]() ARENA_LOCKED { natives_.pools_held = held; });
+}
+
+size_t Budget::trim_program_pools() {
+  follow_program_pools();
+  const size_t before = natives_.pools_held;
+  if (natives_.spare() == 0) return 0;
+  begin_release(nullptr);
+  arena_.unlocked([this] { program_pools_->trim(); });
+  end_release(nullptr);
+  follow_program_pools();
+  return saturating_sub(before, natives_.pools_held);
 }
 
 Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
+  follow_program_pools();
   const std::uint64_t releases_before = releases_;
   const size_t finished_before = ever_reserved_ - in_reservations_;
   // Until something has spilled, a request's fate may hang on the last granule.
@@ -90,11 +117,14 @@ void Budget::follow_driver_pool(const Heap& heap, size_t change_in_blocks) noexc
   arena_.stats.driver_cache_changed(before, driver_pool.spare());
 }
 
-Status Budget::quote(Heap& heap, size_t& bytes) {
+Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
   if (const Status status = observe(heap); status != Status::ok) return status;
   size_t usable = idle();
   for (const Pool* pool : heap.pools.routed()) usable -= pool->likely_overhang(heap.idle);
-  const size_t left = room(may_use_headroom() ? 0 : headroom(heap), usable);
+  // On a larger device the bytes that an automatic headroom has pushed to the host count as used.
+  const size_t left =
+      extra > 0 ? saturating_sub(room(options_.headroom.value_or(0), usable) + extra, spilled_.now)
+                : room(may_use_headroom() ? 0 : headroom(heap), usable);
   bytes = round_down(saturating_sub(left, in_reservations_), sizing::granule);
   arena_.start_quote();
   return Status::ok;
@@ -110,27 +140,35 @@ size_t Budget::headroom(const Heap& heap, Headroom kind) const noexcept {
 
 /// With no headroom or promise to protect, the driver is the best judge of what fits.
 bool Budget::admits(size_t bytes, size_t cost, size_t headroom) const noexcept {
-  if (bytes > saturating_sub(options_.limit, held_.now)) return false;
+  if (!is_within_limit(bytes)) return false;
   return (headroom == 0 && promised_ == 0) || cost <= saturating_sub(free(), headroom);
+}
+
+bool Budget::should_refuse_first(size_t bytes, Refusal refusal) const noexcept {
+  // A request that only our own headroom holds back is one that the driver would have served.
+  if (spilled() > 0 && spilled() + bytes <= room(options_.headroom.value_or(0))) return false;
+  return refusal == Refusal::again ||
+         (refusal == Refusal::if_due &&
+          sizing::refusal_is_due(spilled(), refusal_mark_, arena_.pressure));
 }
 
 bool Budget::would_fit_unpooled(size_t request) const noexcept {
   const size_t needed = arena_.occupancy.footprints + sizing::footprint(request);
   const size_t others = saturating_sub(outside_, slack_) + options_.headroom.value_or(0);
-  return needed <= options_.limit &&
+  return needed <= limit() &&
          round_up(needed, sizing::granule) <= saturating_sub(options_.device_bytes, others);
 }
 
 bool Budget::may_overcommit(size_t request) const noexcept {
   const size_t most = arena_.pressure.capacity + sizing::most_overcommitted(options_.device_bytes);
-  return held_.now + round_up(request, sizing::granule) <= std::min(options_.limit, most) &&
+  return held_.now + round_up(request, sizing::granule) <= std::min(limit(), most) &&
          would_fit_unpooled(request);
 }
 
 void Budget::describe(DeviceUsage& usage) const noexcept {
   usage.bytes_total = options_.device_bytes;
   usage.bytes_free = free();
-  usage.bytes_native = std::min(native_, outside_);
+  usage.bytes_native = std::min(natives_.live(), outside_);
   usage.bytes_outside = outside_ - usage.bytes_native;
   usage.bytes_reserved = held_;
   usage.bytes_spilled = spilled_;
@@ -145,16 +183,20 @@ void Budget::describe(DeviceUsage& usage) const noexcept {
 /// `pool` is null for the spare memory of the driver's pool.
 void Budget::change(const Pool* pool, const Extent& before, const Extent& after) noexcept {
   held_.replace(before.device_bytes(), after.device_bytes());
-  spilled_.replace(before.host_bytes, after.host_bytes);
+  change_spilled(before.host_bytes, after.host_bytes);
   if (pool == nullptr || !pool->traits.set_apart) {
     held_for_sizing_.replace(before.device_bytes(), after.device_bytes());
   }
   if (pool != nullptr && pool->backend.traits.movable) {
     promised_ += after.device_bytes() - before.device_bytes();
   }
-  if (spilled_.now == 0) refusal_mark.reset();
-  if (refusal_mark > spilled_.now) refusal_mark = spilled_.now;
   publish();
+}
+
+void Budget::change_spilled(size_t before, size_t after) noexcept {
+  spilled_.replace(before, after);
+  if (spilled_.now == 0) refusal_mark_.reset();
+  if (refusal_mark_ > spilled_.now) refusal_mark_ = spilled_.now;
 }
 
 void Budget::follow_packing() noexcept {
@@ -166,7 +208,10 @@ void Budget::follow_packing() noexcept {
 }
 
 void Budget::publish() noexcept {
-  arena_.pressure.capacity = std::min(options_.limit, options_.device_bytes - outside_);
+  up_to_driver_.store(options_.limit == unlimited && options_.headroom.value_or(0) == 0 &&
+                          spilled_.now == 0 && promised_ == 0,
+                      std::memory_order_relaxed);
+  arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);
   arena_.pressure.held = held_for_sizing_.now;
   arena_.pressure.peak_held = held_for_sizing_.peak + held_.now - held_for_sizing_.now;
 }

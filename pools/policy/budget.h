@@ -6,6 +6,7 @@
 
 #include "pools/heap/arena.h"
 #include "pools/policy/driver_pool_cache.h"
+#include "pools/policy/native_usage.h"
 
 namespace spillway {
 
@@ -40,7 +41,8 @@ class Budget {
     size_t bytes_;
   };
 
-  Budget(Arena& arena, const AllocatorOptions& options) : arena_(arena), options_(options) {
+  Budget(Arena& arena, const AllocatorOptions& options, ProgramPools* program_pools = nullptr)
+      : arena_(arena), options_(options), program_pools_(program_pools) {
     publish();
   }
 
@@ -59,12 +61,24 @@ class Budget {
   void add(const NativeBlock& block) noexcept ARENA_LOCKED;
   void remove(const NativeBlock& block) noexcept ARENA_LOCKED;
 
+  /// Asks the driver what the program's pools hold.
+  void follow_program_pools() ARENA_LOCKED;
+
+  /// Has them give back their caches, and returns how much that was.
+  size_t trim_program_pools() ARENA_LOCKED;
+
+  /// Whether the driver alone may judge a native request: there is no limit or headroom to keep,
+  /// and no movable memory that it would evict.
+  bool is_up_to_the_driver() const noexcept {
+    return up_to_driver_.load(std::memory_order_relaxed);
+  }
+
   /// Asks the driver what is free, and so learns what others use. See `DriverContext::free_bytes`.
   Status observe(Heap& heap, std::optional<std::uint64_t> lifetime = {}) ARENA_LOCKED;
   void follow_driver_pool(const Heap& heap, size_t change_in_blocks = 0) noexcept ARENA_LOCKED;
 
-  /// Answers `cuMemGetInfo`: what can be allocated without spilling.
-  Status quote(Heap& heap, size_t& bytes) ARENA_LOCKED;
+  /// Answers `cuMemGetInfo`: what can be allocated without spilling, or with up to `extra` spilled.
+  Status quote(Heap& heap, size_t extra, size_t& bytes) ARENA_LOCKED;
 
   size_t headroom(const Heap& heap, Headroom kind = Headroom::normal) const noexcept ARENA_LOCKED;
 
@@ -76,11 +90,29 @@ class Budget {
   /// What more the process may hold with `headroom` left free, if it first released `released`.
   size_t room(size_t headroom, size_t released = 0) const noexcept ARENA_LOCKED {
     const size_t ceiling = saturating_sub(options_.device_bytes - outside_, headroom);
-    return saturating_sub(std::min(options_.limit, ceiling), held_.now - released);
+    return saturating_sub(std::min(limit(), ceiling), held_.now - released);
   }
 
   /// Whether to ask the driver for `bytes`, which take `cost` from the device's free memory.
   bool admits(size_t bytes, size_t cost, size_t headroom) const noexcept ARENA_LOCKED;
+
+  bool is_within_limit(size_t bytes) const noexcept ARENA_LOCKED {
+    return bytes <= saturating_sub(limit(), held_.now);
+  }
+
+  /// By how much the process is beyond its limit, or into `headroom`.
+  size_t excess(size_t headroom) const noexcept ARENA_LOCKED {
+    return std::max(saturating_sub(held_.now + natives_.held(), options_.limit),
+                    saturating_sub(headroom, free()));
+  }
+
+  /// Whether a request that doesn't fit should be refused before it spills. See `Refusal`.
+  bool should_refuse_first(size_t bytes, Refusal refusal) const noexcept ARENA_LOCKED;
+
+  /// For a request that has put bytes on the host.
+  void note_spill(Refusal refusal) noexcept ARENA_LOCKED {
+    if (refusal == Refusal::done) refusal_mark_ = std::max(refusal_mark_.value_or(0), spilled());
+  }
 
   /// Whether the live blocks and one more would fit if nothing were pooled, by bytes alone.
   bool would_fit_unpooled(size_t request) const noexcept ARENA_LOCKED;
@@ -88,6 +120,8 @@ class Budget {
 
   size_t idle() const noexcept ARENA_LOCKED { return arena_.occupancy.idle + driver_pool.idle(); }
   size_t spilled() const noexcept ARENA_LOCKED { return spilled_.now; }
+  size_t spilled_segments() const noexcept ARENA_LOCKED { return spilled_.now - spilled_natives_; }
+  size_t spare_in_program_pools() const noexcept ARENA_LOCKED { return natives_.spare(); }
   size_t promised() const noexcept ARENA_LOCKED { return promised_; }
   size_t bytes_leaving() const noexcept ARENA_LOCKED { return bytes_leaving_; }
   std::uint64_t releases() const noexcept ARENA_LOCKED { return releases_; }
@@ -95,32 +129,44 @@ class Budget {
 
   DriverPoolCache driver_pool ARENA_GUARDED;
 
-  /// The `mark` of `sizing::refusal_is_due`. It falls with the spilled bytes.
-  std::optional<size_t> refusal_mark ARENA_GUARDED;
-
  private:
   void count_segment(const Segment& segment, const Extent& before) noexcept ARENA_LOCKED;
   void change(const Pool* pool, const Extent& before, const Extent& after) noexcept ARENA_LOCKED;
+  void change_natives(auto change) noexcept ARENA_LOCKED;
+  void change_spilled(size_t before, size_t after) noexcept ARENA_LOCKED;
   void follow_packing() noexcept ARENA_LOCKED;
   void publish() noexcept ARENA_LOCKED;
+
+  /// What native allocations leave of the device limit.
+  size_t limit() const noexcept ARENA_LOCKED {
+    return saturating_sub(options_.limit, natives_.held());
+  }
   size_t free() const noexcept ARENA_LOCKED {
     return saturating_sub(options_.device_bytes - outside_, held_.now);
   }
 
   Arena& arena_;
   const AllocatorOptions& options_;
+  ProgramPools* program_pools_;  ///< Null in a model of a device.
+  std::atomic<bool> up_to_driver_;
   Gauge held_ ARENA_GUARDED;  ///< Device bytes, including the promised ones.
   Gauge held_for_sizing_ ARENA_GUARDED;
   Gauge spilled_ ARENA_GUARDED;
-  size_t promised_ ARENA_GUARDED = 0;  ///< The device parts of movable segments.
+  size_t spilled_natives_ ARENA_GUARDED = 0;  ///< The part of that which lies in no segment.
+  size_t promised_ ARENA_GUARDED = 0;         ///< The device parts of movable segments.
   size_t outside_ ARENA_GUARDED = 0;  ///< Used by other processes and by calls that no pool serves.
-  size_t native_ ARENA_GUARDED = 0;   ///< These two are parts of `outside_`.
+  NativeUsage natives_ ARENA_GUARDED;  ///< These two are parts of `outside_`.
   size_t slack_ ARENA_GUARDED = 0;
   size_t in_reservations_ ARENA_GUARDED = 0;
   size_t ever_reserved_ ARENA_GUARDED = 0;
   size_t bytes_leaving_ ARENA_GUARDED = 0;
   unsigned releases_under_way_ ARENA_GUARDED = 0;
   std::uint64_t releases_ ARENA_GUARDED = 0;
+  std::uint64_t pool_queries_ ARENA_GUARDED = 0;
+  std::uint64_t latest_pool_answer_ ARENA_GUARDED = 0;
+
+  /// The `mark` of `sizing::refusal_is_due`. It falls with the spilled bytes.
+  std::optional<size_t> refusal_mark_ ARENA_GUARDED;
 };
 
 }  // namespace spillway

@@ -2,15 +2,13 @@
 
 namespace spillway {
 
-/// The driver's pool grows in steps of up to this much, even when it seems to have enough to spare.
-static constexpr size_t driver_pool_step = 32 * MiB;
-
 Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_t> headroom,
                     GrowthPlan& plan) {
   Pool& pool = *route.pool;
   const bool has_own_cache = pool.backend.traits.has_own_cache;
-  const size_t most =
-      round_up(route.size, sizing::granule) + (has_own_cache ? driver_pool_step : sizing::granule);
+  // The driver's pool may grow even when it seems to have enough to spare.
+  const size_t most = round_up(route.size, sizing::granule) +
+                      (has_own_cache ? sizing::driver_pool_step : sizing::granule);
   for (;;) {
     budget_.wait_for_turn(most, headroom.value_or(0));
     plan = pool.plan(request, route.size, arena_.pressure);
@@ -52,6 +50,7 @@ Status Grower::acquire(Heap& heap, Pool& pool, GrowthPlan& plan, size_t reserved
     arena_.store.prepare();
     arena_.segments.prepare();
     Segment& segment = heap.add(pool, not_added.front(), plan.evictable);
+    segment.call = plan.call;
     not_added = not_added.subspan(1);
     arena_.segments.insert(segment);
     reservation.commit(segment);

@@ -13,7 +13,7 @@ void Migrator::forget(const Segment& segment) noexcept {
 }
 
 bool Migrator::may_promote(const Heap& heap) const noexcept {
-  return budget_.spilled() > 0 && arena_.occupancy.sweeps >= next_sweep_ &&
+  return budget_.spilled_segments() > 0 && arena_.occupancy.sweeps >= next_sweep_ &&
          heap.backends.spill.can_move() &&
          budget_.room(budget_.headroom(heap), budget_.idle() + budget_.bytes_leaving()) >=
              sizing::granule;
@@ -22,7 +22,7 @@ bool Migrator::may_promote(const Heap& heap) const noexcept {
 size_t Migrator::room_wanted(const Heap& heap) const noexcept {
   if (!may_promote(heap)) return 0;
   const size_t room = budget_.room(budget_.headroom(heap), budget_.bytes_leaving());
-  return saturating_sub(budget_.spilled(), round_down(room, sizing::granule));
+  return saturating_sub(budget_.spilled_segments(), round_down(room, sizing::granule));
 }
 
 void Migrator::promote() try {

@@ -12,7 +12,8 @@ Block* PendingFrees::enqueue(Queue& queue, const FreeRequest& request) {
   return block;
 }
 
-Status PendingFrees::free_behind(const FreeRequest& request, std::unique_ptr<Fence>& fence) {
+Status PendingFrees::free_behind(const FreeRequest& request, std::unique_ptr<Fence>& fence,
+                                 std::uint64_t stream) {
   const Block* block = enqueue(unordered_, request);
   if (block == nullptr) return arena_.why_gone(request);
   // The driver can do the waiting for a segment that holds only this block.
@@ -20,6 +21,7 @@ Status PendingFrees::free_behind(const FreeRequest& request, std::unique_ptr<Fen
   if (!pool.backend.traits.release_waits || pool.traits.shared ||
       (fence != nullptr && block->segment->cached)) {
     unordered_.back().fence = std::move(fence);
+    unordered_.back().stream = stream;
     return Status::ok;
   }
   unordered_.pop_back();
@@ -27,6 +29,18 @@ Status PendingFrees::free_behind(const FreeRequest& request, std::unique_ptr<Fen
   reclaimer_.remove(*block->segment, leaving);
   reclaimer_.release(leaving, fence.get());
   return Status::ok;
+}
+
+Block* PendingFrees::take_from_stream(const Heap& heap, std::uint64_t stream, size_t least,
+                                      size_t most, std::unique_ptr<Fence>& fence) noexcept {
+  for (auto each = unordered_.begin(); each != unordered_.end(); ++each) {
+    Block* block = each->heap == &heap && each->stream == stream ? each->block->get() : nullptr;
+    if (block == nullptr || block->size < least || block->size > most) continue;
+    fence = std::move(each->fence);
+    unordered_.erase(each);
+    return block;
+  }
+  return nullptr;
 }
 
 Status PendingFrees::defer(const FreeRequest& request, std::unique_ptr<Fence>& fence, Mark before) {

@@ -19,7 +19,14 @@ class PendingFrees {
   bool empty() const noexcept ARENA_LOCKED { return unordered_.empty(); }
 
   /// The fence is a stream's, or null during a capture. It is moved from only if it is kept.
-  Status free_behind(const FreeRequest& request, std::unique_ptr<Fence>& fence) ARENA_LOCKED;
+  /// `stream` is the `StreamUsage::id` of that stream, or 0.
+  Status free_behind(const FreeRequest& request, std::unique_ptr<Fence>& fence,
+                     std::uint64_t stream = 0) ARENA_LOCKED;
+
+  /// A block of `least` to `most` bytes that was freed in `stream`, and so is ready for that
+  /// stream's later work. Null if there is none. The caller destroys its `fence` without the lock.
+  Block* take_from_stream(const Heap& heap, std::uint64_t stream, size_t least, size_t most,
+                          std::unique_ptr<Fence>& fence) noexcept ARENA_LOCKED;
 
   /// For a fence of the whole context, which was set after `before`.
   Status defer(const FreeRequest& request, std::unique_ptr<Fence>& fence, Mark before) ARENA_LOCKED;
@@ -43,6 +50,7 @@ class PendingFrees {
     Heap* heap = nullptr;
     std::unique_ptr<Fence> fence;
     Mark number = 0;
+    std::uint64_t stream = 0;
     Mark before_fence = 0;  ///< A fence of the whole context is as good as a wait.
   };
   using Queue = std::list<PendingFree>;

@@ -13,7 +13,30 @@ Outcome SlowPath::run() {
                      (options_.resident ? allocate_resident() : allocate_or_spill());
   if (!ended || outcome_.refused_first) {
     arena_.stats.prepare(options_.site);
-    arena_.stats.refused(stream_, options_.site, bytes_);
+    arena_.stats.refused(stream_, options_.site, bytes_, options_.call);
+  }
+  return std::move(outcome_);
+}
+
+/// Idle segments can't be released while the GPU is busy. Evictable memory anticipates their room.
+Outcome SlowPath::stand_in_on_device() {
+  const bool will_fit = budget_.may_use_headroom() && budget_.is_within_limit(in_granules()) &&
+                        in_granules() <= budget_.room(0, budget_.idle()) && budget_.idle() > 0;
+  if (!serve([this]() ARENA_LOCKED { return heap_.pools.take(bytes_, arena_.pressure); }) &&
+      !scavenge() && will_fit && !options_.resident && !serve_from_spilled()) {
+    add_movable_segment(in_granules(), true);
+  }
+  return std::move(outcome_);
+}
+
+Outcome SlowPath::stand_in_on_host() {
+  if (serve_from_spilled() || serve_from_idle_spill() || serve_from_own_stream()) {
+    return std::move(outcome_);
+  }
+  device_.reclaimer.release_surplus_if_idle(heap_, {}, [] { return true; });
+  if (!spill(Headroom::spilling) && heap_.backends.spill.may_spill() && budget_.spilled() > 0) {
+    device_.pending.finish_all();
+    if (trim(0)) spill(Headroom::spilling);
   }
   return std::move(outcome_);
 }
@@ -26,9 +49,7 @@ bool SlowPath::allocate_or_spill() {
 
 bool SlowPath::allocate_resident() {
   route_ = heap_.pools.plain_route(bytes_, options_.mode);
-  outcome_.why_not_spilled =
-      "the buffers of a communication library, or of one that SPILLWAY_RULES makes resident, have "
-      "to stay on the device";
+  outcome_.why_not_spilled = why_resident;
   return grow_after_trimming() || demote_and_grow(Headroom::not_spilling) ||
          grow_by_the_least(Headroom::none) || scavenge() || demote_and_grow(Headroom::none);
 }
@@ -100,6 +121,7 @@ bool SlowPath::grow_after_trimming() {
   // Pending frees may just have gone into the backend's own cache.
   if (route_.pool->backend.traits.has_own_cache && grow(route_, Headroom::normal)) return true;
   if ((trim(lacking()) && retry_from_cache()) || grow_by_the_least(Headroom::normal)) return true;
+  budget_.trim_program_pools();
   return trim(unlimited) && (retry_from_cache() || grow_by_the_least(Headroom::normal));
 }
 
@@ -140,13 +162,7 @@ bool SlowPath::use_headroom() {
 
 bool SlowPath::refuse_first() {
   if (!heap_.backends.spill.may_spill()) return false;
-  // A request that only our own headroom holds back is one that the driver would have served.
-  const size_t spilled = budget_.spilled();
-  const size_t room = budget_.room(device_.options.headroom.value_or(0));
-  if (spilled > 0 && spilled + in_granules() <= room) return false;
-  outcome_.refused_first = options_.refusal == Refusal::again ||
-                           (options_.refusal == Refusal::if_due &&
-                            sizing::refusal_is_due(spilled, budget_.refusal_mark, arena_.pressure));
+  outcome_.refused_first = budget_.should_refuse_first(in_granules(), options_.refusal);
   if (outcome_.refused_first) device_.migrator.hold_off(2);  // What it frees is for its retry.
   return outcome_.refused_first;
 }
@@ -196,15 +212,14 @@ bool SlowPath::grow_by_the_least(Headroom headroom) {
 bool SlowPath::add_movable_segment(size_t device_bytes, bool evictable) {
   Pool& pool = heap_.pools.spill_pool(bytes_);
   GrowthPlan plan{.extents = {{.size = in_granules(), .host_bytes = in_granules() - device_bytes}},
-                  .evictable = evictable};
+                  .evictable = evictable,
+                  .call = options_.call};
   if (device_.grower.acquire(heap_, pool, plan, device_bytes) != Status::ok) {
     if (!evictable) outcome_.why_not_spilled = std::move(plan.why_not);
     return false;
   }
   outcome_.host_bytes = plan.extents.front().host_bytes;
-  if (outcome_.host_bytes > 0 && options_.refusal == Refusal::done) {
-    budget_.refusal_mark = std::max(budget_.refusal_mark.value_or(0), budget_.spilled());
-  }
+  if (outcome_.host_bytes > 0) budget_.note_spill(options_.refusal);
   return serve_at(pool, plan.block);
 }
 
@@ -217,6 +232,36 @@ bool SlowPath::serve_at(Pool& pool, Address start) {
 
 bool SlowPath::serve_from_spilled() {
   return serve([this]() ARENA_LOCKED { return heap_.pools.take_spilled(bytes_); });
+}
+
+/// The host runs ahead of the GPU. Without this, each of a stream's temporaries would spill anew.
+bool SlowPath::serve_from_own_stream() {
+  arena_.prepare(heap_, options_.site);
+  std::unique_ptr<Fence> fence;
+  Block* block =
+      device_.pending.take_from_stream(heap_, stream_.id, bytes_, largest_block(), fence);
+  if (block == nullptr) return false;
+  outcome_.status = Status::ok;
+  outcome_.address = arena_.hand_out(heap_, *block, stream_, bytes_, options_.site);
+  arena_.unlocked([&] { fence.reset(); });
+  return true;
+}
+
+/// Spilled segments aren't cached, but on a busy GPU they stay until it is safe to release them.
+bool SlowPath::serve_from_idle_spill() {
+  Pool& pool = heap_.pools.spill_pool(bytes_);
+  for (const Segment& segment : heap_.idle) {
+    if (segment.cached) break;
+    const size_t size = segment.extent.size;
+    if (segment.pool == &pool && size >= bytes_ && size <= largest_block()) {
+      return serve_at(pool, segment.extent.base);
+    }
+  }
+  return false;
+}
+
+size_t SlowPath::largest_block() const {
+  return sizing::largest_exclusive_segment(bytes_, arena_.pressure);
 }
 
 size_t SlowPath::lacking(Headroom headroom) const {

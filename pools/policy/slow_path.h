@@ -9,11 +9,12 @@ namespace spillway {
 
 /// One device's policies, each of which uses only those before it.
 struct Policies {
-  Policies(const AllocatorOptions& options, TraceSink* trace) : options(options), arena(trace) {}
+  Policies(const AllocatorOptions& options, TraceSink* trace, ProgramPools* program_pools)
+      : options(options), arena(trace), budget(arena, this->options, program_pools) {}
 
   const AllocatorOptions options;
   Arena arena;
-  Budget budget{arena, options};
+  Budget budget;
   Migrator migrator{arena, budget};
   Grower grower{arena, budget, migrator};
   Reclaimer reclaimer{arena, budget, migrator, options};
@@ -33,6 +34,12 @@ class SlowPath {
         options_(request.options) {}
 
   Outcome run() ARENA_LOCKED;
+
+  /// For a stream-ordered request that its own pool can't serve: see native_path.h. The first uses
+  /// only memory that is held already, or that soon will be free. Only the second can spill, and it
+  /// waits for the program's work only where it would otherwise refuse.
+  Outcome stand_in_on_device() ARENA_LOCKED;
+  Outcome stand_in_on_host() ARENA_LOCKED;
 
  private:
   bool allocate_or_spill() ARENA_LOCKED;
@@ -56,6 +63,9 @@ class SlowPath {
   bool serve(auto take) ARENA_LOCKED;
   bool serve_at(Pool& pool, Address start) ARENA_LOCKED;
   bool serve_from_spilled() ARENA_LOCKED;
+  bool serve_from_own_stream() ARENA_LOCKED;
+  bool serve_from_idle_spill() ARENA_LOCKED;
+  size_t largest_block() const ARENA_LOCKED;
 
   /// Returns whether any segment has been released since the budget last asked the driver.
   bool trim(size_t wanted) ARENA_LOCKED;

@@ -1,16 +1,34 @@
 #include "pools/stats/stats.h"
 
+#include <span>
+
 namespace spillway {
 
-void Stats::allocated(const NativeBlock& block) noexcept {
+static Extent host_part(const NativeBlock& block) {
+  return {.size = block.host_bytes, .host_bytes = block.host_bytes};
+}
+
+void Stats::mark_stream_ordered(Block& block) noexcept {
+  block.stream_ordered = true;
+  ++of(Call::async).requests;
+  of(Call::async).bytes_in_use += block.requested();
+}
+
+void Stats::allocated(NativeBlock& block) noexcept {
+  constexpr Address beyond_any_device = Address{1} << 62;
+  block.in_trace = beyond_any_device + ++driver_allocs_;
+  if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, {}, host_part(block));
   add(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
-  ++driver_allocs_;
-  note(TraceSink::Action::allocate, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
+  ++of(block.call).requests;
+  of(block.call).bytes_in_use += block.bytes;
+  note(TraceSink::Action::allocate, block.in_trace, block.bytes, *block.stream);
 }
 
 void Stats::freed(const NativeBlock& block) noexcept {
+  if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, host_part(block), {});
   subtract(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
-  note(TraceSink::Action::free, reinterpret_cast<Address>(&block), block.bytes, *block.stream);
+  of(block.call).bytes_in_use -= block.bytes;
+  note(TraceSink::Action::free, block.in_trace, block.bytes, *block.stream);
 }
 
 void Stats::leaked(SiteId site, size_t bytes) noexcept {
@@ -18,8 +36,9 @@ void Stats::leaked(SiteId site, size_t bytes) noexcept {
   if (site != no_site) sites_.leaked(site, bytes);
 }
 
-void Stats::refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept {
+void Stats::refused(StreamUsage& stream, SiteId site, size_t bytes, Call call) noexcept {
   if (site != no_site) sites_.refused(site);
+  ++of(call).requests;
   ++stream.requests;
   ++refusals_;
   note(TraceSink::Action::refuse, 0, bytes, stream);
@@ -28,21 +47,27 @@ void Stats::refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept {
 void Stats::segment_added(const Segment& segment) noexcept {
   pools_.of(segment.listed_as).segments.add(1);
   ++driver_allocs_;
-  segment_changed(segment.listed_as, {}, segment.extent);
+  segment_changed(segment, {}, segment.extent);
 }
 
 void Stats::segment_removed(const Segment& segment) noexcept {
   pools_.of(segment.listed_as).segments.subtract(1);
-  segment_changed(segment.listed_as, segment.extent, {});
+  segment_changed(segment, segment.extent, {});
 }
 
-void Stats::segment_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept {
+void Stats::segment_changed(const Segment& segment, const Extent& before,
+                            const Extent& after) noexcept {
+  change(segment.listed_as, segment.call, before, after);
+}
+
+void Stats::change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept {
+  of(call).bytes_spilled.replace(before.host_bytes, after.host_bytes);
   pools_.of(kind).bytes_reserved += after.device_bytes() - before.device_bytes();
   timeline_.segment_changed(before, after);
 }
 
 void Stats::driver_cache_changed(size_t before, size_t after) noexcept {
-  segment_changed(PoolKind::async, {.size = before}, {.size = after});
+  change(PoolKind::async, Call::plain, {.size = before}, {.size = after});
 }
 
 bool Stats::has_pooled_memory() const noexcept {
@@ -66,6 +91,13 @@ void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t
     for (size_t pool = 0; pool < pool_names.size(); ++pool) {
       usage.pools[pool].blocks += stream.pools[pool];
     }
+  }
+  usage.calls = calls_;
+  CallUsage& plain = usage.calls.front();
+  plain = {usage.requests, usage.bytes_in_use.now, plain.bytes_spilled};
+  for (const CallUsage& other : std::span(usage.calls).subspan(1)) {
+    plain.requests -= other.requests;
+    plain.bytes_in_use -= other.bytes_in_use;
   }
   // Spilled segments don't count as stranded, as they lie partly on the host.
   const PoolUsage& spills = usage.pools.of(PoolKind::spill);

@@ -28,18 +28,23 @@ class Stats {
   void freed(const Block& block) noexcept {
     subtract(*block.stream, block.site, block.segment->listed_as, block.requested(), block.padding);
     note(TraceSink::Action::free, block.address, block.requested(), *block.stream);
+    if (block.stream_ordered) [[unlikely]] {
+      of(Call::async).bytes_in_use -= block.requested();
+    }
   }
 
-  /// An array or a handle has no address, so the trace gets that of `block` itself.
-  void allocated(const NativeBlock& block) noexcept;
+  /// For a block that has just been counted as `cuMemAlloc`'s.
+  void mark_stream_ordered(Block& block) noexcept;
+
+  void allocated(NativeBlock& block) noexcept;
   void freed(const NativeBlock& block) noexcept;
 
   /// For bytes that were still live when their context was destroyed.
   void leaked(SiteId site, size_t bytes) noexcept;
-  void refused(StreamUsage& stream, SiteId site, size_t bytes) noexcept;
+  void refused(StreamUsage& stream, SiteId site, size_t bytes, Call call) noexcept;
   void segment_added(const Segment& segment) noexcept;
   void segment_removed(const Segment& segment) noexcept;
-  void segment_changed(PoolKind kind, const Extent& before, const Extent& after) noexcept;
+  void segment_changed(const Segment& segment, const Extent& before, const Extent& after) noexcept;
   void driver_cache_changed(size_t before, size_t after) noexcept;
   void tick() noexcept { timeline_.end_sample(Sample::Clock::now()); }
 
@@ -50,6 +55,9 @@ class Stats {
   void describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream);
 
  private:
+  CallUsage& of(Call call) noexcept { return calls_[static_cast<size_t>(call)]; }
+  void change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept;
+
   void add(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
     if (site != no_site) [[unlikely]] {
       sites_.allocated(site, bytes, timeline_.bytes_in_use().peak);
@@ -81,6 +89,7 @@ class Stats {
 
   TraceSink* trace_;            ///< Null without SPILLWAY_TRACE.
   PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.
+  PerCall calls_{};             ///< The requests and live bytes of `plain` are what the rest leave.
   size_t bytes_leaked_ = 0;
   std::uint64_t refusals_ = 0;
   std::uint64_t driver_allocs_ = 0;

@@ -1,12 +1,19 @@
 // The figures of each thread and CUDA stream on one device.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <tuple>
 
 #include "pools/stats/usage.h"
 
 namespace spillway {
+
+/// Threads and CUDA streams share one series.
+inline std::uint64_t new_stream_id() noexcept {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
 
 class StreamStats {
  public:

@@ -54,13 +54,26 @@ struct StreamUsage {
   PerPool<BlockUsage> pools{};
 };
 
-/// An allocation that the program has from the driver itself, and that is only counted.
+/// An allocation that the program has from the driver itself, and that lies in no segment.
 struct NativeBlock {
+  /// Managed memory is not known to be on the device.
+  size_t device_bytes() const noexcept { return call == Call::managed ? 0 : bytes - host_bytes; }
+
   StreamUsage* stream = nullptr;
   size_t bytes = 0;
-  bool on_device = true;  ///< Managed memory is not known to be.
+  Call call = Call::physical;
   SiteId site = no_site;
+  size_t host_bytes = 0;
+  Address in_trace = 0;  ///< An array or a handle has no address, so `Stats` makes one up.
 };
+
+/// What one family of calls has allocated on one device.
+struct CallUsage {
+  std::uint64_t requests = 0;
+  size_t bytes_in_use = 0;
+  Gauge bytes_spilled;
+};
+using PerCall = std::array<CallUsage, call_names.size()>;
 
 /// What one call site has allocated on one device.
 struct SiteUsage {
@@ -112,6 +125,7 @@ struct DeviceUsage {
   Gauge bytes_reserved;
   Gauge bytes_spilled;
   PerPool<PoolUsage> pools{};
+  PerCall calls{};
   std::vector<StreamUsage> streams;
   std::vector<SiteUsage> sites;
   std::vector<Sample> timeline;

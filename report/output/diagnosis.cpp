@@ -138,7 +138,7 @@ class Case {
   }
 
   std::string how_to_make_room() const {
-    const size_t unused = usage_.bytes_total - usage_.bytes_outside - usage_.bytes_native;
+    const size_t unused = usage_.bytes_total - usage_.bytes_outside;
     const size_t headroom = options_.headroom.value_or(0);
     if (options_.limit < saturating_sub(unused, headroom)) {
       return "a higher SPILLWAY_DEVICE_LIMIT would help, as the device has room for " +
@@ -146,7 +146,7 @@ class Case {
     }
     if (headroom >= oom_.lacking + spilled_) return "a smaller SPILLWAY_HEADROOM would help";
     return "only a smaller problem or a larger device avoids it; SPILLWAY_SPILL and "
-           "SPILLWAY_SPILL_LIMIT set how much of cudaMalloc's memory may go to the host";
+           "SPILLWAY_SPILL_LIMIT set how much may go to the host";
   }
 
   static Diagnosis unknown() {

@@ -40,6 +40,17 @@ Json json_of(const PerPool<Usage>& pools) {
   return json;
 }
 
+Json json_of(const PerCall& calls) {
+  Json json;
+  for (size_t call = 0; call < calls.size(); ++call) {
+    json[call_names[call]] = {{"requests", calls[call].requests},
+                              {"bytes_in_use", calls[call].bytes_in_use},
+                              {"bytes_spilled", calls[call].bytes_spilled.now},
+                              {"bytes_spilled_peak", calls[call].bytes_spilled.peak}};
+  }
+  return json;
+}
+
 /// Of a device or a site. What is live at exit has leaked too.
 size_t leaked(const auto& usage, Reason reason) {
   return usage.bytes_leaked + (reason == Reason::exit ? usage.bytes_in_use.now : 0);
@@ -73,7 +84,8 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
           {"bytes_leaked", leaked(usage, reason)},
           {"bytes_risen", steady_rise(usage.timeline).leaked()},
           {"largest_free_block", usage.largest_free_block},
-          {"pools", json_of(usage.pools)}};
+          {"pools", json_of(usage.pools)},
+          {"calls", json_of(usage.calls)}};
 }
 
 Json json_of(const StreamUsage& stream, int device) {

@@ -4,7 +4,17 @@ Without the preload those calls do nothing, so a program that makes them runs ei
 """
 
 from .installation import VERSION
-from .program import dedicated, mode, persistent, pool_handle, pop_mode, push_mode, report, trim
+from .program import (
+    dedicated,
+    mode,
+    persistent,
+    pool_handle,
+    pop_mode,
+    push_mode,
+    report,
+    resident,
+    trim,
+)
 
 __version__ = VERSION
 __all__ = [
@@ -15,5 +25,6 @@ __all__ = [
     "pop_mode",
     "push_mode",
     "report",
+    "resident",
     "trim",
 ]

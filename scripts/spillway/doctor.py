@@ -180,6 +180,7 @@ class Doctor:
                 _line("  pools", f"SPILLWAY_POOL={pool} doesn't work: {obstacle}")
         if found["spills_to"]:
             _line("  spills", f"go to {found['spills_to']} memory, and one read back intact")
+            self._check_other_calls(found["others"])
             return
         _line("  spills", f"are refused: {found['why_not']}")
         if os.environ.get("SPILLWAY_SPILL", "").strip().lower() == "off":
@@ -190,6 +191,15 @@ class Doctor:
             self.remedies.append(
                 f"Device {ordinal} has a tier that works. Unset SPILLWAY_SPILL or name that tier, "
                 "and see that SPILLWAY_SPILL_LIMIT and the host's free memory leave room."
+            )
+
+    def _check_other_calls(self, obstacles: dict[str, str]) -> None:
+        for call, obstacle in obstacles.items():
+            _line("", f"{call} " + (f"can't spill: {obstacle}" if obstacle else "spills too"))
+        if obstacles["cuMemCreate"]:
+            self.hints.append(
+                "PyTorch's expandable segments, JAX and llama.cpp use cuMemCreate, which spills "
+                "with a driver for CUDA 12.6 or later."
             )
 
 

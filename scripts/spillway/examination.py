@@ -23,6 +23,7 @@ from .progress import Progress
 # With -c, the first place on the path would be the user's present folder.
 START = f"import sys; sys.path[0] = sys.argv[1]; import {__name__} as it; it.answer(*sys.argv[2:])"
 OLDEST_DRIVER = 11080
+OUT_OF_MEMORY = 2
 TEST_BYTES = b"spillway" * 512
 
 
@@ -161,7 +162,12 @@ def _device(ordinal: int) -> Any:
     driver.call("cuInit", 0)
     driver.call("cuDevicePrimaryCtxRetain", byref(context), ordinal)
     driver.call("cuCtxSetCurrent", context)
-    return _try_to_spill(driver) | library.describe("device")
+    found: dict[str, Any] = _try_to_spill(driver)
+    others = {
+        "cuMemAllocAsync": _why_it_fails(driver, _allocate_in_stream),
+        "cuMemCreate": _why_it_fails(driver, lambda driver: _create_and_map(driver, ordinal)),
+    }
+    return found | {"others": others} | library.describe("device")
 
 
 def _try_to_spill(driver: _Driver) -> dict[str, str]:
@@ -175,9 +181,44 @@ def _try_to_spill(driver: _Driver) -> dict[str, str]:
         if event["kind"] == "oom":
             return {"spills_to": "", "why_not": event["message"].partition("can't spill: ")[2]}
     driver.check("cuMemAlloc", result)
-    copy = ctypes.create_string_buffer(len(TEST_BYTES))
+    _read_back(driver, block)
+    return {"spills_to": report["devices"][0]["spill_tier"], "why_not": ""}
+
+
+def _read_back(driver: _Driver, block: ctypes.c_uint64) -> None:
+    copy, size = ctypes.create_string_buffer(len(TEST_BYTES)), ctypes.c_size_t(len(TEST_BYTES))
     driver.call("cuMemcpyHtoD_v2", block, TEST_BYTES, size)
     driver.call("cuMemcpyDtoH_v2", copy, block, size)
     if copy.raw != TEST_BYTES:
         raise Failure("a spilled block didn't read back as it was written")
-    return {"spills_to": report["devices"][0]["spill_tier"], "why_not": ""}
+
+
+def _why_it_fails(driver: _Driver, allocate: Callable[[_Driver], ctypes.c_uint64]) -> str:
+    """Empty if the request spills and reads back intact."""
+    try:
+        _read_back(driver, allocate(driver))
+    except Failure as failure:
+        report = program.report()
+        refusal = report["events"][-1]["message"] if report and report["events"] else ""
+        is_refusal = failure.code == OUT_OF_MEMORY
+        return (is_refusal and refusal.partition("can't spill: ")[2]) or str(failure)
+    return ""
+
+
+def _allocate_in_stream(driver: _Driver) -> ctypes.c_uint64:
+    block = ctypes.c_uint64()
+    driver.call("cuMemAllocAsync", byref(block), ctypes.c_size_t(len(TEST_BYTES)), None)
+    return block
+
+
+def _create_and_map(driver: _Driver, ordinal: int) -> ctypes.c_uint64:
+    handle, block, size, zero = (ctypes.c_uint64() for _ in range(4))
+    pinned, on_device, read_write = 1, 1, 3
+    properties = (ctypes.c_int * 8)(pinned, 0, on_device, ordinal)
+    driver.call("cuMemGetAllocationGranularity", byref(size), properties, 0)
+    driver.call("cuMemCreate", byref(handle), size, properties, zero)
+    driver.call("cuMemAddressReserve", byref(block), size, zero, zero, zero)
+    driver.call("cuMemMap", block, size, zero, handle, zero)
+    access = (ctypes.c_int * 3)(on_device, ordinal, read_write)
+    driver.call("cuMemSetAccess", block, size, access, ctypes.c_size_t(1))
+    return block

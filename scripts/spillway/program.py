@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-MODES = ("auto", "persistent", "dedicated")
+MODES = ("auto", "persistent", "dedicated", "resident")
 SCOPES = ("process", "thread")
 
 
@@ -41,6 +41,11 @@ def persistent() -> contextlib._GeneratorContextManager[None]:
 def dedicated() -> contextlib._GeneratorContextManager[None]:
     """A window for blocks that should go back to the driver when they are freed."""
     return mode("dedicated")
+
+
+def resident() -> contextlib._GeneratorContextManager[None]:
+    """A window in which nothing spills, for a search that goes on until memory runs out."""
+    return mode("resident")
 
 
 def report(scope: str | int = "process") -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .report_json import Record, read_record
 
-Figures = TypeVar("Figures", "Pool", "Stream", "Held")
+Figures = TypeVar("Figures", "Pool", "Stream", "Held", "Call")
 
 
 class Frame(NamedTuple):
@@ -50,6 +50,15 @@ class Stream(NamedTuple):
     peak: int = 0
 
 
+class Call(NamedTuple):
+    """What one family of the driver's calls has allocated."""
+
+    requests: int = 0
+    in_use: int = 0
+    spilled: int = 0
+    spilled_peak: int = 0
+
+
 def summed(figures: Iterable[Figures], kind: type[Figures]) -> Figures:
     return kind(*map(sum, zip(*figures)))
 
@@ -89,6 +98,7 @@ class Device(NamedTuple):
     driver_allocs: int
     bytes: dict[str, int]  # by the field's name, less its prefix
     pools: dict[str, Pool]
+    calls: dict[str, Call]
     streams: list[tuple[StreamName, Stream]]
     timeline: list[Sample]
     pages: list[Page]
@@ -188,6 +198,7 @@ def _device(device: Record, report: Record, pictures: bool) -> Device:
         bytes={name: device.count(f"bytes_{name}") for name in BYTES}
         | {name: device.count_or_zero(f"bytes_{name}") for name in LATER_BYTES},
         pools={name: _pool(pool) for name, pool in _pools(device).items()},
+        calls=_calls(device.record("calls")) if device.has("calls") else {},
         streams=[_stream(each) for each in its("streams")],
         timeline=[_sample(each) for each in its("timeline")] if pictures else [],
         pages=[_page(each) for each in its("pages")] if pictures else [],
@@ -198,6 +209,12 @@ def _pools(owner: Record) -> dict[str, Record]:
     """Later releases may add pools, and fields that are none."""
     pools = owner.record("pools")
     return {name: pools.record(name) for name in [*POOLS, *pools.names_of_objects_with("usage")]}
+
+
+def _calls(calls: Record) -> dict[str, Call]:
+    fields = ["requests", "bytes_in_use", "bytes_spilled", "bytes_spilled_peak"]
+    names = calls.names_of_objects_with("requests")
+    return {name: Call(*map(calls.record(name).count, fields)) for name in names}
 
 
 def _pool(pool: Record) -> Pool:

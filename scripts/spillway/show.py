@@ -12,7 +12,7 @@ from . import ranks, terminal
 from .errors import CommandError
 from .findings import Finding, findings
 from .progress import Progress
-from .report_file import GAUGES, Device, Pool, Report, Stream, read_report, summed
+from .report_file import GAUGES, Call, Device, Pool, Report, Stream, read_report, summed
 from .sites import Sites
 from .text import counted, size
 
@@ -73,6 +73,7 @@ def _show_report(report: Report, sites: Sites, options: argparse.Namespace) -> N
         print("\nThe program allocated no device memory through Spillway.")
     for device in report.devices:
         _show_device(device)
+        _show_calls([device])
         _show_pools([device])
         _show_streams((str(name), stream) for name, stream in device.streams)
     notes = _show_sites([report], sites, options)
@@ -101,6 +102,7 @@ def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespa
         ],
     )
     devices = [device for report in reports for device in report.devices]
+    _show_calls(devices)
     _show_pools(devices)
     # A CUDA stream's name is its handle, which differs from rank to rank.
     by_name: defaultdict[str, list[Stream]] = defaultdict(list)
@@ -131,6 +133,17 @@ def _show_device(device: Device) -> None:
         if name not in ONLY_IF_ANY or device.bytes[name]:
             rows.append([label, size(device.bytes[name]), "" if peak is None else size(peak)])
     terminal.table(["Memory", "Now", "Peak"], rows)
+
+
+def _show_calls(devices: Sequence[Device]) -> None:
+    """Nothing for a program that uses `cuMemAlloc` alone."""
+    rows = []
+    for name in dict.fromkeys(name for device in devices for name in device.calls):
+        call = summed((device.calls.get(name, Call()) for device in devices), Call)
+        if call.requests:
+            rows.append([name, f"{call.requests:,}", *map(size, call[1:])])
+    if any(row[0] != "cuMemAlloc" for row in rows):
+        terminal.table(["Call", "Requests", "In use", "Spilled", "Peak spilled"], rows)
 
 
 def _show_pools(devices: Sequence[Device]) -> None:

@@ -9,14 +9,24 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, mean
 from typing import Any
 
 import measure
 import reporting
 import scaling
 import workloads
-from measure import ASYNC, CUB, DEFERRED, INSTANT, NO_POOL, PAGE_SOURCES, RMM, SPILLWAY
+from measure import (
+    ASYNC,
+    CUB,
+    DEFERRED,
+    HOOKED_ASYNC,
+    INSTANT,
+    NO_POOL,
+    PAGE_SOURCES,
+    RMM,
+    SPILLWAY,
+)
 from spillway import terminal
 from spillway.errors import CommandError
 from spillway.terminal import positive
@@ -56,7 +66,7 @@ def on_the_simulator(traces: dict[str, Trace], rounds: int) -> Figures:
     figures: Figures = {}
     for name, trace in traces.items():
         print(f"bench: {name}", file=sys.stderr)
-        contenders = [SPILLWAY, RMM, DEFERRED, *PAGE_SOURCES, CUB, NO_POOL]
+        contenders = [SPILLWAY, RMM, DEFERRED, *PAGE_SOURCES, CUB, NO_POOL, ASYNC, HOOKED_ASYNC]
         add_times(figures, name, measure.nanoseconds(contenders, trace, INSTANT, 1, rounds))
         times = measure.nanoseconds([SPILLWAY, RMM, CUB], trace, INSTANT, 2, rounds)
         add(
@@ -122,6 +132,14 @@ def print_tables(title: str, figures: Figures) -> None:
         terminal.table([f"{key}: {MEASURES[key][0]}", "geometric mean (worst)"], rows)
 
 
+def print_the_async_hooks(times: dict[str, dict[str, float]]) -> None:
+    added = [time - times[ASYNC.name][name] for name, time in times[HOOKED_ASYNC.name].items()]
+    print(
+        f"\nThe hooks add {mean(added):.0f} ns to an async allocate and free, and "
+        f"{max(added):.0f} ns on the worst trace."
+    )
+
+
 def print_the_extremes(rounds: int) -> None:
     crowds = {order: measure.crowd(order, rounds) for order in ("newest", "oldest", "any")}
     rows = [
@@ -176,6 +194,7 @@ def main() -> None:
         title = "Host-side figures on a simulated driver, not a GPU's"
         figures = on_the_simulator(traces, options.rounds)
         print_tables(title, figures)
+        print_the_async_hooks(figures["nanoseconds"])
         print_the_extremes(options.rounds)
         scaling.print_table(options.rounds)
         reporting.print_table(options.rounds, options.ranks)

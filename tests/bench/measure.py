@@ -39,6 +39,7 @@ RMM = Contender("RMM", "rmm")
 CUB = Contender("CUB", "cub")
 NO_POOL = Contender("No pool", "driver")
 ASYNC = Contender("cudaMallocAsync", "async")
+HOOKED_ASYNC = Contender("cudaMallocAsync under Spillway", "async", SPILLWAY.variables)
 
 
 class Refused(Exception):

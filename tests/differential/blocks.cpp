@@ -38,6 +38,13 @@ void Program::allocate() {
       block.size = pitch * height;
       break;
     }
+    case 3:
+      if (below(4) == 0) {
+        block.kind = Block::Kind::mapped;
+        made = create_and_map(block);
+        break;
+      }
+      [[fallthrough]];
     default:
       made = CALL(cuMemAlloc_v2, &block.base, block.size);
   }
@@ -72,6 +79,7 @@ void Program::read(Block& block) {
 }
 
 void Program::query(Block& block) {
+  if (block.kind == Block::Kind::mapped) return query_mapping(block);
   const CUdeviceptr inside = block.base + below(block.size);
   CUdeviceptr base = 0;
   size_t size = 0;
@@ -100,9 +108,11 @@ void Program::query(Block& block) {
       block.buffer_id == 0 ? buffer_ids_.insert(id).second : block.buffer_id == id;
   block.buffer_id = id;
   const bool is_pinned = manners_.may_spill && type == CU_MEMORYTYPE_HOST && managed == 0;
-  seen_.see(reinterpret_cast<CUcontext>(context) == places_[block.owner].context, id_is_right,
-            inside - start, inside - on_device, manners_.may_spill ? 0 : managed, length,
-            is_pinned ? std::uint64_t{CU_MEMORYTYPE_DEVICE} : type, synchronous, device);
+  const bool may_be_a_stand_in = manners_.may_spill && block.kind == Block::Kind::stream_ordered;
+  seen_.see(
+      may_be_a_stand_in || reinterpret_cast<CUcontext>(context) == places_[block.owner].context,
+      id_is_right, inside - start, inside - on_device, manners_.may_spill ? 0 : managed, length,
+      is_pinned ? std::uint64_t{CU_MEMORYTYPE_DEVICE} : type, synchronous, device);
 
   size_t available = 0;
   if (below(50) == 0 && CALL(cuMemGetInfo_v2, &available, &size)) seen_.see(available <= size);
@@ -119,6 +129,11 @@ void Program::export_block(Block& block) {
 void Program::free(Block& block) {
   if (below(2) == 0) read(block);
   write(block);
+  if (block.kind == Block::Kind::mapped) {
+    if (!CALL(cuStreamSynchronize, block.stream)) return;
+    unmap(block);
+    return remove(block);
+  }
   if (below(4) == 0 && !block.racy) {
     if (CALL(cuMemFreeAsync, block.base, block.stream)) remove(block);
     return;
@@ -140,7 +155,7 @@ void Program::free(Block& block) {
 
 void Program::free_after_a_peers_work(Block& block) {
   const auto pair = std::ranges::find(peers_, block.owner, &std::pair<size_t, size_t>::second);
-  if (pair == peers_.end() || block.kind == Block::Kind::stream_ordered) return;
+  if (pair == peers_.end() || block.outlives_its_context()) return;
   if (!CALL(cuStreamSynchronize, block.stream)) return;
   block.racy = true;
   CALL(cuMemsetD8Async, block.base, below(256), block.size, places_[pair->first].streams[0]);

@@ -52,6 +52,8 @@ void Program::enter_any_place() {
 void Program::end_a_context() {
   const size_t place = here_;
   if (place < 2 && manners_.in_company) return;
+  // One that has spilled wouldn't outlive its context.
+  if (manners_.may_spill && place != green && !free_stream_ordered_blocks(place)) return;
   if (place == green || (place == 0 && places_[green].context != nullptr)) {
     CALL(cuGreenCtxDestroy, green_context_);
     forget(green);
@@ -69,13 +71,23 @@ void Program::end_a_context() {
   if (place < 2) start(place);
 }
 
+bool Program::free_stream_ordered_blocks(size_t owner) {
+  bool all = true;
+  std::erase_if(blocks_, [&](const Block& block) {
+    if (block.kind != Block::Kind::stream_ordered || block.owner != owner) return false;
+    const bool freed = CALL(cuMemFreeAsync, block.base, block.stream);
+    all &= freed;
+    return freed;
+  });
+  return all;
+}
+
 void Program::forget(size_t place) {
   places_[place] = {};
   std::erase_if(peers_, [&](auto pair) { return pair.first == place || pair.second == place; });
   std::erase_if(blocks_, [&](const Block& block) {
-    if (block.kind == Block::Kind::stream_ordered &&
-        (block.home == place || block.owner == place)) {
-      CALL(cuMemFree_v2, block.base);  // It has outlived its context.
+    if (block.outlives_its_context() && (block.home == place || block.owner == place)) {
+      block.kind == Block::Kind::mapped ? unmap(block) : void(CALL(cuMemFree_v2, block.base));
       return true;
     }
     return block.owner == place;

@@ -49,7 +49,9 @@ class Program {
   };
 
   struct Block {
-    enum class Kind { plain, managed, stream_ordered };
+    enum class Kind { plain, managed, stream_ordered, mapped };
+
+    bool outlives_its_context() const { return kind >= Kind::stream_ordered; }
 
     std::uint64_t serial = 0;
     CUdeviceptr base = 0;
@@ -59,7 +61,8 @@ class Program {
     size_t home = 0;  ///< All work on the block is in one stream of this place.
     CUstream stream = nullptr;
     std::uint64_t buffer_id = 0;
-    bool racy = false;  ///< Its content is no longer defined.
+    size_t reserved = 0;  ///< A mapped block lies at the start of so many bytes of mappings.
+    bool racy = false;    ///< Its content is no longer defined.
   };
 
   size_t below(size_t limit) { return random_() % limit; }
@@ -70,6 +73,7 @@ class Program {
   void start(size_t place);
   void enter_any_place();
   void end_a_context();
+  bool free_stream_ordered_blocks(size_t owner);
   void forget(size_t place);
   void switch_peer_access();
   void switch_capture();
@@ -86,6 +90,11 @@ class Program {
   void free_after_a_peers_work(Block& block);
   void call_wrongly(Block& block);
   void remove(const Block& block);
+
+  // mappings.cpp
+  bool create_and_map(Block& block);
+  void query_mapping(Block& block);
+  void unmap(const Block& block);
 
   std::mt19937_64 random_;
   Manners manners_;

@@ -20,6 +20,9 @@ CAPTURE_INVALIDATED = 901
 
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 PER_THREAD_STREAM = 2
+ON_DEVICE, ON_HOST_NODE = 1, 3
+POSIX_FD, FABRIC = 1, 8
+RELEASE_THRESHOLD, RESERVED, MOST_RESERVED, USED, MOST_USED = range(4, 9)
 
 ATTRIBUTES = {
     "context": 1,
@@ -165,14 +168,40 @@ class Cuda:
         green = self.make("cuGreenCtxCreate", description, 0, 1)
         return green, self.make("cuCtxFromGreenCtx", green)
 
-    def physical_memory(self, size, device=0):
+    def physical_memory(self, size, device=0, handle_types=0, rdma=False):
         """The arguments of `cuMemCreate`, after the handle."""
-        return size, (c_int * 8)(1, 0, 1, device), 0
+        return size, (c_int * 8)(1, handle_types, ON_DEVICE, device, 0, 0, rdma << 8), 0
 
-    def map_physical(self, handle, size):
-        address = self.make("cuMemAddressReserve", size, 0, 0, 0)
+    def create(self, size, **properties):
+        return self.make("cuMemCreate", *self.physical_memory(size, **properties))
+
+    def try_create(self, size, **properties):
+        return self.result(
+            "cuMemCreate", byref(c_uint64()), *self.physical_memory(size, **properties)
+        )
+
+    def reserve(self, size):
+        return self.make("cuMemAddressReserve", size, 0, 0, 0)
+
+    def grant(self, address, size, device=0):
+        self.call("cuMemSetAccess", address, size, (c_int * 3)(ON_DEVICE, device, 3), 1)
+
+    def map_physical(self, handle, size, address=None):
+        address = address or self.reserve(size)
         self.call("cuMemMap", address, size, 0, handle, 0)
+        self.grant(address, size)
         return address
+
+    def new_pool(self, handle_types=0):
+        """It keeps all that is freed, as frameworks have theirs do."""
+        pool = self.make("cuMemPoolCreate", (c_int * 22)(1, handle_types, ON_DEVICE, 0))
+        self.call("cuMemPoolSetAttribute", pool, RELEASE_THRESHOLD, byref(c_uint64(2**64 - 1)))
+        return pool
+
+    def pool_figure(self, pool, attribute):
+        figure = c_uint64()
+        self.call("cuMemPoolGetAttribute", pool, attribute, byref(figure))
+        return figure.value
 
     def in_thread(self, work):
         """Runs `work` to its end in a new thread on the first device, and returns its answer."""

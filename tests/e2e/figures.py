@@ -23,6 +23,8 @@ def assert_streams_add_up(report):
             for field in "number_allocs", "bytes_in_use", "bytes_padding":
                 parts = (each["pools"][name]["usage"][field] for each in streams)
                 assert sum(parts) == pool["usage"][field]
+        for field in "requests", "bytes_in_use", "bytes_spilled":
+            assert sum(call[field] for call in device["calls"].values()) == device[field]
         for field in "bytes_in_use", "bytes_reserved":
             assert sum(pool["usage"][field] for pool in device["pools"].values()) == device[field]
 

@@ -25,7 +25,9 @@ def test_it_prints_tables_and_draws_a_chart(tmp_path):
 
     figures = json.loads((tmp_path / "figures.json").read_text())
     ours = {f"Spillway, {value}" for value in ("deferred", "mapped", "async")}
-    assert set(figures["time"]) == {"Spillway", *ours, "RMM", "CUB", "No pool"}
+    async_calls = "cudaMallocAsync", "cudaMallocAsync under Spillway"
+    assert set(figures["time"]) == {"Spillway", *ours, "RMM", "CUB", "No pool", *async_calls}
+    assert "ns to an async allocate and free" in done.stdout
     shares = {name: each["loop"] for name, each in figures["driver"].items()}
     assert shares.pop("No pool") == shares.pop("Spillway, async") == 1
     assert shares.pop("Spillway, mapped") == 17 / 500  # eleven blocks' worth of granules

@@ -148,7 +148,13 @@ def fail_in_a_call_that_cannot_spill(cuda):
 
 
 def test_a_call_that_no_pool_serves_gets_a_report_too(tmp_path):
-    play(fail_in_a_call_that_cannot_spill, tmp_path, mib=256, report="r.json")
+    play(
+        fail_in_a_call_that_cannot_spill,
+        tmp_path,
+        mib=256,
+        features="no-host-handles",
+        report="r.json",
+    )
     event = first_shortage(tmp_path)
     assert (
         event["cause"] == "neighbour" and event["bytes"] > 0 and "cuMemCreate" in event["message"]

@@ -1,10 +1,11 @@
 """Spilled memory comes back to the device when there is room."""
 
 import time
+from ctypes import byref
 
 import pytest
 
-from driver import OUT_OF_MEMORY, device_report
+from driver import OUT_OF_MEMORY, ArrayShape, device_report
 from harness import POOL_SETTINGS, MiB, exit_report, play, spillway, wait_until
 from test_spilling import content_of
 
@@ -90,8 +91,9 @@ def keep_the_headroom(cuda):
     cuda.call("cuCtxSynchronize")
     assert cuda.figure("migrated") == 32 * MiB and cuda.figure("free") == 4 * MiB
     # What can't spill gets the room too.
-    cuda.make("cuMemCreate", *cuda.physical_memory(30 * MiB))
-    assert cuda.result("cuMemCreate", bytes(8), *cuda.physical_memory(30 * MiB)) == OUT_OF_MEMORY
+    shape = byref(ArrayShape(30 * MiB // 4, 0, 0, 0x20, 1, 0))
+    cuda.make("cuArray3DCreate_v2", shape)
+    assert cuda.result("cuArray3DCreate_v2", bytes(8), shape) == OUT_OF_MEMORY
 
 
 def test_it_stays_within_the_headroom(tmp_path):

@@ -44,8 +44,11 @@ def assert_same_transcript(folder, threads, setup, calls, **options):
     for number, (expected, seen) in enumerate(zip(alone, done.stdout.splitlines())):
         assert seen == expected, f"call {number}, after {alone[max(number - 10, 0) : number]}"
     assert done.stdout.count("\n") == len(alone) > calls
-    assert all("spills to" in line or "out of memory" in line for line in warnings_in(done))
-    assert any(device["bytes_spilled_peak"] for device in exit_report(folder)["devices"]) == spills
+    expected = "spills to", "out of memory", "only as a whole"
+    assert all(any(words in line for words in expected) for line in warnings_in(done))
+    devices = exit_report(folder)["devices"]
+    for call in "cuMemAlloc", "cuMemAllocAsync", "cuMemCreate":
+        assert any(device["calls"][call]["bytes_spilled_peak"] for device in devices) == spills
     return alone
 
 
@@ -56,5 +59,11 @@ def test_a_random_program_cannot_tell(threads, setup, tmp_path):
     met = Counter(tuple(line.split()[:2]) for line in transcript)
     for call in "cuMemAlloc_v2", "cuMemFree_v2":
         assert met[call, "0"] > CALLS / 100 and met[call, "1"] and met[call, "900"]
-    for call in "cuStreamEndCapture", "cuGraphLaunch", "cuMemFreeAsync", "cuCtxDestroy_v2":
+    for call in (
+        "cuStreamEndCapture",
+        "cuGraphLaunch",
+        "cuMemFreeAsync",
+        "cuCtxDestroy_v2",
+        "cuMemUnmap",
+    ):
         assert met[call, "0"]

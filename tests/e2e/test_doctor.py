@@ -153,3 +153,15 @@ def test_a_library_that_does_not_load_is_named_and_the_driver_still_checked(kept
     found, steps = doctor(tmp_path, status=1, command=tmp_path / "bin/spillway")
     assert re.match(rf"{tmp_path}/lib/libspillway.so doesn't load: \w", found["Library"])
     assert "Install Spillway again" in steps and "Device 0" in found and "sam" not in found
+
+
+@pytest.mark.parametrize(
+    ("features", "verdict"),
+    [
+        ("managed", "spills too"),
+        ("host-handles-refused", "can't spill: virtual memory on the host"),
+    ],
+)
+def test_it_tries_to_spill_each_kind_of_allocation(features, verdict, tmp_path):
+    said = spillway(tmp_path, "doctor", features=features).stdout
+    assert "cuMemAllocAsync spills too" in said and f"cuMemCreate {verdict}" in said

@@ -6,12 +6,21 @@ import os
 import re
 import sys
 import traceback
-from ctypes import byref, c_uint64
+from ctypes import byref, c_int, c_uint64
 
 import pytest
 
 import driver
-from driver import NOT_SUPPORTED, OUT_OF_MEMORY, RELAXED, ArrayShape, IpcHandle, spillway_report
+from driver import (
+    NOT_SUPPORTED,
+    OUT_OF_MEMORY,
+    POSIX_FD,
+    RELAXED,
+    USED,
+    ArrayShape,
+    IpcHandle,
+    spillway_report,
+)
 from harness import PROGRAMS, ROOT, MiB, run
 
 pytestmark = pytest.mark.faults
@@ -47,6 +56,7 @@ def varied_program(cuda):
     cuda.allocate(1000)
     cuda.call("cuCtxSetCurrent", cuda.primary)
 
+    cuda.call("cuArrayDestroy", cuda.make("cuArray3DCreate_v2", byref(ArrayShape(8, 0, 0, 1, 1))))
     in_the_way, spilled = allocate(6 * MiB), allocate(4 * MiB)
     free_after_work(in_the_way, stream)  # The other comes back, and has to leave again.
     free_after_work(allocate(6 * MiB), stream)
@@ -73,7 +83,6 @@ def varied_program(cuda):
     allocate(1000)
     cuda.call("cuStreamEndCapture", capturing, byref(c_uint64()))
 
-    cuda.call("cuArrayDestroy", cuda.make("cuArray3DCreate_v2", byref(ArrayShape(8, 0, 0, 1, 1))))
     if hasattr(cuda.library, "cuGreenCtxCreate"):
         green, context = cuda.new_green_context()
         cuda.call("cuCtxSetCurrent", context)
@@ -96,17 +105,59 @@ def varied_program(cuda):
     free_after_work(allocate(1000), None)
 
 
-def play_with_a_fault(skipped, error):
+def native_program(cuda):
+    """Handles and stream-ordered blocks, on the device, on the host and on both."""
+    stream, pool = cuda.new_stream(), cuda.make("cuMemPoolCreate", (c_int * 22)(1, 0, 1, 0))
+    base, handles = cuda.reserve(18 * MiB), []
+    for start, size in (0, 4), (4, 10), (14, 4):
+        handles.append(cuda.create(size * MiB, handle_types=POSIX_FD))
+        cuda.map_physical(handles[-1], size * MiB, base + start * MiB)
+    marks = {base + at * MiB - 4: os.urandom(8) for at in range(2, 18, 2)}
+    blocks = [cuda.make("cuMemAllocFromPoolAsync", size, pool, stream) for size in (100, 3 * MiB)]
+    cuda.call("cuMemFreeAsync", blocks.pop(), stream)
+    blocks.append(cuda.make("cuMemAllocAsync", 3 * MiB, stream))
+    cuda.call("cuStreamSynchronize", stream)
+    marks |= {block: os.urandom(8) for block in blocks}
+    for address, mark in marks.items():
+        cuda.write(address, mark)
+
+    handles.append(cuda.make("cuMemRetainAllocationHandle", base + 13 * MiB))
+    cuda.call("cuMemGetAllocationPropertiesFromHandle", (c_int * 8)(), handles[-1])
+    assert cuda.address_range(base + 13 * MiB) == (base + 4 * MiB, 10 * MiB)
+    cuda.pool_figure(pool, USED)
+    for handle in handles:
+        cuda.call("cuMemRelease", handle)
+    assert all(cuda.read(address, 8) == mark for address, mark in marks.items())
+    cuda.call("cuMemUnmap", base, 18 * MiB)
+    cuda.free(blocks.pop())
+    cuda.call("cuMemFreeAsync", blocks.pop(), stream)
+    cuda.call("cuMemFreeAsync", cuda.make("cuMemAllocFromPoolAsync", MiB, pool, stream), stream)
+
+    cuda.call("cuStreamBeginCapture_v2", stream, RELAXED)
+    cuda.call("cuMemFreeAsync", cuda.make("cuMemAllocAsync", MiB, stream), stream)
+    cuda.call("cuStreamEndCapture", stream, byref(graph := c_uint64()))
+    cuda.launch(graph.value)
+    cuda.call("cuCtxSynchronize")
+    cuda.call("cuDeviceGraphMemTrim", 0)
+    cuda.call("cuMemPoolDestroy", pool)
+    ctypes.CDLL(None).spillway_trim()
+    assert cuda.figure("allocations") <= 2  # spare pages for small spills
+    cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+    cuda.use_device(0)
+
+
+def play_with_a_fault(program, skipped, error):
     """Returns how often each call was made, or None if the fault came too late to be met."""
     cuda = Patient()
     start = cuda.figure("calls")
     cuda.fail(None, error, skipped)
-    varied_program(cuda)
+    program(cuda)
     met = cuda.figure("calls") - start > skipped
     cuda.fail(None, 0, times=0)
 
     ctypes.CDLL(None).spillway_trim()
     assert cuda.figure("allocations") == cuda.figure("used") == cuda.figure("advised") == 0
+    assert cuda.figure("handles") == 0
     for device in spillway_report()["devices"]:
         assert device["bytes_in_use"] == device["bytes_reserved"] == device["bytes_spilled"] == 0
     mode = c_uint64(0)
@@ -117,13 +168,13 @@ def play_with_a_fault(skipped, error):
     return met
 
 
-def sweep(error):
+def sweep(program, error):
     """Each turn is a child that was forked before CUDA started."""
     ctypes.CDLL("libcuda.so.1")
     for skipped in range(100_000):
         if (child := os.fork()) == 0:
             try:
-                os._exit(0 if play_with_a_fault(skipped, error) else 10)
+                os._exit(0 if play_with_a_fault(program, skipped, error) else 10)
             except BaseException:
                 traceback.print_exc()
                 os._exit(1)
@@ -138,8 +189,8 @@ def own_calls():
     return re.findall(r"X\((\w+)\)", table)
 
 
-def calls_failed(folder, error, **options):
-    code = f"import {__name__}; {__name__}.sweep({error})"
+def calls_failed(folder, error, program=varied_program, **options):
+    code = f"import {__name__} as it; it.sweep(it.{program.__name__}, {error})"
     options |= {"devices": 2, "device_limit": "8M", "report": "off", "log": "off"}
     return set(json.loads(run([sys.executable, "-c", code], folder, timeout=300, **options).stdout))
 
@@ -151,6 +202,7 @@ def test_no_failure_loses_a_byte_or_a_page(error, tmp_path):
     failed |= calls_failed(tmp_path, error, free="deferred", initial_pool_size="4M")
     failed |= calls_failed(tmp_path, error, pool="async", initial_pool_size="4M")
     failed |= calls_failed(tmp_path, error, pool="mapped", spill="managed")
+    failed |= calls_failed(tmp_path, error, native_program)
     old_driver = PROGRAMS / "sim-cuda11"
     failed |= calls_failed(tmp_path, error, spill="pinned", LD_LIBRARY_PATH=old_driver)
     # One only puts another failure into words, and one is for when hundreds of events are spare.

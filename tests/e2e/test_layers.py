@@ -13,6 +13,7 @@ LAYERS = [
     "interpose/hooks",
     "interpose",
     "interpose/ipc",
+    "interpose/native",
     "interpose/spill",
     "interpose/backends",
     "interpose/sync",

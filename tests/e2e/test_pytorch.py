@@ -6,11 +6,26 @@ import os
 
 import pytest
 
-from harness import DEPS, PROGRAMS, ROOT, MiB, exit_report, lacking, reasons_in, run, warnings_in
+from harness import (
+    BUILD,
+    DEPS,
+    PROGRAMS,
+    ROOT,
+    MiB,
+    exit_report,
+    lacking,
+    reasons_in,
+    run,
+    warnings_in,
+)
 
 PYTHON = DEPS / "pytorch/bin/python"
 MODEL = DEPS / "distilgpt2"
 ROOMY, SMALL = 4096, 160
+OTHER_ALLOCATORS = {
+    "expandable_segments:True": "cuMemCreate",
+    "backend:cudaMallocAsync": "cuMemAllocAsync",
+}
 
 
 def job(folder, *arguments, **options):
@@ -21,7 +36,7 @@ def job(folder, *arguments, **options):
         folder,
         timeout=600,
         LD_LIBRARY_PATH=f"{PROGRAMS}/pytorch:{PROGRAMS}/sim",
-        PYTHONPATH="",
+        PYTHONPATH=BUILD / "lib/python",
         HOME=folder,
         **options,
     )
@@ -68,6 +83,19 @@ def test_a_transformer_of_twice_its_device_trains_with_the_same_losses(
     assert_it_is_rescued(tmp_path, expected, name)
 
 
+@pytest.mark.parametrize(("allocator", "call"), OTHER_ALLOCATORS.items())
+def test_it_trains_under_the_other_allocators_too(allocator, call, output_alone, tmp_path):
+    options = {"mib": SMALL, "PYTORCH_CUDA_ALLOC_CONF": allocator}
+    assert "OutOfMemoryError" in job(tmp_path, "train", preload=False, status=1, **options).stderr
+    done = job(tmp_path, "train", **options)
+    (line,) = warnings_in(done)
+    assert done.stdout == output_alone("train")[0] and f"by {call} spills to" in line
+    (device,) = exit_report(tmp_path)["devices"]
+    assert device["bytes_in_use_peak"] >= 2 * SMALL * MiB
+    assert SMALL * MiB <= device["calls"][call]["bytes_spilled_peak"] < 2 * SMALL * MiB
+    assert device["refusals"] < 30
+
+
 def test_a_language_model_of_twice_its_device_generates_the_same_text(output_alone, tmp_path):
     if not MODEL.exists():
         pytest.skip("distilgpt2 could not be downloaded from Hugging Face")
@@ -98,11 +126,41 @@ def test_on_a_roomy_device_no_allocator_can_tell(allocator, is_pooled, output_al
     assert (device["bytes_reserved_peak"] > 0) == is_pooled
 
 
-def test_a_job_that_fits_once_its_cache_is_emptied_spills_nothing(tmp_path):
-    done = job(tmp_path, "grow", "256", mib=256)
+@pytest.mark.parametrize("allocator", ["backend:native", *OTHER_ALLOCATORS])
+@pytest.mark.parametrize("device", [{"mib": 264}, {"mib": ROOMY, "device_limit": "264M"}])
+def test_a_job_that_fits_once_its_cache_is_emptied_spills_nothing(device, allocator, tmp_path):
+    done = job(tmp_path, "grow", "256", PYTORCH_CUDA_ALLOC_CONF=allocator, **device)
     assert done.stdout.endswith("256 1\n") and done.stderr == ""
     (device,) = exit_report(tmp_path)["devices"]
-    assert device["refusals"] > 0 and device["bytes_spilled_peak"] == 0
+    assert device["bytes_spilled_peak"] == 0
+    assert (device["refusals"] > 0) == (allocator != "backend:cudaMallocAsync")
+
+
+def test_a_memory_fraction_is_of_the_oversubscribed_size(tmp_path):
+    arguments = "keep_to_a_fraction", str(SMALL * 3 // 2)
+    assert job(tmp_path, *arguments, mib=SMALL, oversubscribe="200%").stdout == "12\n"
+    alone, under = (
+        job(tmp_path, *arguments, mib=SMALL, status=1, preload=preload).stderr
+        for preload in (False, True)
+    )
+    assert alone == under and "144.00 MiB allowed" in alone
+
+
+def test_a_device_map_puts_it_all_on_an_oversubscribed_gpu(tmp_path):
+    if not MODEL.exists():
+        pytest.skip("distilgpt2 could not be downloaded from Hugging Face")
+    runs = {"preload": False}, {}, {"oversubscribe": "200%"}
+    places = [
+        job(tmp_path, "load_with_a_device_map", MODEL, mib=208, **each).stdout for each in runs
+    ]
+    assert places[0] == places[1] and "cpu" in places[0] and places[2] == "0\n"
+
+
+def test_a_search_for_the_batch_size_stays_honest_in_a_resident_window(tmp_path):
+    alone = job(tmp_path, "find_the_batch_size", mib=SMALL, preload=False)
+    done = job(tmp_path, "find_the_batch_size", "resident", mib=SMALL)
+    assert (done.stdout, done.stderr) == (alone.stdout, alone.stderr)
+    assert 16 < int(alone.stdout) < SMALL / 2
 
 
 def test_a_private_pool_is_told_the_setting_that_lets_it_spill(tmp_path):

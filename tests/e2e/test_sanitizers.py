@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import test_allocator_habits
 import test_async_frees
 import test_capture
 import test_dumps
@@ -71,6 +72,11 @@ def test_a_random_program_with_resets(setup, sanitized, tmp_path):
 )
 def test_other_programs(program, sanitized, tmp_path):
     play(program, tmp_path, devices=2, report="r.json", stacks=8, **sanitized)
+
+
+def test_all_three_kinds_spill_in_several_threads(sanitized, tmp_path):
+    program = test_allocator_habits.mix_all_three_in_threads
+    play(program, tmp_path, mib=test_allocator_habits.DEVICE >> 20, stacks=8, **sanitized)
 
 
 def test_an_exit_while_threads_allocate(sanitized, tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
@@ -74,10 +75,12 @@ def test_making_room_disturbs_nothing_else(program, tmp_path):
 
 def call_on_a_full_device(cuda):
     cuda.allocate(64 * MiB)
-    for name, arguments in [*unpooled_calls(cuda).items()] * 2:
+    calls = unpooled_calls(cuda)
+    unsized = {name: calls[name] for name in calls if not re.match("cuMem|cuArray|cuMip", name)}
+    for name, arguments in [*unsized.items()] * 2:
         assert cuda.result(name, *arguments) == OUT_OF_MEMORY
     assert cuda.figure("cuLaunchKernel") == 2
-    print(*unpooled_calls(cuda))
+    print(*unsized)
 
 
 def test_a_call_that_cannot_spill_says_so_once(tmp_path):
@@ -153,14 +156,6 @@ def ask_during_a_capture(cuda):
 @pytest.mark.parametrize("program", [ask_from_two_threads, ask_during_a_capture])
 def test_a_retry_is_the_same_request_and_a_capture_gets_none(program, tmp_path):
     play(program, tmp_path, devices=2)
-
-
-def expand_a_segment(cuda):
-    assert Caller(cuda, PYTORCH).result("cuMemCreate", *cuda.physical_memory(2048 * MiB)) != 0
-
-
-def test_expandable_segments_are_told_their_own_setting(tmp_path):
-    assert "PYTORCH_CUDA_ALLOC_CONF" in play(expand_a_segment, tmp_path).stderr
 
 
 def communicate_from_a_full_device(cuda, name):

@@ -27,7 +27,7 @@ LEAST_FREE_BYTES = 6 << 30
 # In order of value, as a run may be cut off. Those that fill or measure the GPU have it alone.
 PARALLEL = ["-n", str(min(os.cpu_count() or 1, 4))]
 STAGES = {
-    "spill": ["tests/gpu/check_spilling.py"],
+    "spill": ["tests/gpu/test_host_facts.py", "tests/gpu/check_spilling.py"],
     "training": ["tests/gpu/check_training.py", *PARALLEL],
     "facts": ["tests/gpu/test_facts.py"],
     "timing": ["tests/gpu/check_times.py", "-k", "not benchmark"],

@@ -4,7 +4,14 @@ import json
 
 import pytest
 
-from comparing import OWN_PATH, busiest_device, output_alone, python_job
+from comparing import (
+    OWN_PATH,
+    assert_same_output,
+    busiest_device,
+    need_kernels,
+    output_alone,
+    python_job,
+)
 from harness import MiB, run
 
 
@@ -12,10 +19,20 @@ def job(*arguments):
     return python_job("pytorch/jobs.py", *arguments, needs=["torch"])
 
 
-@pytest.mark.parametrize("name", ["train", "train_in_a_graph"])
-def test_the_losses_are_those_of_a_roomy_device(name, tmp_path, record_property):
+JOBS = {
+    "train": ("train", "backend:native"),
+    "train_in_a_graph": ("train_in_a_graph", "backend:native"),
+    "expandable": ("train", "expandable_segments:True"),
+    "async": ("train", "backend:cudaMallocAsync"),
+}
+
+
+@pytest.mark.parametrize(("name", "allocator"), JOBS.values(), ids=JOBS)
+def test_the_losses_are_those_of_a_roomy_device(name, allocator, tmp_path, record_property):
     alone = list(map(float, output_alone(job(name)).split()))
-    done = run(job(name), tmp_path, device_limit="160M", **OWN_PATH)
+    done = run(
+        job(name), tmp_path, device_limit="160M", PYTORCH_CUDA_ALLOC_CONF=allocator, **OWN_PATH
+    )
     losses, device = list(map(float, done.stdout.split())), busiest_device(tmp_path)
     seen = {"alone": alone, "spilled": losses, "tier": device["spill_tier"]}
     record_property("seen", json.dumps(seen))
@@ -29,3 +46,12 @@ def test_a_private_pool_is_told_the_setting_that_lets_it_spill(tmp_path):
     done = run(command, tmp_path, status=None, **options)
     assert "SPILLWAY_REFUSE_FIRST=off" in done.stderr or done.stdout == "1\n", done.stderr
     assert run(command, tmp_path, refuse_first="off", **options).stdout == "1\n"
+
+
+def test_jax_takes_an_arena_of_three_times_its_limit(tmp_path):
+    need_kernels()
+    command = python_job("gpu/frameworks.py", "jax_job", needs=["jax"])
+    if not output_alone(command).startswith("gpu"):
+        pytest.skip("this JAX has no CUDA plugin")
+    options = {"device_limit": "256M", "oversubscribe": "400%", "XLA_CLIENT_MEM_FRACTION": 0.75}
+    assert assert_same_output(command, tmp_path, **options)["bytes_spilled_peak"] >= 500 * MiB

@@ -108,6 +108,16 @@ def jax_start():
     print(jax.default_backend(), int(jax.numpy.arange(1000).sum()))
 
 
+def jax_job():
+    """Alone it takes only what it needs, as other jobs run beside it."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    live = [jax.numpy.full(100 * MiB // 4, index, dtype="int32") for index in range(6)]
+    print(jax.default_backend(), [int(array.sum()) for array in live])
+
+
 def cupy_job():
     import cupy
 

@@ -1,4 +1,4 @@
-"""PyTorch jobs that know nothing of Spillway. Each prints only what must be the same in every run.
+"""PyTorch jobs, as users write them. Each prints only what must be the same in every run.
 
 usage: jobs.py JOB [ARGUMENT]
 """
@@ -80,9 +80,11 @@ def ones(mebibytes):
 
 
 def grow(mebibytes):
-    """Each tensor is larger than those in the cache, and the last is as large as it is told."""
+    """No tensor can use the cache that the others have left, as each has a stream of its own."""
     for size in range(int(mebibytes) // 2, int(mebibytes) + 1, int(mebibytes) // 8):
-        print(size, ones(size)[-1].item(), flush=True)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            print(size, ones(size)[-1].item(), flush=True)
+        torch.cuda.synchronize()
 
 
 def use_a_private_pool(mebibytes):
@@ -90,6 +92,36 @@ def use_a_private_pool(mebibytes):
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         print(ones(int(mebibytes))[-1].item(), flush=True)
+
+
+def keep_to_a_fraction(mebibytes):
+    torch.cuda.set_per_process_memory_fraction(0.9)
+    live = [ones(20) for _ in range(int(mebibytes) // 20)]
+    print(sum(tensor[-1].item() for tensor in live))
+
+
+def load_with_a_device_map(folder):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map="auto")
+    print(*sorted(set(map(str, model.hf_device_map.values()))))
+
+
+def find_the_batch_size(window=""):
+    """The largest tensors are the backward pass's, which PyTorch runs in a thread of its own."""
+    from accelerate import find_executable_batch_size
+
+    @find_executable_batch_size(starting_batch_size=256)
+    def step(rows):
+        weights = torch.ones(rows, MiB // 4, device="cuda", requires_grad=True)
+        (weights[0] * weights[1]).sum().backward()
+        return rows
+
+    if window:
+        import spillway
+
+        step = spillway.resident()(step)
+    print(step())
 
 
 def kernels():

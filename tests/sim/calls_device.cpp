@@ -53,6 +53,10 @@ int attribute(CUdevice_attribute which) {
       return machine().has("decompress");
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return !machine().has("no-mappings");
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      return !machine().has("no-mappings") && !machine().has("no-host-handles");
+    case CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID:
+      return -1;
     case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
       return machine().has("sam");
     case CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS:

@@ -28,7 +28,8 @@ void describe(CUpointer_attribute attribute, void* answer, CUdeviceptr address) 
       return put(answer, memory.context);
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
       if (found == nullptr) return put(answer, 0U);
-      return put(answer, is(Kind::pinned) ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+      return put(answer, is(Kind::pinned) || memory.is_mapped_from_host() ? CU_MEMORYTYPE_HOST
+                                                                          : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       return put(answer, found != nullptr ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:

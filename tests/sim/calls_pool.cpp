@@ -11,7 +11,20 @@ using Kind = Allocation::Kind;
 
 namespace {
 
-/// A device's default pool is modelled only once the program has asked about it or set it up.
+/// What a default pool holds that isn't modelled: whole granules for each block, and no cache.
+size_t held_by_plain_pool(CUmemoryPool handle, bool in_granules) {
+  require(std::ranges::count(machine().devices, handle, &Device::pool_handle) == 1);
+  size_t bytes = 0;
+  for (const auto& [base, each] : allocations()) {
+    if (each.kind == Kind::stream_ordered && each.pool == nullptr &&
+        machine().device(each.device).pool_handle() == handle) {
+      bytes += in_granules ? round_up(each.size, granule) : each.size;
+    }
+  }
+  return bytes;
+}
+
+/// A device's default pool is modelled only once the program has set it up.
 Pool& pool_of(CUmemoryPool handle) {
   if (Pool* pool = Pool::find(handle)) return *pool;
   std::vector<Device>& devices = machine().devices;
@@ -46,14 +59,17 @@ CUdeviceptr allocate_from(Pool& pool, size_t size, Stream& stream) {
   return base;
 }
 
-void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle, Pool* pool = nullptr) {
+void allocate_in_stream(CUdeviceptr* pointer, size_t size, CUstream handle,
+                        CUmemoryPool from = nullptr) {
   Stream& stream = stream_of(handle);
-  require(pointer != nullptr);
+  require(pointer != nullptr && size > 0);
+  require(size < size_t{1} << 47, CUDA_ERROR_OUT_OF_MEMORY);
   // A real pool would reuse what was freed earlier in the stream.
-  const bool is_default = pool == nullptr;
-  if (is_default && round_up(size, granule) > free_bytes(stream.context->device))
-    advance(stream.last);
-  if (is_default) pool = machine().device(stream.context->device).pool;
+  if (stream.has_frees && !stream.capture) stream.has_frees = !advance(stream.last);
+  Device& device = machine().device(stream.context->device);
+  Pool* pool = Pool::find(from != nullptr ? from : device.current_pool);
+  if (from == nullptr && pool == nullptr) pool = device.pool;
+  if (stream.capture) stream.capture->allocated += round_up(size, granule);
   if (pool != nullptr && !stream.capture) {
     *pointer = allocate_from(*pool, size, stream);
     return;
@@ -68,6 +84,7 @@ void free_in_stream(CUdeviceptr base, CUstream handle) {
   if (base == 0) return;
   const Allocation& allocation = freeable(base, false);
   require(!stream.capture || allocation.kind == Kind::in_graph);
+  stream.has_frees = true;
   enqueue(stream, [base, id = allocation.id] {
     deallocate(base, id);
     return true;
@@ -78,6 +95,24 @@ void free_in_stream(CUdeviceptr base, CUstream handle) {
 
 SIM_CALL(cuDeviceGetDefaultMemPool, 11020, (CUmemoryPool * pool, CUdevice device),
          { *pool = machine().device(device).pool_handle(); });
+
+SIM_CALL(cuDeviceGetMemPool, 11020, (CUmemoryPool * pool, CUdevice ordinal), {
+  Device& device = machine().device(ordinal);
+  *pool = device.current_pool != nullptr ? device.current_pool : device.pool_handle();
+});
+
+SIM_CALL(cuDeviceSetMemPool, 11020, (CUdevice device, CUmemoryPool pool),
+         { machine().device(device).current_pool = pool; });
+
+// What it has in live blocks stays until they are freed.
+SIM_CALL(cuMemPoolDestroy, 11020, (CUmemoryPool handle), {
+  Pool* pool = Pool::find(handle);
+  require(pool != nullptr && reinterpret_cast<CUmemoryPool>(pool) == handle);
+  Device& device = machine().device(pool->properties.location.id);
+  if (device.current_pool == handle) device.current_pool = nullptr;
+  pool->threshold = 0;
+  pool->trim_to(0);
+});
 
 SIM_CALL(cuMemPoolCreate, 11020, (CUmemoryPool * pool, const CUmemPoolProps* properties), {
   require(!machine().has("no-pools"), CUDA_ERROR_NOT_SUPPORTED);
@@ -102,9 +137,15 @@ SIM_CALL(cuMemPoolSetAttribute, 11020,
 
 SIM_CALL(cuMemPoolGetAttribute, 11020,
          (CUmemoryPool handle, CUmemPool_attribute attribute, void* value), {
-           Pool& pool = pool_of(handle);
            auto& answer = *static_cast<cuuint64_t*>(value);
-           if (attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT) {
+           const bool is_reserved = attribute == CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
+           if (Pool::find(handle) == nullptr &&
+               (is_reserved || attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT)) {
+             answer = held_by_plain_pool(handle, is_reserved);
+             return;
+           }
+           Pool& pool = pool_of(handle);
+           if (is_reserved) {
              answer = pool.reserved();
            } else if (attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT) {
              answer = pool.used;
@@ -117,8 +158,9 @@ SIM_CALL(cuMemPoolSetAccess, 11020,
          (CUmemoryPool pool, const CUmemAccessDesc* access, size_t count),
          { set_access(pool_of(pool).access, std::span(access, count)); });
 
-SIM_CALL(cuMemPoolTrimTo, 11020, (CUmemoryPool pool, size_t bytes),
-         { pool_of(pool).trim_to(bytes); });
+SIM_CALL(cuMemPoolTrimTo, 11020, (CUmemoryPool pool, size_t bytes), {
+  if (Pool* modelled = Pool::find(pool)) modelled->trim_to(bytes);
+});
 
 SIM_CALL(cuMemAllocAsync, 11020, (CUdeviceptr * pointer, size_t size, CUstream stream),
          { allocate_in_stream(pointer, size, stream); });
@@ -126,7 +168,7 @@ SIM_CALL(cuMemAllocAsync_ptsz, 11020, (CUdeviceptr * pointer, size_t size, CUstr
          { allocate_in_stream(pointer, size, per_thread(stream)); });
 SIM_CALL(cuMemAllocFromPoolAsync, 11020,
          (CUdeviceptr * pointer, size_t size, CUmemoryPool pool, CUstream stream),
-         { allocate_in_stream(pointer, size, stream, Pool::find(pool)); });
+         { allocate_in_stream(pointer, size, stream, pool); });
 SIM_CALL(cuMemFreeAsync, 11020, (CUdeviceptr base, CUstream stream),
          { free_in_stream(base, stream); });
 SIM_CALL(cuMemFreeAsync_ptsz, 11020, (CUdeviceptr base, CUstream stream),

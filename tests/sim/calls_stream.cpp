@@ -10,6 +10,7 @@ using namespace sim;
 
 struct CUgraph_st {
   std::vector<Step> steps;
+  size_t allocated = 0;
 };
 
 struct CUgraphExec_st : CUgraph_st {};
@@ -47,7 +48,7 @@ void end_capture(CUstream handle, CUgraph* graph) {
           CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
   const Capture capture = *std::exchange(running, {});
   require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  *graph = new CUgraph_st{capture.steps};
+  *graph = new CUgraph_st{capture.steps, capture.allocated};
 }
 
 CUstreamCaptureStatus status_of(const std::optional<Capture>& capture) {
@@ -182,7 +183,22 @@ SIM_CALL(cuGraphInstantiateWithFlags, 11040,
          { *instance = new CUgraphExec_st{*graph}; });
 
 SIM_CALL(cuGraphLaunch, 10000, (CUgraphExec instance, CUstream handle), {
+  const CUdevice device = stream_of(handle).context->device;
+  if (size_t& kept = machine().device(device).graph_bytes; kept < instance->allocated) {
+    charge(device, instance->allocated - kept);
+    kept = instance->allocated;
+  }
   for (const Step& step : instance->steps) enqueue(stream_of(handle), step);
+});
+
+SIM_CALL(cuDeviceGetGraphMemAttribute, 11040,
+         (CUdevice device, CUgraphMem_attribute which, void* value), {
+           require(which == CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT);
+           *static_cast<cuuint64_t*>(value) = machine().device(device).graph_bytes;
+         });
+
+SIM_CALL(cuDeviceGraphMemTrim, 11040, (CUdevice device), {
+  machine().device(device).used -= std::exchange(machine().device(device).graph_bytes, 0);
 });
 
 SIM_CALL(cuGraphDestroy, 10000, (CUgraph graph), { delete graph; });

@@ -1,6 +1,7 @@
-// Virtual-memory management and arrays. Physical memory only takes room: each mapping has bytes of
-// its own, and an array has none.
+// Virtual-memory management, and arrays, which only take room.
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -40,7 +41,7 @@ Gaps& reservations() {
   return *all;
 }
 
-/// The bytes are lost, and work that still uses them crashes.
+/// Work that still uses them crashes.
 void close_range(CUdeviceptr base, size_t size) {
   require(mmap(bytes_at(base), size, PROT_NONE,
                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0) != MAP_FAILED,
@@ -57,9 +58,46 @@ std::vector<Allocation*> mappings_in(CUdeviceptr base, size_t size) {
   std::vector<Allocation*> mappings;
   for (CUdeviceptr at = base; at < base + size; at += mappings.back()->size) {
     mappings.push_back(&mapped_at(at));
+    if (at > base) require_no_seam(*mappings.end()[-2], *mappings.back());
     require(mappings.back()->base == at && at + mappings.back()->size <= base + size);
   }
   return mappings;
+}
+
+size_t granularity() { return machine().has("coarse-mappings") ? 8 * granule : granule; }
+
+std::shared_ptr<Mapping> create_on_host(size_t size, const CUmemAllocationProp& properties) {
+  require(!machine().has("no-host-handles") && properties.location.id == 0 &&
+          properties.location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA &&
+          properties.allocFlags.gpuDirectRDMACapable == 0);
+  require(!machine().has("host-handles-refused"), CUDA_ERROR_NOT_SUPPORTED);
+  require(properties.requestedHandleTypes == 0 || !machine().has("no-host-export"));
+  return std::make_shared<Mapping>(size);
+}
+
+std::shared_ptr<Mapping> create(size_t size, const CUmemAllocationProp& properties) {
+  require(size > 0 && size % granularity() == 0);
+  require(size < size_t{1} << 46, CUDA_ERROR_OUT_OF_MEMORY);
+  require(properties.allocFlags.usage != CU_MEM_CREATE_USAGE_HW_DECOMPRESS ||
+          machine().has("decompress"));
+  require(properties.requestedHandleTypes != CU_MEM_HANDLE_TYPE_FABRIC || machine().has("imex"),
+          CUDA_ERROR_NOT_PERMITTED);
+  auto physical = properties.location.type == CU_MEM_LOCATION_TYPE_DEVICE
+                      ? map_on_device(properties.location.id, size)
+                      : create_on_host(size, properties);
+  static off_t end_of_file = 0;
+  physical->properties = properties;
+  physical->offset_in_file = std::exchange(end_of_file, end_of_file + static_cast<off_t>(size));
+  require(ftruncate(physical_file(), end_of_file) == 0, CUDA_ERROR_OUT_OF_MEMORY);
+  return physical;
+}
+
+/// A descriptor only names the memory, and only in this process.
+std::weak_ptr<Mapping>& exported_as(int descriptor) {
+  static auto* all = new std::map<ino_t, std::weak_ptr<Mapping>>;
+  struct stat file {};
+  require(fstat(descriptor, &file) == 0);
+  return (*all)[file.st_ino];
 }
 
 /// Every channel takes four bytes here.
@@ -77,13 +115,37 @@ void destroy_array(const void* array) {
 
 }  // namespace
 
+size_t sim::handle_references() { return handles().size(); }
+
 SIM_CALL(cuMemCreate, 10020,
          (Handle * handle, size_t size, const CUmemAllocationProp* properties,
+          unsigned long long flags),
+         {
+           require(handle != nullptr && properties != nullptr && flags == 0);
+           *handle = add_reference(create(size, *properties));
+         });
+
+SIM_CALL(cuMemGetAllocationPropertiesFromHandle, 10020,
+         (CUmemAllocationProp * properties, Handle handle),
+         { *properties = find_handle(handle)->second->properties; });
+
+SIM_CALL(cuMemExportToShareableHandle, 10020,
+         (void* descriptor, Handle handle, CUmemAllocationHandleType type,
           unsigned long long /*flags*/),
          {
-           require(handle != nullptr && properties != nullptr && size > 0 && size % granule == 0);
-           require(properties->allocFlags.usage == 0 || machine().has("decompress"));
-           *handle = add_reference(map_on_device(properties->location.id, size));
+           const std::shared_ptr<Mapping>& physical = find_handle(handle)->second;
+           require(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
+                   (physical->properties.requestedHandleTypes & type) != 0);
+           exported_as(*static_cast<int*>(descriptor) = memfd_create("handle", MFD_CLOEXEC)) =
+               physical;
+         });
+
+SIM_CALL(cuMemImportFromShareableHandle, 10020,
+         (Handle * handle, void* descriptor, CUmemAllocationHandleType /*type*/), {
+           const auto physical =
+               exported_as(static_cast<int>(reinterpret_cast<intptr_t>(descriptor))).lock();
+           require(physical != nullptr);
+           *handle = add_reference(physical);
          });
 
 SIM_CALL(cuMemRelease, 10020, (Handle handle), { handles().erase(find_handle(handle)); });
@@ -110,7 +172,7 @@ SIM_CALL(cuMemAddressFree, 10020, (CUdeviceptr base, size_t size), {
 SIM_CALL(cuMemGetAllocationGranularity, 10020,
          (size_t * bytes, const CUmemAllocationProp* /*properties*/,
           CUmemAllocationGranularity_flags /*which*/),
-         { *bytes = machine().has("coarse-mappings") ? 8 * granule : granule; });
+         { *bytes = granularity(); });
 
 SIM_CALL(cuMemSetAccess, 10020,
          (CUdeviceptr base, size_t size, const CUmemAccessDesc* access, size_t count), {
@@ -129,13 +191,15 @@ SIM_CALL(cuMemMap, 10020,
            const auto above = reservations().upper_bound(base);
            require(base % granule == 0 && above != reservations().begin() &&
                    base + size <= std::prev(above)->first + std::prev(above)->second);
-           allocations()[base] = {
-               .base = base,
-               .size = size,
-               .kind = Allocation::Kind::mapped,
-               .mapping = physical,
-               .id = new_allocation_id(),
-               .device = static_cast<CUdevice>(physical->charged - machine().devices.data())};
+           require(mmap(bytes_at(base), size, PROT_NONE, MAP_SHARED | MAP_FIXED, physical_file(),
+                        *physical->offset_in_file) != MAP_FAILED,
+                   CUDA_ERROR_OUT_OF_MEMORY);
+           allocations()[base] = {.base = base,
+                                  .size = size,
+                                  .kind = Allocation::Kind::mapped,
+                                  .mapping = physical,
+                                  .id = new_allocation_id(),
+                                  .device = physical->properties.location.id};
          });
 
 // It waits for nothing.

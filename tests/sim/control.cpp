@@ -40,6 +40,7 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
   if (figure == "advised") return advice_for(device).preferring;
   if (figure == "migrated") return advice_for(device).migrated;
   if (figure == "allocations") return allocations().size();
+  if (figure == "handles") return handle_references();
   if (figure == "calls") return machine().any_call.count;
   if (figure == "events") return events().size();
   if (!figure.starts_with("cu")) std::abort();

@@ -25,7 +25,9 @@ struct Device {
   size_t capacity = 0;
   size_t used = 0;  ///< By allocations and modules. See `free_bytes` for migrated pages.
   size_t peak = 0;
-  Pool* pool = nullptr;  ///< The default one, once it is modelled.
+  Pool* pool = nullptr;                 ///< The default one, once it is modelled.
+  CUmemoryPool current_pool = nullptr;  ///< Null for the default one.
+  size_t graph_bytes = 0;  ///< The part of `used` that is kept for graphs' allocations.
 };
 
 struct Context {

@@ -1,5 +1,6 @@
 #include "tests/sim/memory.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -101,8 +102,21 @@ Mapping::Mapping(size_t size) : base(map_granules(size)), size(size) {}
 Mapping::~Mapping() {
   forget_advice(base, size);
   munmap(bytes_at(base), size);
+  if (offset_in_file) {
+    fallocate(physical_file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, *offset_in_file,
+              static_cast<off_t>(size));
+  }
   if (shared_file >= 0) close(shared_file);
   if (charged != nullptr) charged->used -= size;
+}
+
+int physical_file() {
+  static const int file = memfd_create("physical memory", MFD_CLOEXEC);
+  return file;
+}
+
+void require_no_seam(const Allocation& lower, const Allocation& upper) {
+  require(lower.is_mapped_from_host() == upper.is_mapped_from_host() || !machine().has("no-seams"));
 }
 
 std::map<CUdeviceptr, Allocation>& allocations() {
@@ -197,8 +211,10 @@ void require_addressable(CUdeviceptr address, size_t bytes, std::optional<CUdevi
     }
     const CUdeviceptr end = allocation->base + allocation->size;
     if (bytes <= end - address) return;
-    allocation = allocation_around(end);  // Only mappings run on into each other.
-    require(mapped && allocation != nullptr && allocation->kind == Allocation::Kind::mapped);
+    const Allocation* next = allocation_around(end);  // Only mappings run on into each other.
+    require(mapped && next != nullptr && next->kind == Allocation::Kind::mapped);
+    require_no_seam(*allocation, *next);
+    allocation = next;
   }
   require(!Pool::any_has_reserved(address));
   const size_t into_page = address % static_cast<size_t>(sysconf(_SC_PAGESIZE));

@@ -30,6 +30,10 @@ struct Mapping {
   Device* charged = nullptr;  ///< Null if it isn't on a device.
   Gaps gaps;                  ///< Where small allocations can go.
   int shared_file = -1;       ///< Set once it is exported.
+
+  // For `cuMemCreate`. Its bytes lie in a file instead, so that it can be mapped twice.
+  CUmemAllocationProp properties{};
+  std::optional<off_t> offset_in_file;
 };
 
 struct Allocation {
@@ -46,7 +50,18 @@ struct Allocation {
   bool synchronous = false;
   Pool* pool = nullptr;       ///< Only one that is modelled.
   std::set<CUdevice> access;  ///< For a mapping.
+
+  bool is_mapped_from_host() const { return kind == Kind::mapped && mapping->charged == nullptr; }
 };
+
+/// With the feature `no-seams`, no call can span two mappings of which just one is on the host.
+void require_no_seam(const Allocation& lower, const Allocation& upper);
+
+/// How many references there are to handles of `cuMemCreate`.
+size_t handle_references();
+
+/// The file of `Mapping::offset_in_file`.
+int physical_file();
 
 void set_access(std::set<CUdevice>& devices, std::span<const CUmemAccessDesc> changes);
 

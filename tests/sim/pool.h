@@ -13,7 +13,7 @@ class Pool {
  public:
   explicit Pool(const CUmemPoolProps& properties);
 
-  /// Null for a default pool that the program hasn't touched, which keeps nothing back.
+  /// Null for a default pool that the program hasn't set up, which keeps nothing back.
   static Pool* find(CUmemoryPool handle);
   static Pool& create(const CUmemPoolProps& properties);
 

@@ -29,6 +29,7 @@ struct Capture {
   std::uint64_t id = 0;
   bool invalidated = false;
   std::vector<Step> steps;
+  size_t allocated = 0;
 };
 
 struct Stream {
@@ -40,6 +41,7 @@ struct Stream {
   std::thread::id thread = std::this_thread::get_id();
   Tasks last;
   std::optional<Capture> capture;
+  bool has_frees = false;  ///< Some may be queued, for its next request to reuse.
 };
 
 std::list<Stream>& streams();

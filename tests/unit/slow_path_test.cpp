@@ -126,7 +126,8 @@ BOOST_AUTO_TEST_CASE(a_resident_request_takes_even_a_headroom_that_the_user_set)
 
 BOOST_AUTO_TEST_CASE(native_blocks_do_not_raise_what_the_pools_may_keep) {
   Rig rig({80 * GiB});
-  rig.allocator.count({&rig.stream, 50 * GiB, false});
+  NativeBlock managed{&rig.stream, 50 * GiB, Call::managed};
+  rig.allocator.count(managed);
   for (const size_t size : {2 * GiB, 3 * GiB, 4 * GiB}) rig.free(rig.allocate(size));
   BOOST_TEST(rig.device.used == 4 * GiB);
 }

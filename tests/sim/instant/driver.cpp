@@ -123,15 +123,18 @@ INSTANT(cuEventDestroy_v2, (CUevent))
 INSTANT(cuStreamWaitEvent, (CUstream, CUevent, unsigned))
 INSTANT(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*))
 INSTANT(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_handle))
+INSTANT(cuStreamGetCtx, (CUstream, CUcontext* handle), *handle = reinterpret_cast<CUcontext>(&device()))
 INSTANT(cuStreamSynchronize, (CUstream))
 INSTANT(cuDeviceGetAttribute, (int* value, CUdevice_attribute which, CUdevice), *value = which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED || which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
 
 // Its pool keeps nothing back.
+INSTANT(cuDeviceGetDefaultMemPool, (CUmemoryPool* pool, CUdevice), *pool = reinterpret_cast<CUmemoryPool>(&last_handle))
 INSTANT(cuMemPoolCreate, (CUmemoryPool* pool, const CUmemPoolProps*), *pool = reinterpret_cast<CUmemoryPool>(&device()))
 INSTANT(cuMemPoolSetAttribute, (CUmemoryPool, CUmemPool_attribute, void*))
 INSTANT(cuMemPoolGetAttribute, (CUmemoryPool, CUmemPool_attribute, void* bytes), *static_cast<cuuint64_t*>(bytes) = device().capacity - free_bytes())
 INSTANT(cuMemPoolTrimTo, (CUmemoryPool, size_t))
 INSTANT(cuMemAllocAsync, (CUdeviceptr* base, size_t bytes, CUstream), allocate(*base, bytes, result))
+INSTANT(cuMemFreeAsync, (CUdeviceptr base, CUstream), deallocate(base, result))
 INSTANT(cuPointerGetAttributes, (unsigned count, CUpointer_attribute* which, void** answers, CUdeviceptr), describe(count, which, answers))
 INSTANT(cuMemAllocFromPoolAsync, (CUdeviceptr* base, size_t bytes, CUmemoryPool, CUstream), allocate(*base, bytes, result))
 

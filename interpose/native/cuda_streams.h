@@ -1,0 +1,71 @@
+// The CUDA streams that the program has allocated in, each with its entry in reports.
+#pragma once
+
+#include <array>
+#include <cstdio>
+#include <map>
+#include <tuple>
+
+#include "interpose/driver/driver.h"
+#include "pools/device_allocator.h"
+
+namespace spillway {
+
+class CudaStreams {
+ public:
+  /// Finds or starts the entry. The context tells the default streams apart.
+  StreamUsage& open(CUstream stream, CUcontext context, DeviceAllocator& device) {
+    const LockGuard locked(lock_);
+    const Key key{stream, context, &device};
+    if (const auto found = streams_.find(key); found != streams_.end()) return *found->second;
+    StreamUsage& usage = device.open_stream(new_stream_id(), 0, name_of(stream));
+    streams_.emplace(key, &usage);
+    return usage;
+  }
+
+  /// 0 if it has no entry, as a thread's own default stream never does.
+  std::uint64_t id_of(CUstream stream, CUcontext context, DeviceAllocator& device) {
+    const LockGuard locked(lock_);
+    const auto found = streams_.find({stream, context, &device});
+    return found != streams_.end() ? found->second->id : 0;
+  }
+
+  /// For a stream that is about to be destroyed. What was allocated in it lives on.
+  void forget(CUstream stream) {
+    const LockGuard locked(lock_);
+    auto each = streams_.lower_bound({stream, nullptr, nullptr});
+    while (each != streams_.end() && std::get<CUstream>(each->first) == stream) each = close(each);
+  }
+
+  void forget(CUcontext ended) {
+    const LockGuard locked(lock_);
+    for (auto each = streams_.begin(); each != streams_.end();) {
+      each = std::get<CUcontext>(each->first) == ended ? close(each) : std::next(each);
+    }
+  }
+
+ private:
+  using Key = std::tuple<CUstream, CUcontext, DeviceAllocator*>;
+  using Table = std::map<Key, StreamUsage*>;
+
+  static std::string name_of(CUstream stream) {
+    if (stream == CU_STREAM_LEGACY) return "default";
+    std::array<char, 24> text{};
+    std::snprintf(text.data(), text.size(), "%p", static_cast<void*>(stream));
+    return text.data();
+  }
+
+  Table::iterator close(Table::iterator entry) REQUIRES(lock_) {
+    const auto& [stream, context, device] = entry->first;
+    device->close_stream(entry->second->id, name_of(stream));
+    return streams_.erase(entry);
+  }
+
+  SpinLock lock_;
+  Table streams_ GUARDED_BY(lock_);
+};
+
+/// Changes when a stream, a pool or a context ends. What a thread remembers of them is then void.
+inline constinit std::atomic<std::uint64_t> handle_epoch{1};
+
+}  // namespace spillway

@@ -1,0 +1,176 @@
+#include "interpose/spill/host_handles.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "interpose/spill/tier_choice.h"
+#include "interpose/spill/tier_probe.h"
+#include "pools/core/sizing.h"
+
+namespace spillway {
+namespace {
+
+/// Maps a new handle on the host, after one on the device if there is one, and tries sets and
+/// copies where the first begins.
+class Trial {
+ public:
+  Trial(CUdevice device, const CUmemAllocationProp& host, size_t host_bytes, Handle on_device = 0,
+        size_t device_bytes = 0)
+      : device_(device), size_(device_bytes + host_bytes), lead_(device_bytes > 0 ? half : 0) {
+    if (!call(driver().cuMemCreate, &on_host_, host_bytes, &host, 0)) on_host_ = 0;
+    if (!call(driver().cuMemAddressReserve, &base_, size_, 0, 0, 0)) base_ = 0;
+    if (device_bytes > 0) map(0, device_bytes, on_device);
+    map(device_bytes, host_bytes, on_host_);
+    at_ = base_ + device_bytes - lead_;
+  }
+  Trial(Trial&&) = delete;
+
+  ~Trial() {
+    if (stream_ != nullptr) {
+      retry_once(driver().cuStreamSynchronize, stream_);
+      retry_once(driver().cuStreamDestroy_v2, stream_);
+    }
+    for (const Extent& each : mapped_) {
+      if (each.size > 0) retry_once(driver().cuMemUnmap, each.base, each.size);
+    }
+    if (base_ != 0) retry_once(driver().cuMemAddressFree, base_, size_);
+    if (on_host_ != 0) retry_once(driver().cuMemRelease, on_host_);
+  }
+
+  const ProbeResult& outcome() const noexcept { return outcome_; }
+
+  ProbeResult run(bool may_write_to_device) {
+    if (!call(driver().cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING)) stream_ = nullptr;
+    const size_t kept = may_write_to_device ? 0 : lead_;
+    Bytes expected{};
+    std::iota(expected.begin(), expected.end(), 1);
+    call(driver().cuMemcpyHtoDAsync_v2, at_ + kept, &expected[kept], length - kept, stream_);
+    expect(at_, expected, kept);
+    call(driver().cuMemcpyDtoDAsync_v2, at_ + 2 * length, at_, length, stream_);
+    expect(at_ + 2 * length, expected, kept);
+    expected.fill(0x5A);
+    call(driver().cuMemsetD8Async, at_ + kept, expected[0], length - kept, stream_);
+    expect(at_, expected, kept);
+    return outcome_;
+  }
+
+ private:
+  static constexpr size_t half = 512;
+  static constexpr size_t length = 2 * half;
+  using Bytes = std::array<unsigned char, length>;
+
+  /// After a failure it does nothing.
+  template <class... Parameters>
+  bool call(const DriverCall<CUresult(Parameters...)>& real,
+            std::type_identity_t<Parameters>... arguments) {
+    if (!outcome_.failure.empty()) return false;
+    const CUresult result = retry_once(real, arguments...);
+    if (result != CUDA_SUCCESS) outcome_ = {result, real.name + (" gave " + error_name(result))};
+    return result == CUDA_SUCCESS;
+  }
+
+  void map(size_t offset, size_t bytes, Handle handle) {
+    if (!call(driver().cuMemMap, base_ + offset, bytes, 0, handle, 0)) return;
+    mapped_[offset > 0 ? 1 : 0] = {base_ + offset, bytes};
+    const CUmemAccessDesc access = full_access_for(device_);
+    call(driver().cuMemSetAccess, base_ + offset, bytes, &access, 1);
+  }
+
+  void expect(Address address, const Bytes& expected, size_t from) {
+    if (call(driver().cuMemcpyDtoHAsync_v2, seen_.data(), address, length, stream_) &&
+        call(driver().cuStreamSynchronize, stream_) &&
+        !std::equal(seen_.begin() + from, seen_.end(), expected.begin() + from)) {
+      outcome_.failure = "a copy or a set gave the wrong bytes";
+    }
+  }
+
+  CUdevice device_;
+  size_t size_;
+  size_t lead_;  ///< How many of the tried bytes lie on the device.
+  Handle on_host_ = 0;
+  CUdeviceptr base_ = 0;
+  CUdeviceptr at_ = 0;
+  CUstream stream_ = nullptr;
+  std::array<Extent, 2> mapped_{};
+  Bytes seen_{};
+  ProbeResult outcome_;
+};
+
+}  // namespace
+
+HostHandles::HostHandles(CUdevice device, SpillChoice choice) : device_(device) {
+  if (const char* obstacle = obstacle_to_spilling(device, choice)) {
+    obstacle_ = obstacle;
+  } else if (device_attribute(
+                 device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) == 0) {
+    obstacle_ = "this driver doesn't offer virtual memory on the host";
+  }
+  if (!obstacle_.empty()) verdict_ = Verdict::fails;
+}
+
+std::string HostHandles::obstacle(bool has_context) {
+  const LockGuard locked(mutex_);
+  if (verdict_ != Verdict::untried) return obstacle_;
+  Trial trial(device_, on_host(), granularity());
+  const bool was_mapped = trial.outcome().failure.empty();
+  const ProbeResult probe = has_context ? trial.run(true) : trial.outcome();
+  if (probe.failure.empty()) {
+    if (has_context) verdict_ = Verdict::works;
+    return {};
+  }
+  const std::string why = "virtual memory on the host doesn't work: " + probe.failure;
+  // A full device may have no room for a stream, which says nothing about the handles.
+  if (probe.result == CUDA_ERROR_OUT_OF_MEMORY) return was_mapped ? "" : why;
+  verdict_ = Verdict::fails;
+  return obstacle_ = why + "; in a container, it needs the get_mempolicy system call";
+}
+
+void HostHandles::probe_seams(Handle on_device, size_t bytes, bool is_empty) {
+  const LockGuard locked(mutex_);
+  if (!are_seams_untried()) return;
+  const ProbeResult probe =
+      Trial(device_, on_host(), granularity(), on_device, bytes).run(is_empty);
+  if (probe.result == CUDA_ERROR_OUT_OF_MEMORY) return;
+  seams_ = probe.failure.empty() ? Verdict::works : Verdict::fails;
+  if (do_seams_fail()) {
+    log(LogLevel::info, "device %d can't map host memory beside its own: %s", device_,
+        probe.failure.c_str());
+  }
+}
+
+/// GPUDirect and compression are for device memory. Older drivers can't export the host's.
+CUresult HostHandles::create(Handle& handle, size_t bytes, const CUmemAllocationProp& wanted,
+                             unsigned long long flags) const {
+  CUmemAllocationProp properties = wanted;
+  properties.location = on_host().location;
+  properties.allocFlags.gpuDirectRDMACapable = properties.allocFlags.compressionType = 0;
+  const CUresult result = retry_once(driver().cuMemCreate, &handle, bytes, &properties, flags);
+  if (result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY ||
+      wanted.requestedHandleTypes != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) {
+    return result;
+  }
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_NONE;
+  return driver().cuMemCreate(&handle, bytes, &properties, flags);
+}
+
+size_t HostHandles::granularity() const noexcept {
+  size_t largest = sizing::granule;
+  CUmemAllocationProp properties = on_host();
+  for (const CUmemLocation location : {properties.location, full_access_for(device_).location}) {
+    properties.location = location;
+    size_t bytes = 0;
+    retry_once(driver().cuMemGetAllocationGranularity, &bytes, &properties,
+               CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+    largest = std::max(largest, bytes);
+  }
+  return largest;
+}
+
+/// The nearest node is -1 on a host without NUMA.
+CUmemAllocationProp HostHandles::on_host() const noexcept {
+  const int node = std::max(device_attribute(device_, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID), 0);
+  return {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+          .location = {CU_MEM_LOCATION_TYPE_HOST_NUMA, node}};
+}
+
+}  // namespace spillway

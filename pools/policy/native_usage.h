@@ -1,0 +1,30 @@
+// The device memory that the program holds from the driver itself. It counts against the limit.
+#pragma once
+
+#include "pools/stats/usage.h"
+
+namespace spillway {
+
+class NativeUsage {
+ public:
+  void add(const NativeBlock& block) noexcept { part_of(block) += block.device_bytes(); }
+  void remove(const NativeBlock& block) noexcept { part_of(block) -= block.device_bytes(); }
+
+  size_t live() const noexcept { return in_pools_ + elsewhere_; }
+
+  /// What the program's stream-ordered pools hold beyond their live blocks.
+  size_t spare() const noexcept { return saturating_sub(pools_held, in_pools_); }
+  size_t held() const noexcept { return live() + spare(); }
+
+  size_t pools_held = 0;  ///< By the driver, when it was last asked.
+
+ private:
+  size_t& part_of(const NativeBlock& block) noexcept {
+    return block.call == Call::async ? in_pools_ : elsewhere_;
+  }
+
+  size_t in_pools_ = 0;
+  size_t elsewhere_ = 0;
+};
+
+}  // namespace spillway
