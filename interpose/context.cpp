@@ -16,7 +16,8 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
       async_(device.async_pool() != nullptr
                  ? std::make_unique<AsyncBackend>(cuda_, *device.async_pool())
                  : nullptr),
-      heap_(device.allocator().add_heap({cuda_, plain_, spills_, mapped_.get(), async_.get()})) {}
+      heap_(device.allocator().add_heap({cuda_, plain_, spills_, mapped_.get(), async_.get(),
+                                         device.is_placed_by_use() ? &movable_ : nullptr})) {}
 
 void Context::end() {
   fill_stream_.end();

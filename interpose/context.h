@@ -66,6 +66,7 @@ class Context {
   CudaContext cuda_;
   PlainBackend plain_{cuda_};
   TierBackend spills_;
+  MovableBackend movable_{spills_};
   std::unique_ptr<VmmBackend> mapped_;
   std::unique_ptr<AsyncBackend> async_;
   Heap& heap_;

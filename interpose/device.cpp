@@ -24,6 +24,17 @@ std::string uuid_of(CUdevice device) {
   return "GPU-" + text;
 }
 
+/// Empty if there is none.
+std::string obstacle_to_placing(CUdevice device, const Settings& settings) {
+  if (driver().cuFuncGetParamInfo.address == nullptr) {
+    return "this driver lacks cuFuncGetParamInfo, which came with CUDA 12.4";
+  }
+  TierChoice tiers(device, settings.spill);
+  if (tiers.expected() != nullptr && tiers.expected()->splits) return {};
+  return tiers.expected() != nullptr ? "only pinned memory can spill, and that can't move"
+                                     : tiers.obstacles();
+}
+
 DeviceIdentity identify(CUdevice device) {
   const auto ask = [device](const auto& call) -> std::string {
     std::array<char, 256> text{};
@@ -36,15 +47,16 @@ DeviceIdentity identify(CUdevice device) {
 }  // namespace
 
 Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
-               Device* next)
+               Placer& placer, Device* next)
     : trace_(open_trace(settings, reporter.process(),
                         next != nullptr ? std::optional(ordinal) : std::nullopt)),
       options_(choose_options(ordinal, total_bytes, settings)),
       told_size_(settings, ordinal, total_bytes),
       program_pools_(ordinal),
-      allocator_(options_, trace_.get(), &program_pools_),
+      uses_(placer, ordinal, allocator_),
+      allocator_(options_, trace_.get(), &program_pools_, &uses_),
       identity_(identify(ordinal)),
-      tiers_(ordinal, settings.spill),
+      tiers_(ordinal, settings.spill, options_.limit != unlimited),
       host_handles_(ordinal, settings.spill),
       call_sites_(reporter.call_sites()),
       oom_reporter_(ordinal, allocator_, options_, tiers_, reporter),
@@ -61,9 +73,21 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
 AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
                                         const Settings& settings) {
   AllocatorOptions options = settings.options_for(total_bytes);
+  if (settings.placement == Placement::use) {
+    if (const std::string why = obstacle_to_placing(ordinal, settings); !why.empty()) {
+      WARN_ONCE("device %d can't have SPILLWAY_PLACEMENT=use (%s), so it uses order", ordinal,
+                why.c_str());
+    } else {
+      options.placement = Placement::use;
+    }
+  }
   std::string obstacle;
-  if (options.pooling == Pooling::mapped) obstacle = VmmBackend::obstacle(ordinal);
-  if (options.pooling == Pooling::async) {
+  if (options.placement == Placement::use &&
+      (options.pooling == Pooling::mapped || options.pooling == Pooling::async)) {
+    obstacle = "its memory can't move, as SPILLWAY_PLACEMENT=use needs";
+  } else if (options.pooling == Pooling::mapped) {
+    obstacle = VmmBackend::obstacle(ordinal);
+  } else if (options.pooling == Pooling::async) {
     async_pool_ =
         AsyncPool::create(ordinal, settings.export_handle, options.release_threshold, obstacle);
   }
@@ -78,7 +102,19 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
 DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_stream) {
   DeviceSnapshot snapshot{identity_, tiers_.expected_name(), allocator_.usage(wanted_stream)};
   if (detail == Detail::full) snapshot.segments = map_fragmentation(allocator_.arena());
+  if (snapshot.usage.bytes_spilled.peak > 0) snapshot.traffic = uses_.traffic();
   return snapshot;
+}
+
+void Device::suggest_placement() {
+  const SpillTier* tier = tiers_.expected();
+  if (is_placed_by_use() || tier == nullptr || !tier->splits) return;
+  const Traffic traffic = uses_.traffic().value_or(Traffic{});
+  if (traffic.on_host < 0.05 || traffic.on_host_by_use > traffic.on_host / 2) return;
+  log(LogLevel::warn,
+      "an estimated %.0f%% of the bytes that device %d used lay on the host; "
+      "`spillway run --placement use` (SPILLWAY_PLACEMENT=use) would make that about %.0f%%",
+      100 * traffic.on_host, ordinal(), 100 * traffic.on_host_by_use);
 }
 
 }  // namespace spillway

@@ -4,6 +4,7 @@
 #include "interpose/backends/async_pool.h"
 #include "interpose/native/device_pools.h"
 #include "interpose/oom_reporter.h"
+#include "interpose/placement/placer.h"
 #include "interpose/settings/settings.h"
 #include "interpose/spill/host_handles.h"
 #include "interpose/spill/tier_choice.h"
@@ -17,11 +18,13 @@ namespace spillway {
 class Device {
  public:
   Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
-         Device* next);
+         Placer& placer, Device* next);
 
   CUdevice ordinal() const noexcept { return identity_.ordinal; }
   DeviceAllocator& allocator() noexcept { return allocator_; }
   Pooling pooling() const noexcept { return options_.pooling; }
+  bool is_placed_by_use() const noexcept { return options_.placement == Placement::use; }
+  DeviceUses& uses() noexcept { return uses_; }
   AsyncPool* async_pool() noexcept { return async_pool_.get(); }
   TierChoice& tiers() noexcept { return tiers_; }
   HostHandles& host_handles() noexcept { return host_handles_; }
@@ -34,6 +37,9 @@ class Device {
   Device* next() const noexcept { return next_; }
 
   DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_stream);
+
+  /// For the end of the process: says so if SPILLWAY_PLACEMENT=use would have done much better.
+  void suggest_placement();
   void finish_trace() noexcept {
     if (trace_) trace_->finish();
   }
@@ -47,6 +53,7 @@ class Device {
   AllocatorOptions options_;
   ToldSize told_size_;
   DevicePools program_pools_;
+  DeviceUses uses_;
   DeviceAllocator allocator_;
   DeviceIdentity identity_;
   TierChoice tiers_;

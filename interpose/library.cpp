@@ -40,7 +40,7 @@ Library::Library()
       reporter_(settings_.report, settings_.stacks,
                 [this](Snapshot& snapshot) { describe(snapshot); }),
       callers_(settings_, call_sites().walker),
-      registry_(settings_, reporter_, callers_) {
+      registry_(settings_, reporter_, callers_, placer_) {
   set_log_level(settings_.log);
   for (const Settings::Problem& problem : settings_.problems) {
     log(LogLevel::warn, "%s. %s", problem.what.c_str(), problem.consequence.c_str());
@@ -101,6 +101,11 @@ void Library::report_at_exit() noexcept {
         return device.allocator().arena().is_locked_by_this_thread();
       })) {
     report_ending({Reason::exit, "exit"});
+    try {
+      for_each_device([](Device& device) { device.suggest_placement(); });
+    } catch (const std::bad_alloc&) {
+      // The report has the same figures.
+    }
   } else if (settings_.report) {
     log(LogLevel::warn,
         "no report, as a signal handler called exit while the figures were changing");
@@ -115,12 +120,11 @@ void Library::forget(CUcontext ended) {
   natives_.forget(ended);
   cuda_streams_.forget(ended);
   ++handle_epoch;
+  kernels_.forget_layouts();
   if (stand_ins_.forget(ended)) {
     WARN_ONCE(
-        "a context has ended with stream-ordered blocks that their pool had had no room for; "
-        "unlike "
-        "the pool's own they are gone, and mustn't be used or freed; SPILLWAY_SPILL=off refuses "
-        "such requests");
+        "a context has ended with stream-ordered blocks that had spilled or were placed by use; "
+        "unlike a pool's own they are gone, and mustn't be used or freed");
   }
   imports_.forget(ended);
   registry_.forget(ended);

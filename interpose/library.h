@@ -10,6 +10,7 @@
 #include "interpose/native/graph_memory.h"
 #include "interpose/native/physical_memory.h"
 #include "interpose/native/stand_ins.h"
+#include "interpose/placement/kernels.h"
 #include "interpose/registry.h"
 #include "interpose/settings/settings.h"
 #include "report/output/reporter.h"
@@ -38,6 +39,8 @@ class Library {
   CallSites& call_sites() noexcept { return reporter_.call_sites(); }
   Registry& registry() noexcept { return registry_; }
   Callers& callers() noexcept { return callers_; }
+  Placer& placer() noexcept { return placer_; }
+  Kernels& kernels() noexcept { return kernels_; }
   Captures& captures() noexcept { return captures_; }
   NativeAllocations& natives() noexcept { return natives_; }
   CudaStreams& cuda_streams() noexcept { return cuda_streams_; }
@@ -58,6 +61,8 @@ class Library {
   Settings settings_;
   Reporter reporter_;
   Callers callers_;
+  Placer placer_;
+  Kernels kernels_{placer_.log};
   Registry registry_;
   Captures captures_;
   NativeAllocations natives_;

@@ -2,10 +2,11 @@
 
 namespace spillway {
 
-Registry::Registry(const Settings& settings, Reporter& reporter, Callers& callers)
+Registry::Registry(const Settings& settings, Reporter& reporter, Callers& callers, Placer& placer)
     : settings_(settings),
       reporter_(reporter),
       callers_(callers),
+      placer_(placer),
       budget_(settings.spill_limit, ranks_on_this_host(), [] { return HostMemory::read(); }) {}
 
 Context* Registry::context_for(CUcontext handle) {
@@ -30,7 +31,7 @@ Device* Registry::device_for(CUdevice ordinal) {
     return ask_true_size(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal);
   };
   if (retry_once(ask) != CUDA_SUCCESS) return nullptr;
-  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
+  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, placer_, first_device_);
   return first_device_;
 }
 

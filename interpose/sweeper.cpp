@@ -38,6 +38,29 @@ void look() {
   sweeping = false;
 }
 
+/// It reads the log of uses whenever the thread wakes, as that may be filling up.
+background::Wait place(bool /*descriptor_is_ready*/) {
+  static background::Clock::time_point next_round;
+  Library* library = Library::running();
+  sweeping = true;
+  try {
+    library->placer().catch_up();
+    if (background::Clock::now() >= next_round) {
+      for_each_device([](Device& device) {
+        if (device.is_placed_by_use() && may_go_on())
+          device.uses().place(device.told_size().on_device, may_go_on);
+      });
+      const bool is_needed =
+          UseLog::is_watching() || library->settings().placement == Placement::use;
+      next_round = background::Clock::now() + (is_needed ? Placer::between_rounds : between_looks);
+    }
+  } catch (const std::bad_alloc&) {
+    next_round = background::Clock::now() + between_looks;
+  }
+  sweeping = false;
+  return {.until = next_round};
+}
+
 /// A sweep may be stuck behind work that will never end, or behind a lock that this thread holds.
 void stop_sweeping() {
   exiting = true;
@@ -51,7 +74,10 @@ void stop_sweeping() {
 
 void start_sweeping() {
   if (started.exchange(true) || std::atexit(stop_sweeping) != 0) return;
-  background::repeat(between_looks, look, "idle pages go back only at the program's own calls");
+  if (background::repeat(between_looks, look,
+                         "idle pages go back only at the program's own calls")) {
+    background::add(place, "nothing is placed by use");
+  }
 }
 
 }  // namespace spillway

@@ -1,4 +1,4 @@
-// Background work that releases idle segments and promotes spilled ones between requests.
+// Background work that releases idle segments and moves spilled memory between requests.
 #pragma once
 
 namespace spillway {

@@ -149,6 +149,21 @@ void DeviceAllocator::sweep(GoOn go_on) {
   if (go_on()) parts_.migrator.promote();
 }
 
+std::optional<Room> DeviceAllocator::room_for_placing(bool afresh) {
+  const Arena::Lock locked(arena());
+  const Segment* any = arena().segments.first_from(0);
+  if (any == nullptr || parts_.budget.spilled_segments() == 0) return std::nullopt;
+  Heap& heap = *any->heap;
+  if (afresh) parts_.budget.observe(heap, any->extent.lifetime);
+  const size_t headroom = parts_.budget.headroom(heap, Headroom::spilling);
+  return Room{parts_.budget.room(headroom), parts_.budget.excess(headroom)};
+}
+
+bool DeviceAllocator::move(const Move& part) {
+  const Arena::Lock locked(arena());
+  return parts_.migrator.move(part);
+}
+
 void DeviceAllocator::release_cache_if_unused(GoOn go_on) {
   const Arena::Lock locked(arena());
   if (!parts_.reclaimer.has_program_paused()) return;

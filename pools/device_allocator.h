@@ -8,8 +8,8 @@ namespace spillway {
 class DeviceAllocator {
  public:
   explicit DeviceAllocator(const AllocatorOptions& options, TraceSink* trace = nullptr,
-                           ProgramPools* program_pools = nullptr)
-      : parts_(options, trace, program_pools) {}
+                           ProgramPools* program_pools = nullptr, UseSink* uses = nullptr)
+      : parts_(options, trace, program_pools, uses) {}
 
   /// For the questions of heap/inspect.h.
   Arena& arena() noexcept { return parts_.arena; }
@@ -56,6 +56,11 @@ class DeviceAllocator {
   /// For once a second: ends a sample of the timeline, ages idle segments, releases and promotes.
   /// It never waits for work that was queued before it looked.
   void sweep(GoOn go_on);
+
+  /// For placement by use: what room there is while something is spilled, and one move. The first
+  /// gives nothing while nothing is. With `afresh` it asks the driver what others use.
+  std::optional<Room> room_for_placing(bool afresh);
+  bool move(const Move& part);
 
   /// For twice a second. See `Reclaimer::release_unused_cache`.
   void release_cache_if_unused(GoOn go_on);

@@ -14,7 +14,7 @@ HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so
     libdlsym_from_default.so)
 C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_plugin.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(C_LIBRARIES) $(call built,outgrow-for-gprof unit differential lifecycle replay warm_path \
-    windows solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
+    placement_model windows solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
 
 LINK = mkdir -p $(@D) && echo "  LINK $@" && \
     $(CXX) $(CXXFLAGS) $(LDFLAGS) -pthread $(filter %.o %.so.1,$^) -o $@
@@ -34,6 +34,10 @@ $(UNIT_OBJECTS): OBJECT_FLAGS := -O1 -g1 -DBOOST_TEST_DYN_LINK
 $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp pools/*/*.cpp \
     report/*/*.cpp interpose/settings/*.cpp $(addprefix interpose/spill/host_,budget.cpp claims.cpp memory.cpp)))
 	@$(LINK) -lboost_unit_test_framework
+
+$(TEST_BUILD)/placement_model: $(CLIENTS)/placement_model.o \
+    $(call objects,pools/policy/heat_map.cpp pools/policy/placement.cpp)
+	@$(LINK)
 
 $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp)) $(SIM)
 	@$(LINK)

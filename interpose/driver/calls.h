@@ -75,102 +75,113 @@
   X(cuGraphUpload_ptsz)                     \
   X(cuGraphLaunch)                          \
   X(cuGraphLaunch_ptsz)                     \
-  X(cuDeviceGraphMemTrim)
+  X(cuDeviceGraphMemTrim)                   \
+  X(cuLaunchKernel)                         \
+  X(cuLaunchKernel_ptsz)                    \
+  X(cuLaunchKernelEx)                       \
+  X(cuLaunchKernelEx_ptsz)                  \
+  X(cuLaunchCooperativeKernel)              \
+  X(cuLaunchCooperativeKernel_ptsz)         \
+  X(cuGraphInstantiate)                     \
+  X(cuGraphInstantiate_v2)                  \
+  X(cuGraphInstantiateWithFlags)            \
+  X(cuGraphInstantiateWithParams)           \
+  X(cuGraphInstantiateWithParams_ptsz)      \
+  X(cuGraphExecUpdate)                      \
+  X(cuGraphExecUpdate_v2)                   \
+  X(cuGraphExecDestroy)                     \
+  X(cuModuleUnload)                         \
+  X(cuLibraryUnload)
 
 // These can run out of memory, have then done nothing, and so are safe to make again.
-#define SPILLWAY_REPEATED_CALLS(X)  \
-  X(cuModuleLoad)                   \
-  X(cuModuleLoadData)               \
-  X(cuModuleLoadDataEx)             \
-  X(cuModuleLoadFatBinary)          \
-  X(cuModuleGetFunction)            \
-  X(cuModuleGetGlobal_v2)           \
-  X(cuLibraryLoadData)              \
-  X(cuLibraryLoadFromFile)          \
-  X(cuLibraryGetKernel)             \
-  X(cuLibraryGetModule)             \
-  X(cuLibraryGetGlobal)             \
-  X(cuLibraryGetManaged)            \
-  X(cuKernelGetFunction)            \
-  X(cuKernelGetAttribute)           \
-  X(cuFuncLoad)                     \
-  X(cuFuncGetAttribute)             \
-  X(cuLaunchKernel)                 \
-  X(cuLaunchKernel_ptsz)            \
-  X(cuLaunchKernelEx)               \
-  X(cuLaunchKernelEx_ptsz)          \
-  X(cuLaunchCooperativeKernel)      \
-  X(cuLaunchCooperativeKernel_ptsz) \
-  X(cuCtxSetLimit)                  \
-  X(cuStreamCreate)                 \
-  X(cuStreamCreateWithPriority)     \
-  X(cuGreenCtxStreamCreate)         \
-  X(cuGraphInstantiate)             \
-  X(cuGraphInstantiate_v2)          \
-  X(cuGraphInstantiateWithFlags)    \
-  X(cuGraphInstantiateWithParams)   \
-  X(cuGraphInstantiateWithParams_ptsz)
+#define SPILLWAY_REPEATED_CALLS(X) \
+  X(cuModuleLoad)                  \
+  X(cuModuleLoadData)              \
+  X(cuModuleLoadDataEx)            \
+  X(cuModuleLoadFatBinary)         \
+  X(cuModuleGetFunction)           \
+  X(cuModuleGetGlobal_v2)          \
+  X(cuLibraryLoadData)             \
+  X(cuLibraryLoadFromFile)         \
+  X(cuLibraryGetKernel)            \
+  X(cuLibraryGetModule)            \
+  X(cuLibraryGetGlobal)            \
+  X(cuLibraryGetManaged)           \
+  X(cuKernelGetFunction)           \
+  X(cuKernelGetAttribute)          \
+  X(cuFuncLoad)                    \
+  X(cuFuncGetAttribute)            \
+  X(cuCtxSetLimit)                 \
+  X(cuStreamCreate)                \
+  X(cuStreamCreateWithPriority)    \
+  X(cuGreenCtxStreamCreate)
+
+// Copies and sets are only looked at. Each comes plain and async, and for either default stream.
+#define SPILLWAY_COPY_FORMS(X, name, version) \
+  X(name##version) X(name##version##_ptds) X(name##Async##version) X(name##Async##version##_ptsz)
+#define SPILLWAY_SET_FORMS(X, name) \
+  X(name##_v2) X(name##_v2_ptds) X(name##Async) X(name##Async_ptsz)
+
+#define SPILLWAY_COPIES_AND_SETS(X)         \
+  SPILLWAY_COPY_FORMS(X, cuMemcpy, )        \
+  SPILLWAY_COPY_FORMS(X, cuMemcpyPeer, )    \
+  SPILLWAY_COPY_FORMS(X, cuMemcpyHtoD, _v2) \
+  SPILLWAY_COPY_FORMS(X, cuMemcpyDtoH, _v2) \
+  SPILLWAY_COPY_FORMS(X, cuMemcpyDtoD, _v2) \
+  SPILLWAY_COPY_FORMS(X, cuMemcpy2D, _v2)   \
+  SPILLWAY_COPY_FORMS(X, cuMemcpy3D, _v2)   \
+  SPILLWAY_SET_FORMS(X, cuMemsetD8)         \
+  SPILLWAY_SET_FORMS(X, cuMemsetD16)        \
+  SPILLWAY_SET_FORMS(X, cuMemsetD32)        \
+  SPILLWAY_SET_FORMS(X, cuMemsetD2D8)       \
+  SPILLWAY_SET_FORMS(X, cuMemsetD2D16)      \
+  SPILLWAY_SET_FORMS(X, cuMemsetD2D32)
 
 // The entry points, the redirected symbols and `cuGetProcAddress` all derive from this table.
-#define SPILLWAY_HOOKED_CALLS(X) SPILLWAY_HANDLED_CALLS(X) SPILLWAY_REPEATED_CALLS(X)
+#define SPILLWAY_HOOKED_CALLS(X) \
+  SPILLWAY_HANDLED_CALLS(X) SPILLWAY_REPEATED_CALLS(X) SPILLWAY_COPIES_AND_SETS(X)
 
-#define SPILLWAY_OTHER_CALLS(X)        \
-  X(cuGetErrorName)                    \
-  X(cuDeviceGetAttribute)              \
-  X(cuDeviceGetDefaultMemPool)         \
-  X(cuDeviceGetMemPool)                \
-  X(cuDeviceGetGraphMemAttribute)      \
-  X(cuDeviceGetName)                   \
-  X(cuDeviceGetPCIBusId)               \
-  X(cuDeviceGetUuid_v2)                \
-  X(cuDevicePrimaryCtxGetState)        \
-  X(cuCtxGetCurrent)                   \
-  X(cuCtxGetDevice)                    \
-  X(cuCtxPushCurrent_v2)               \
-  X(cuCtxPopCurrent_v2)                \
-  X(cuCtxSynchronize)                  \
-  X(cuCtxSynchronize_v2)               \
-  X(cuCtxRecordEvent)                  \
-  X(cuCtxGetFlags)                     \
-  X(cuCtxSetFlags)                     \
-  X(cuMemPoolSetAccess)                \
-  X(cuMemPoolTrimTo)                   \
-  X(cuMemGetAllocationGranularity)     \
-  X(cuMemAddressReserve)               \
-  X(cuMemAddressFree)                  \
-  X(cuMemPrefetchAsync)                \
-  X(cuMemAdvise)                       \
-  X(cuMemHostAlloc)                    \
-  X(cuMemFreeHost)                     \
-  X(cuCtxFromGreenCtx)                 \
-  X(cuEventCreate)                     \
-  X(cuEventRecord)                     \
-  X(cuEventQuery)                      \
-  X(cuEventSynchronize)                \
-  X(cuEventDestroy_v2)                 \
-  X(cuStreamGetCtx)                    \
-  X(cuStreamIsCapturing)               \
-  X(cuStreamSynchronize)               \
-  X(cuThreadExchangeStreamCaptureMode) \
-  X(cuMemcpy)                          \
-  X(cuMemcpyAsync)                     \
-  X(cuMemcpyHtoD_v2)                   \
-  X(cuMemcpyHtoDAsync_v2)              \
-  X(cuMemcpyDtoH_v2)                   \
-  X(cuMemcpyDtoHAsync_v2)              \
-  X(cuMemcpyDtoD_v2)                   \
-  X(cuMemcpyDtoDAsync_v2)              \
-  X(cuMemcpy2D_v2)                     \
-  X(cuMemcpy2DAsync_v2)                \
-  X(cuMemsetD8_v2)                     \
-  X(cuMemsetD16_v2)                    \
-  X(cuMemsetD32_v2)                    \
-  X(cuMemsetD8Async)                   \
-  X(cuMemsetD16Async)                  \
-  X(cuMemsetD32Async)                  \
-  X(cuMemsetD2D8_v2)                   \
-  X(cuMemsetD2D16_v2)                  \
-  X(cuMemsetD2D32_v2)                  \
-  X(cuMemsetD2D8Async)                 \
-  X(cuMemsetD2D16Async)                \
-  X(cuMemsetD2D32Async)
+#define SPILLWAY_OTHER_CALLS(X)    \
+  X(cuGetErrorName)                \
+  X(cuDeviceGetAttribute)          \
+  X(cuDeviceGetDefaultMemPool)     \
+  X(cuDeviceGetMemPool)            \
+  X(cuDeviceGetGraphMemAttribute)  \
+  X(cuDeviceGetName)               \
+  X(cuDeviceGetPCIBusId)           \
+  X(cuDeviceGetUuid_v2)            \
+  X(cuDevicePrimaryCtxGetState)    \
+  X(cuCtxGetCurrent)               \
+  X(cuCtxGetDevice)                \
+  X(cuCtxPushCurrent_v2)           \
+  X(cuCtxPopCurrent_v2)            \
+  X(cuCtxSynchronize)              \
+  X(cuCtxSynchronize_v2)           \
+  X(cuCtxRecordEvent)              \
+  X(cuCtxGetFlags)                 \
+  X(cuCtxSetFlags)                 \
+  X(cuMemPoolSetAccess)            \
+  X(cuMemPoolTrimTo)               \
+  X(cuMemGetAllocationGranularity) \
+  X(cuMemAddressReserve)           \
+  X(cuMemAddressFree)              \
+  X(cuMemPrefetchAsync)            \
+  X(cuMemAdvise)                   \
+  X(cuMemHostAlloc)                \
+  X(cuMemFreeHost)                 \
+  X(cuCtxFromGreenCtx)             \
+  X(cuEventCreate)                 \
+  X(cuEventRecord)                 \
+  X(cuEventQuery)                  \
+  X(cuEventSynchronize)            \
+  X(cuEventDestroy_v2)             \
+  X(cuStreamGetCtx)                \
+  X(cuFuncGetParamInfo)            \
+  X(cuKernelGetParamInfo)          \
+  X(cuGraphGetNodes)               \
+  X(cuGraphNodeGetType)            \
+  X(cuGraphKernelNodeGetParams_v2) \
+  X(cuGraphChildGraphNodeGetGraph) \
+  X(cuStreamIsCapturing)           \
+  X(cuStreamSynchronize)           \
+  X(cuThreadExchangeStreamCaptureMode)

@@ -71,7 +71,7 @@ void count_by_pointer(Library& library, CUdeviceptr pointer, size_t bytes, CUstr
 }
 
 void record(Library& library, CUdeviceptr pointer, Counted counted, DevicePools& pools) {
-  pools.note_allocation(counted.block().bytes);
+  pools.note_allocation(round_up(counted.block().bytes, sizing::granule));
   library.natives().add(NativeAllocations::Kind::pointer, pointer,
                         {std::move(counted), nullptr, &pools});
 }
@@ -88,6 +88,7 @@ class PoolSource final : public NativeSource {
 
   Status allocate() override { return to_status(call_()); }
   bool accepts_stand_in() const noexcept override { return !is_exportable_; }
+  Address address() const noexcept override { return pointer_; }
   size_t reusable() const noexcept override { return pools_.reusable_in(stream_); }
 
   bool undo() noexcept override {
@@ -155,7 +156,8 @@ CUresult allocate(Library& library, const auto& real, CUdeviceptr* pointer, size
   if (goes_straight_to_driver(library, *target.device)) [[likely]] {
     if (const CUresult result = call(); result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]] {
       return counted(result, [&](Library& /*library*/) {
-        const NativeBlock block{target.usage, bytes, Call::async, library.call_sites().here()};
+        const NativeBlock block{target.usage, bytes, Call::async, library.call_sites().here(), 0,
+                                *pointer};
         record(library, *pointer, Counted::count(target.device->allocator(), block),
                target.device->program_pools());
       });

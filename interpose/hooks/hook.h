@@ -30,21 +30,26 @@ CUresult guarded(Body body) {
 inline constexpr CUdeviceptr invalid_address = 1;
 
 /// One function for each slot of `driver_libraries`. Each calls `Body()(library, arguments...)`.
-template <class Signature, class Body>
+template <class Signature, class Body, bool is_inlined>
 struct HookFunctions;
 
-template <class... Parameters, class Body>
-struct HookFunctions<CUresult(Parameters...), Body> {
-  [[gnu::noinline]] static CUresult run(Parameters... arguments, DriverLibrary& library) {
+template <class... Parameters, class Body, bool is_inlined>
+struct HookFunctions<CUresult(Parameters...), Body, is_inlined> {
+  [[gnu::always_inline]] static CUresult run(Parameters... arguments, DriverLibrary& library) {
     const CUresult result = guarded([&] { return Body()(library, arguments...); });
     TraceFile::wait_for_own_lines();
     return result;
   }
 
+  [[gnu::noinline]] static CUresult run_shared(Parameters... arguments, DriverLibrary& library) {
+    return run(arguments..., library);
+  }
+
   template <size_t slot>
-  static CUresult enter(Parameters... arguments) {
+  [[gnu::flatten]] static CUresult enter(Parameters... arguments) {
+    if constexpr (is_inlined && slot == 0) return run(arguments..., driver_libraries[slot]);
     hook_caller = reinterpret_cast<Address>(__builtin_return_address(0));
-    return run(arguments..., driver_libraries[slot]);
+    return run_shared(arguments..., driver_libraries[slot]);
   }
 
   static constexpr std::array all{enter<0>, enter<1>, enter<2>, enter<3>};
@@ -55,20 +60,24 @@ struct HookFunctions<CUresult(Parameters...), Body> {
 // NOLINTBEGIN(bugprone-macro-parentheses)
 
 /// entry.cpp jumps through these pointers.
-#define SPILLWAY_HOOK_IF(condition, name, function)                                         \
+#define SPILLWAY_HOOK_IF(condition, name, function, is_inlined)                             \
   constexpr auto body_of_##name = [](spillway::DriverLibrary& library, auto... arguments) { \
     return condition ? function(library.calls.name, arguments...)                           \
                      : library.calls.name(arguments...);                                    \
   };                                                                                        \
   extern "C" [[gnu::used]] constinit const auto spillway_hook_##name =                      \
-      spillway::HookFunctions<decltype(::name), decltype(body_of_##name)>::all
+      spillway::HookFunctions<decltype(::name), decltype(body_of_##name), is_inlined>::all
 
 /// Makes `function(real, arguments...)` the hook of `name`, where `real` is the driver's own call.
 /// So one function serves every version of a call.
-#define SPILLWAY_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function)
+#define SPILLWAY_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function, false)
+
+/// The same with the whole hook in one function, for a frequent call with many arguments: each
+/// further call would copy those that go on the stack. It doesn't set `hook_caller`.
+#define SPILLWAY_INLINE_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function, true)
 
 /// The same for a hook that also runs in the driver libraries that Spillway doesn't serve.
-#define SPILLWAY_HOOK_IN_EVERY_DRIVER(name, function) SPILLWAY_HOOK_IF(true, name, function)
+#define SPILLWAY_HOOK_IN_EVERY_DRIVER(name, function) SPILLWAY_HOOK_IF(true, name, function, false)
 
 /// Passes `function` the `Library` first. Where there is none, as in a fork, the driver answers.
 #define WITH_LIBRARY(function)                                                     \

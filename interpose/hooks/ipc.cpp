@@ -14,6 +14,12 @@ CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
   const std::optional<Found> block = locate(address);
   if (!block || handle == nullptr) return real(handle, address);
   if (block->size == 0) return real(handle, invalid_address);
+  if (block->traits.movable && block->device->is_placed_by_use()) {
+    WARN_ONCE(
+        "cuIpcGetMemHandle can't export the movable memory of SPILLWAY_PLACEMENT=use; "
+        "SPILLWAY_PLACEMENT=order can, and so can a block in persistent or dedicated mode");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
   if (block->evictable) {
     WARN_ONCE(
         "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "

@@ -21,6 +21,7 @@ int first_version_of(std::string_view symbol) {
                                                         {"cuGraphInstantiate_v2", 11000},
                                                         {"cuCtxCreate_v3", 11040},
                                                         {"cuGetProcAddress_v2", 12000},
+                                                        {"cuGraphExecUpdate_v2", 12000},
                                                         {"cuCtxCreate_v4", 12050}};
   for (const auto& [name, version] : later) {
     if (symbol.starts_with(name)) return version;
@@ -35,7 +36,8 @@ const CallRow* call_meant_by(std::string_view name, int version, cuuint64_t flag
   const CallRow* meant = nullptr;
   for (const CallRow& call : hooked_calls()) {  // Later versions and `_ptsz` forms come later.
     if (call.name.substr(0, call.name.find('_')) == name &&
-        first_version_of(call.name) <= version && (per_thread || !call.name.ends_with("_ptsz"))) {
+        first_version_of(call.name) <= version &&
+        (per_thread || call.name.find("_pt") == std::string_view::npos)) {
       meant = &call;
     }
   }

@@ -76,6 +76,10 @@ CUresult add_allocation_node(Library& library, const auto& real, auto... argumen
 
 CUresult launch_graph(const auto& real, CUgraphExec graph, CUstream stream) {
   return counted(make_room_here_for(real, graph, stream), [&](Library& library) {
+    if (UseLog::is_watching() && !Captures::any() &&
+        std::string_view(real.name).starts_with("cuGraphLaunch")) {
+      library.kernels().see_launch(graph);
+    }
     if (!library.graph_memory().any_nodes()) return;
     follow_graph_memory(library, device_of(context_of(real.stream(stream))));
   });

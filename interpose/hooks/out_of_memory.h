@@ -13,16 +13,23 @@ size_t make_room(std::optional<CUdevice> device);
 /// Says once for each call that it can't spill, and why it lacked the room.
 void explain_failure(const char* call, std::optional<CUdevice> device);
 
-/// Makes a call, and once more if it ran out of memory on the device that `find_device` names and
-/// there was something to return.
-template <class FindDevice, class Call, class... Arguments>
-CUresult make_room_for(FindDevice find_device, const Call& real, Arguments... arguments) {
-  CUresult result = real(arguments...);
-  if (result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-  const std::optional<CUdevice> device = find_device();
-  if (make_room(device) > 0) result = real(arguments...);
+/// For a call that has run out of memory: makes it once more if there was something to return.
+template <class Call, class... Arguments>
+[[gnu::noinline]] CUresult repeat_with_room(std::optional<CUdevice> device, const Call& real,
+                                            Arguments... arguments) {
+  const CUresult result = make_room(device) > 0 ? real(arguments...) : CUDA_ERROR_OUT_OF_MEMORY;
   if (result == CUDA_ERROR_OUT_OF_MEMORY) explain_failure(real.name, device);
   return result;
+}
+
+/// Makes a call, and repeats it if it ran out of memory on the device that `find_device` names.
+template <class FindDevice, class Call, class... Arguments>
+[[gnu::always_inline]] inline CUresult make_room_for(FindDevice find_device, const Call& real,
+                                                     Arguments... arguments) {
+  const CUresult result = real(arguments...);
+  if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
+    return result;
+  return repeat_with_room(find_device(), real, arguments...);
 }
 
 /// The same for a call that names its device.

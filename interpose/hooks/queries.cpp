@@ -40,4 +40,4 @@ CUresult total_memory(const auto& real, size_t* bytes, CUdevice device) {
 }  // namespace
 
 SPILLWAY_HOOK(cuMemGetInfo_v2, memory_info);
-SPILLWAY_HOOK_IF(may_change_size(library), cuDeviceTotalMem_v2, total_memory);
+SPILLWAY_HOOK_IF(may_change_size(library), cuDeviceTotalMem_v2, total_memory, false);

@@ -32,6 +32,11 @@ CUresult create(Library& library, const auto& real, Handle* handle, size_t bytes
   Device* device = is_for_device ? library.registry().device_for(properties->location.id) : nullptr;
   if (device == nullptr) return real(handle, bytes, properties, flags);
 
+  if (device->is_placed_by_use()) {
+    WARN_ONCE(
+        "the memory of cuMemCreate stays where it is placed, whatever SPILLWAY_PLACEMENT says; "
+        "PyTorch's moves without expandable_segments");
+  }
   const auto memory = std::make_shared<Physical>(bytes, *properties);
   CUresult result = CUDA_ERROR_OUT_OF_MEMORY;
   if (goes_straight_to_driver(library, *device)) {
@@ -99,6 +104,13 @@ CUresult map(Library& library, const auto& real, CUdeviceptr address, size_t byt
                               : real(address, bytes, offset, handle, flags);
   return counted(result, [&](Library& /*library*/) {
     library.physical().add_mapping(mapping);
+    if (const Memory& memory = mapping.memory) {
+      library.registry()
+          .device_for(memory->device())
+          ->uses()
+          .added({address, bytes, std::min(memory->host_bytes, bytes), 0,
+                  memory->counted.block().site});
+    }
     if (mapping.memory != nullptr && library.physical().has_spilled())
       warn_of_seam(library, mapping);
   });
@@ -117,6 +129,9 @@ CUresult in_runs(const std::vector<Extent>& runs, auto call) {
 
 CUresult unmap(Library& library, const auto& real, CUdeviceptr address, size_t bytes) {
   const std::vector<Extent> runs = library.physical().runs_in(address, bytes);
+  for (const Address base : library.physical().bases_in(address, bytes)) {
+    library.placer().log.add({.kind = UseEvent::Kind::removed, .address = base});
+  }
   return library.physical().unmap(address, bytes, [&] {
     return in_runs(runs, [&](const Extent& run) { return real(run.base, run.size); });
   });

@@ -43,6 +43,16 @@ PhysicalMemory::Mapping PhysicalMemory::any_on(CUdevice device) {
   return {};
 }
 
+std::vector<Address> PhysicalMemory::bases_in(Address base, size_t size) {
+  std::vector<Address> bases;
+  const LockGuard locked(lock_);
+  for (auto each = mappings_.lower_bound(base);
+       each != mappings_.end() && each->first - base < size; ++each) {
+    bases.push_back(each->first);
+  }
+  return bases;
+}
+
 std::vector<Extent> PhysicalMemory::runs_in(Address base, size_t size) {
   if (!has_spilled()) return {{base, size}};
   std::vector<Extent> runs;

@@ -61,6 +61,8 @@ class PhysicalMemory {
   /// Whether a mapping that is partly on the host has ever been made.
   bool has_spilled() const noexcept { return has_spilled_; }
 
+  std::vector<Address> bases_in(Address base, size_t size);
+
   /// Cuts a range at each seam. It is empty if the range has a seam or a split mapping in it, and
   /// isn't made of whole mappings.
   std::vector<Extent> runs_in(Address base, size_t size);

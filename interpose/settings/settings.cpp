@@ -126,6 +126,14 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return choose(settings.spill, value, {"auto", "sam", "managed", "pinned", "off"});
      }},
+    {"SPILLWAY_PLACEMENT", "order", "order or use",
+     "What lies on the host. order spills the requests that came last. use makes all memory "
+     "movable, "
+     "watches launches on a full device, and spills what is used least; such memory can't be "
+     "exported.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.placement, value, {"order", "use"});
+     }},
     {"SPILLWAY_HEADROOM", "auto", "auto, or a size such as 512M or 2%",
      "Device memory left free for modules, kernels' local memory and library handles. auto is the "
      "lesser of 512 MiB and 1%, or of 1 GiB and 5% while anything is spilled, and 0 where nothing "

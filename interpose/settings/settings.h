@@ -38,6 +38,7 @@ struct Settings {
   Size spill_limit;
   ExportHandle export_handle{};
   SpillChoice spill{};
+  Placement placement{};
   RefuseFirst refuse_first{};
   Fill fill{};
   std::optional<std::string> report;

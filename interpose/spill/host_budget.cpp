@@ -89,9 +89,10 @@ bool HostBudget::holds(const Extent& extent) noexcept {
          found->second.extent.host_bytes == extent.host_bytes;
 }
 
-void HostBudget::moved(const Extent& extent, size_t host_bytes) noexcept {
+void HostBudget::moved(const Extent& extent, size_t host_bytes, bool is_in_order) noexcept {
   const LockGuard locked(mutex_);
   Placed& placed = extents_.find(extent.base)->second;
+  placed.is_in_order &= is_in_order;
   const size_t before = std::exchange(placed.extent.host_bytes, host_bytes);
   const size_t untouched =
       std::min(host_bytes, placed.untouched + saturating_sub(host_bytes, before));
@@ -114,8 +115,12 @@ bool HostBudget::look_at_pages() noexcept {
   const PageTables page_tables;
   for (auto& [base, placed] : extents_) {
     if (placed.untouched == 0) continue;
+    // What lies on the device is in no page table of the host's either.
+    const Extent& extent = placed.extent;
     const size_t untouched =
-        page_tables.untouched_bytes(base + placed.extent.device_bytes(), placed.extent.host_bytes);
+        placed.is_in_order
+            ? page_tables.untouched_bytes(base + extent.device_bytes(), extent.host_bytes)
+            : saturating_sub(page_tables.untouched_bytes(base, extent.size), extent.device_bytes());
     untouched_ += untouched - std::exchange(placed.untouched, untouched);
   }
   publish();

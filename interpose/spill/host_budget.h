@@ -31,7 +31,8 @@ class HostBudget {
   bool holds(const Extent& extent) noexcept;
 
   /// Bytes that leave the device must have been reserved, and their reservation is then cancelled.
-  void moved(const Extent& extent, size_t host_bytes) noexcept;
+  /// `is_in_order` says that those on the host still lie at the extent's end.
+  void moved(const Extent& extent, size_t host_bytes, bool is_in_order = true) noexcept;
 
   /// Comes before the extent is unmapped, since its address may be used again at once.
   void removed(const Extent& extent) noexcept;
@@ -45,6 +46,7 @@ class HostBudget {
   struct Placed {
     Extent extent;
     size_t untouched = 0;  ///< Of its host bytes, at the last look.
+    bool is_in_order = true;
   };
 
   /// Says whether the kernel has room for `bytes`, and if so claims them.

@@ -104,13 +104,17 @@ CUresult move_host_boundary(CUdevice device, const Extent& before, size_t host_b
   const bool leaves = host_bytes > before.host_bytes;
   const size_t bytes = leaves ? host_bytes - before.host_bytes : before.host_bytes - host_bytes;
   const Address base = before.end() - std::max(host_bytes, before.host_bytes);
+  return move_range(device, base, bytes, leaves, stream);
+}
+
+CUresult move_range(CUdevice device, Address base, size_t bytes, bool to_host, CUstream stream) {
   const auto part = [&](bool on_host) { return Extent{base, bytes, on_host ? bytes : 0}; };
-  CUresult result = retry_once(advise_split, device, part(leaves));
+  CUresult result = retry_once(advise_split, device, part(to_host));
   if (result == CUDA_SUCCESS) {
-    result = retry_once(driver().cuMemPrefetchAsync, base, bytes, leaves ? CU_DEVICE_CPU : device,
+    result = retry_once(driver().cuMemPrefetchAsync, base, bytes, to_host ? CU_DEVICE_CPU : device,
                         stream);
   }
-  if (result != CUDA_SUCCESS) retry_once(advise_split, device, part(!leaves));
+  if (result != CUDA_SUCCESS) retry_once(advise_split, device, part(!to_host));
   return result;
 }
 

@@ -29,6 +29,9 @@ struct SpillTier {
 CUresult move_host_boundary(CUdevice device, const Extent& before, size_t host_bytes,
                             CUstream stream);
 
+/// The same for any range, all of which lies on the other side.
+CUresult move_range(CUdevice device, Address base, size_t bytes, bool to_host, CUstream stream);
+
 inline bool shares_page_tables(CUdevice device) {
   return device_attribute(device,
                           CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES) != 0;

@@ -72,7 +72,8 @@ bool TierBackend::can_move() const noexcept {
   return tier != nullptr && tier->splits;
 }
 
-bool TierBackend::move(const Extent& extent, size_t host_bytes) noexcept try {
+bool TierBackend::migrate(const Extent& extent, size_t host_bytes, bool is_in_order,
+                          auto start) noexcept try {
   const std::shared_lock alive(context_lifetimes);
   const LockGuard locked(moving_);
   if (!context_.still_owns(extent) || !budget_.holds(extent)) return false;
@@ -83,18 +84,34 @@ bool TierBackend::move(const Extent& extent, size_t host_bytes) noexcept try {
   const CUresult result = in_context(context_.handle(), [&] {
     CUstream stream = nullptr;
     if (const CUresult found = retry_once([&] { return stream_.find(stream); })) return found;
-    return move_host_boundary(tiers_.device(), extent, host_bytes, stream);
+    return start(stream);
   });
-  if (result == CUDA_SUCCESS) budget_.moved(extent, host_bytes);
+  if (result == CUDA_SUCCESS) budget_.moved(extent, host_bytes, is_in_order);
   budget_.cancel(leaving);
   if (result != CUDA_SUCCESS) {
     log(LogLevel::debug, "device %d: moving spilled memory gave error %d", tiers_.device(), result);
-  } else if (leaving > 0) {
+  } else if (leaving > 0 || !is_in_order) {
     stream_.wait();
   }
   return result == CUDA_SUCCESS;
 } catch (const std::exception&) {
   return false;
+}
+
+bool TierBackend::move(const Extent& extent, size_t host_bytes) noexcept {
+  return migrate(extent, host_bytes, true, [&](CUstream stream) {
+    return move_host_boundary(tiers_.device(), extent, host_bytes, stream);
+  });
+}
+
+bool TierBackend::move_part(const Extent& extent, size_t offset, size_t bytes,
+                            bool to_host) noexcept {
+  const NoCaptureGuard no_capture;
+  return no_capture && tier_of(extent).splits &&
+         migrate(extent, extent.host_bytes + (to_host ? bytes : -bytes), false,
+                 [&](CUstream stream) {
+                   return move_range(tiers_.device(), extent.base + offset, bytes, to_host, stream);
+                 });
 }
 
 }  // namespace spillway

@@ -19,10 +19,13 @@ class TierBackend final : public SpillBackend {
   bool finish_prefetches() noexcept override;
   bool can_move() const noexcept override;
   bool move(const Extent& extent, size_t host_bytes) noexcept override;
+  bool move_part(const Extent& extent, size_t offset, size_t bytes, bool to_host) noexcept override;
 
   void end() noexcept { stream_.end(); }
 
  private:
+  /// `start(stream)` advises and queues a move, after which `host_bytes` of it are on the host.
+  bool migrate(const Extent& extent, size_t host_bytes, bool is_in_order, auto start) noexcept;
   void prefetch_device_part(const Extent& extent) noexcept;
 
   const CudaContext& context_;

@@ -31,7 +31,8 @@ const char* obstacle_to_spilling(CUdevice device, SpillChoice choice) {
   return is_integrated ? "an integrated GPU has nowhere to spill to" : nullptr;
 }
 
-TierChoice::TierChoice(CUdevice device, SpillChoice choice) : device_(device) {
+TierChoice::TierChoice(CUdevice device, SpillChoice choice, bool has_limit)
+    : device_(device), has_limit_(has_limit) {
   if (const char* obstacle = obstacle_to_spilling(device, choice)) {
     obstacles_ = obstacle;
     return;
@@ -62,10 +63,10 @@ const SpillTier* TierChoice::choose(std::string& why_not, bool may_wait) {
   why_not = obstacles_;
   for (auto tier = untried_.begin(); tier != untried_.end();) {
     if (!may_wait && !(*tier)->outlives_context) return expected_ = *tier;
-    ProbeResult probe = probe_tier(**tier, device_, may_wait);
+    ProbeResult probe = probe_tier(**tier, device_, may_wait, has_limit_);
     // A tier is ruled out for good, so one failure isn't enough.
     if (!probe.failure.empty() && !may_be_temporary(probe.result))
-      probe = probe_tier(**tier, device_, may_wait);
+      probe = probe_tier(**tier, device_, may_wait, has_limit_);
     if (probe.failure.empty()) {
       expected_ = *tier;
       untried_.clear();

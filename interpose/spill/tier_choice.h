@@ -21,7 +21,7 @@ inline const SpillTier& tier_named(SpillChoice choice) {
 
 class TierChoice {
  public:
-  TierChoice(CUdevice device, SpillChoice choice);
+  TierChoice(CUdevice device, SpillChoice choice, bool has_limit = false);
 
   /// The tier in use, or the one to be tried first. Null if nothing can spill.
   const SpillTier* expected() const noexcept { return expected_; }
@@ -48,6 +48,7 @@ class TierChoice {
 
  private:
   CUdevice device_;
+  bool has_limit_;
   std::atomic<const SpillTier*> expected_{nullptr};
   Mutex mutex_;
   std::vector<const SpillTier*> untried_ GUARDED_BY(mutex_);

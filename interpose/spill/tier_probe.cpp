@@ -46,11 +46,12 @@ Driver without_plain_calls(Driver calls) {
 
 class Probe {
  public:
-  Probe(const SpillTier& tier, CUdevice device, bool may_wait)
+  Probe(const SpillTier& tier, CUdevice device, bool may_wait, bool has_limit)
       : may_wait_(may_wait && no_capture_), tier_(tier) {
     // On a full device these two may fail. The default stream and the tier's own memory stand in.
     if (real_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) stream_ = nullptr;
-    if (may_wait && real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS) on_device_ = 0;
+    if (may_wait && !has_limit && real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS)
+      on_device_ = 0;
     if (stream_ == nullptr && !may_wait_) {
       succeeded("creating a stream", CUDA_ERROR_OUT_OF_MEMORY);
       return;
@@ -193,11 +194,11 @@ class Probe {
 
 }  // namespace
 
-ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait) {
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait, bool has_limit) {
   // A long wait comes first and alone, since a capture doesn't hold off for the whole of one.
   if (const NoCaptureGuard no_capture; no_capture && may_wait)
     driver().cuStreamSynchronize(nullptr);
-  return Probe(tier, device, may_wait).run();
+  return Probe(tier, device, may_wait, has_limit).run();
 }
 
 }  // namespace spillway

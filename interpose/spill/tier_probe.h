@@ -15,7 +15,8 @@ struct ProbeResult {
 
 /// Runs every typed set and copy on a little of the tier's memory, in the current context, and
 /// checks the bytes. It needs the relaxed capture mode. During a capture, or where it must not
-/// wait for the device, it runs only the calls that take a stream.
-ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait);
+/// wait for the device, it runs only the calls that take a stream. A process that `has_limit`
+/// has reached it by now, so the probe then takes no device memory.
+ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait, bool has_limit);
 
 }  // namespace spillway

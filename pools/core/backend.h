@@ -29,6 +29,10 @@ inline constexpr std::array call_names{"cuMemAlloc",        "cuMemAllocAsync", "
                                        "cuMemAllocManaged", "cuArrayCreate",   "cuGraphLaunch"};
 constexpr const char* name_of(Call call) { return call_names.at(static_cast<size_t>(call)); }
 
+/// Identifies the call stack of a request.
+using SiteId = std::uint16_t;
+inline constexpr SiteId no_site = 0;  ///< No stack was recorded.
+
 /// A range of memory from a backend.
 struct Extent {
   Address base = 0;
@@ -126,7 +130,8 @@ struct GrowthPlan {
   size_t most_held = unlimited;  ///< The most that a backend's own cache may grow to.
   bool evictable = false;        ///< For movable memory that starts on the device, and is no spill.
   Call call = Call::plain;       ///< For `async` the backend must not wait for the program's work.
-  std::string why_not;           ///< The spill backend's reason for a refusal.
+  SiteId site = no_site;
+  std::string why_not;  ///< The spill backend's reason for a refusal.
 };
 
 /// One kind of memory, in one context.
@@ -164,6 +169,31 @@ class SpillBackend : public Backend {
   /// Migrates part of an extent, so that `host_bytes` of it are on the host. Memory that leaves the
   /// device has left on return. Fails if the extent has been released or moved since it was copied.
   virtual bool move(const Extent& extent, size_t host_bytes) noexcept ARENA_UNLOCKED = 0;
+
+  /// The same for any granules of it, which have all arrived on return. The extent's `host_bytes`
+  /// then no longer lie at its end.
+  virtual bool move_part(const Extent& /*extent*/, size_t /*offset*/, size_t /*bytes*/,
+                         bool /*to_host*/) noexcept ARENA_UNLOCKED {
+    return false;
+  }
+};
+
+/// For SPILLWAY_PLACEMENT=use: the spill backend's memory, which starts on the device.
+class MovableBackend final : public Backend {
+ public:
+  explicit MovableBackend(SpillBackend& spill)
+      : Backend({.movable = true, .cacheable = true}), spill_(spill) {}
+
+  Status acquire(GrowthPlan& plan) override {
+    plan.evictable = true;
+    const Status status = spill_.acquire(plan);
+    plan.evictable = false;  // It is an ordinary segment of its pool.
+    return status;
+  }
+  void release(const Extent& extent) noexcept override { spill_.release(extent); }
+
+ private:
+  SpillBackend& spill_;
 };
 
 /// A stream-ordered pool of the driver's, which a device's contexts share. It keeps what is
@@ -196,13 +226,17 @@ class ProgramPools {
   virtual void trim() noexcept ARENA_UNLOCKED = 0;
 };
 
-/// One context's backends. The last two exist only under the SPILLWAY_POOL that uses them.
+/// One context's backends. The last three exist only under the settings that use them.
 struct Backends {
+  /// For requests that have no need of plain memory.
+  Backend& ordinary() const noexcept { return movable != nullptr ? *movable : plain; }
+
   DriverContext& context;
   Backend& plain;  ///< `cuMemAlloc`.
   SpillBackend& spill;
   Backend* virtual_memory = nullptr;
   DriverPoolBackend* driver_pool = nullptr;
+  Backend* movable = nullptr;  ///< A `MovableBackend`.
 };
 
 }  // namespace spillway

@@ -32,10 +32,6 @@ struct PerPool : std::array<T, pool_names.size()> {
   const T& of(PoolKind kind) const { return (*this)[static_cast<size_t>(kind)]; }
 };
 
-/// Identifies the call stack of a request.
-using SiteId = std::uint16_t;
-inline constexpr SiteId no_site = 0;  ///< No stack was recorded.
-
 class Heap;
 class Pool;
 struct Block;

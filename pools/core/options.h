@@ -10,6 +10,7 @@ namespace spillway {
 
 enum class Pooling : std::uint8_t { adaptive, exclusive, off, async, mapped };  ///< SPILLWAY_POOL
 enum class Freeing : std::uint8_t { sync, deferred };                           ///< SPILLWAY_FREE
+enum class Placement : std::uint8_t { order, use };  ///< SPILLWAY_PLACEMENT
 
 struct AllocatorOptions {
   size_t device_bytes = 0;
@@ -19,6 +20,7 @@ struct AllocatorOptions {
   Freeing freeing = Freeing::sync;
   size_t initial_size = 0;
   std::optional<size_t> release_threshold;  ///< Automatic if empty.
+  Placement placement = Placement::order;
 };
 
 /// PyTorch and CuPy empty their caches after an out-of-memory error and try again. So refusing them

@@ -48,13 +48,23 @@ void Budget::change_natives(auto change) noexcept {
   publish();
 }
 
+static bool is_watched(const NativeBlock& block) {
+  return block.address != 0 && block.bytes > sizing::largest_small;
+}
+
 void Budget::add(const NativeBlock& block) noexcept {
+  if (arena_.uses != nullptr && is_watched(block)) {
+    arena_.uses->added(
+        {block.address, block.bytes, 0, block.in_trace, block.site, Region::Kind::movable_by_use});
+  }
   spilled_natives_ += block.host_bytes;
   change_spilled(0, block.host_bytes);
   change_natives([&]() ARENA_LOCKED { natives_.add(block); });
 }
 
 void Budget::remove(const NativeBlock& block) noexcept {
+  if (arena_.uses != nullptr && is_watched(block))
+    arena_.uses->removed(block.address, block.in_trace);
   spilled_natives_ -= block.host_bytes;
   change_spilled(block.host_bytes, 0);
   change_natives([&]() ARENA_LOCKED { natives_.remove(block); });
@@ -208,8 +218,12 @@ void Budget::follow_packing() noexcept {
 }
 
 void Budget::publish() noexcept {
+  const bool by_use = options_.placement == Placement::use;
+  const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);
+  if (is_watched != is_watched_ && arena_.uses != nullptr) arena_.uses->watch(is_watched);
+  is_watched_ = is_watched;
   up_to_driver_.store(options_.limit == unlimited && options_.headroom.value_or(0) == 0 &&
-                          spilled_.now == 0 && promised_ == 0,
+                          spilled_.now == 0 && promised_ == 0 && !by_use,
                       std::memory_order_relaxed);
   arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);
   arena_.pressure.held = held_for_sizing_.now;

@@ -149,6 +149,7 @@ class Budget {
   const AllocatorOptions& options_;
   ProgramPools* program_pools_;  ///< Null in a model of a device.
   std::atomic<bool> up_to_driver_;
+  bool is_watched_ ARENA_GUARDED = false;
   Gauge held_ ARENA_GUARDED;  ///< Device bytes, including the promised ones.
   Gauge held_for_sizing_ ARENA_GUARDED;
   Gauge spilled_ ARENA_GUARDED;

@@ -3,8 +3,10 @@
 namespace spillway {
 
 Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_t> headroom,
-                    GrowthPlan& plan) {
+                    GrowthPlan& plan, const AllocOptions& options) {
   Pool& pool = *route.pool;
+  const bool is_movable = pool.backend.traits.movable;
+  if (is_movable) route.size = round_up(route.size, sizing::granule);
   const bool has_own_cache = pool.backend.traits.has_own_cache;
   // The driver's pool may grow even when it seems to have enough to spare.
   const size_t most = round_up(route.size, sizing::granule) +
@@ -12,6 +14,8 @@ Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_
   for (;;) {
     budget_.wait_for_turn(most, headroom.value_or(0));
     plan = pool.plan(request, route.size, arena_.pressure);
+    plan.call = options.call;
+    plan.site = options.site;
     if (plan.addresses_needed == 0) break;
     if (request >= plan.addresses_needed / 2) return Status::out_of_memory;  // Over the device.
     const Status status = reserve_addresses(heap, pool, plan.addresses_needed);
@@ -23,6 +27,9 @@ Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_
     const size_t room = budget_.room(headroom.value_or(0));
     if (plan.bytes() > budget_.driver_pool.spare() + room) return Status::out_of_memory;
     plan.most_held = budget_.driver_pool.held() + room;
+  } else if (is_movable) {
+    // The driver never refuses such memory, so the budget has to.
+    if (plan.bytes() > budget_.room(headroom.value_or(0))) return Status::out_of_memory;
   } else if (headroom && !admits(heap, sizing::footprint(plan.bytes()), *headroom)) {
     return Status::out_of_memory;
   }
@@ -54,7 +61,7 @@ Status Grower::acquire(Heap& heap, Pool& pool, GrowthPlan& plan, size_t reserved
     not_added = not_added.subspan(1);
     arena_.segments.insert(segment);
     reservation.commit(segment);
-    migrator_.track(segment);
+    migrator_.track(segment, plan.site);
   }
   if (plan.block == 0) plan.block = plan.extents.front().base;
   return Status::ok;

@@ -13,7 +13,7 @@ class Grower {
 
   /// Out of memory too if the budget doesn't admit it. Without `headroom` the budget isn't asked.
   Status grow(Heap& heap, Route route, size_t request, std::optional<size_t> headroom,
-              GrowthPlan& plan) ARENA_LOCKED;
+              GrowthPlan& plan, const AllocOptions& options = {}) ARENA_LOCKED;
 
   /// For a plan that the caller has made, and whose `reserved` bytes it knows to be there.
   Status acquire(Heap& heap, Pool& pool, GrowthPlan& plan, size_t reserved) ARENA_LOCKED;

@@ -2,11 +2,23 @@
 
 namespace spillway {
 
-void Migrator::track(const Segment& segment) {
-  if (segment.extent.host_bytes > 0) on_host_.insert(segment.extent.base);
+/// Smaller segments are the driver's packed ones, which never move and count for little.
+static bool is_watched(const Segment& segment) { return segment.extent.size >= sizing::granule; }
+
+void Migrator::track(const Segment& segment, SiteId site) {
+  const Extent& extent = segment.extent;
+  if (extent.host_bytes > 0 && !by_use_) on_host_.insert(extent.base);
+  if (arena_.uses == nullptr || !is_watched(segment)) return;
+  using enum Region::Kind;
+  const Region::Kind kind = !by_use_                               ? movable_by_use
+                            : segment.pool->backend.traits.movable ? movable
+                                                                   : fixed;
+  arena_.uses->added({extent.base, extent.size, extent.host_bytes, extent.serial, site, kind});
 }
 
 void Migrator::forget(const Segment& segment) noexcept {
+  if (arena_.uses != nullptr && is_watched(segment))
+    arena_.uses->removed(segment.extent.base, segment.extent.serial);
   on_host_.erase(segment.extent.base);
   promoted_.erase(segment.extent.base);
   promoted_now_ -= segment.promoted;
@@ -45,6 +57,13 @@ void Migrator::promote() try {
 }
 
 size_t Migrator::demote(size_t wanted) {
+  if (by_use_) {
+    // For a call that doesn't say how much it needs, the driver evicts managed memory by itself.
+    const size_t bytes =
+        wanted != unlimited ? wanted : sizing::automatic_headroom(arena_.pressure.capacity, true);
+    return budget_.promised() == 0 ? 0
+                                   : arena_.unlocked([&] { return arena_.uses->demote(bytes); });
+  }
   if (promoted_now_ == 0) return 0;
   hold_off(sizing::sweeps_before_promoting(++demotions_));
   size_t demoted = 0;
@@ -56,6 +75,30 @@ size_t Migrator::demote(size_t wanted) {
     if (bytes > 0 && move(*segment, segment->extent.host_bytes + bytes)) demoted += bytes;
   }
   return demoted;
+}
+
+bool Migrator::move(const Move& part) {
+  Segment* segment = arena_.segments.find(part.base);
+  if (segment == nullptr || segment->extent.serial != part.serial) return false;
+  const size_t room = budget_.room(budget_.headroom(*segment->heap, Headroom::spilling));
+  if (!part.to_host &&
+      (part.bytes > room || requests_under_way > 0 || budget_.has_reservations())) {
+    return false;
+  }
+  const Extent before = segment->extent;
+  SpillBackend& backend = segment->heap->backends.spill;
+  auto reservation = budget_.reserve(part.to_host ? 0 : part.bytes);
+  if (!arena_.unlocked(
+          [&] { return backend.move_part(before, part.offset, part.bytes, part.to_host); })) {
+    return false;
+  }
+  segment = arena_.segments.find(part.base);
+  if (segment == nullptr || segment->extent.serial != part.serial) return true;  // It was freed.
+  segment->heap->set_host_bytes(*segment,
+                                before.host_bytes + (part.to_host ? part.bytes : -part.bytes));
+  reservation.commit(*segment, before);
+  (part.to_host ? ever_demoted_ : ever_promoted_) += part.bytes;
+  return true;
 }
 
 const Segment* Migrator::next_in(const Bases& bases, Address address) const noexcept {
@@ -81,6 +124,7 @@ bool Migrator::move(const Segment& segment, size_t host_bytes) {
   if (has_moved) {
     now->heap->set_host_bytes(*now, host_bytes);
     reservation.commit(*now, before);
+    if (arena_.uses != nullptr) arena_.uses->moved(before.base, host_bytes);
     promoted_now_ += before.host_bytes - host_bytes;
     ever_promoted_ += promoted;
     ever_demoted_ += saturating_sub(host_bytes, before.host_bytes);

@@ -1,5 +1,8 @@
 // Promotes spilled segments to the device when it has room again. A request that needs that room
 // has them demoted, or a temporary that used to fit would spill every time.
+//
+// Under SPILLWAY_PLACEMENT=use it chooses nothing itself, and only makes the moves that it is
+// given.
 #pragma once
 
 #include <set>
@@ -10,10 +13,11 @@ namespace spillway {
 
 class Migrator {
  public:
-  Migrator(Arena& arena, Budget& budget) : arena_(arena), budget_(budget) {}
+  Migrator(Arena& arena, Budget& budget, Placement placement = Placement::order)
+      : arena_(arena), budget_(budget), by_use_(placement == Placement::use) {}
 
   /// For each new segment, and each that is removed.
-  void track(const Segment& segment) ARENA_LOCKED;
+  void track(const Segment& segment, SiteId site) ARENA_LOCKED;
   void forget(const Segment& segment) noexcept ARENA_LOCKED;
 
   /// Whether something could be promoted, once the idle segments were released.
@@ -28,11 +32,17 @@ class Migrator {
   /// Undoes the promotion of at least `wanted` bytes if it can, and returns how many it demoted.
   size_t demote(size_t wanted) ARENA_LOCKED;
 
+  /// False if its segment has gone, or a move to the device would take room that isn't there.
+  bool move(const Move& part) ARENA_LOCKED;
+
   void hold_off(unsigned sweeps) noexcept ARENA_LOCKED {
     next_sweep_ = std::max(next_sweep_, arena_.occupancy.sweeps + sweeps);
   }
 
-  size_t promoted_now() const noexcept ARENA_LOCKED { return promoted_now_; }
+  /// How much `demote` could move for a request. By use that is all, for one that can't spill.
+  size_t demotable(bool cannot_spill) const noexcept ARENA_LOCKED {
+    return !by_use_ ? promoted_now_ : cannot_spill ? budget_.promised() : 0;
+  }
   void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED {
     usage.bytes_promoted = ever_promoted_;
     usage.bytes_demoted = ever_demoted_;
@@ -50,6 +60,7 @@ class Migrator {
 
   Arena& arena_;
   Budget& budget_;
+  const bool by_use_;
   Bases on_host_ ARENA_GUARDED;   ///< Segments with a part on the host.
   Bases promoted_ ARENA_GUARDED;  ///< Segments with a promoted part.
   size_t promoted_now_ ARENA_GUARDED = 0;

@@ -6,8 +6,7 @@ Outcome NativePath::run() {
   arena_.stats.prepare(block_.site);
   ++device_.migrator.requests_under_way;
   const ScopeExit done([this]() ARENA_LOCKED { --device_.migrator.requests_under_way; });
-  if (source_.reusable() < block_.bytes) observe();
-  const bool ended = allocate(headroom()) || reclaim_and_allocate() ||
+  const bool ended = observe_and_allocate() || reclaim_and_allocate() ||
                      stand_in(&SlowPath::stand_in_on_device) || refuse_first() ||
                      demote_and_allocate() || spill() || give_up_headroom();
   if (!ended || outcome_.refused_first) {
@@ -16,11 +15,17 @@ Outcome NativePath::run() {
   return std::move(outcome_);
 }
 
+bool NativePath::observe_and_allocate() {
+  if (!is_placed_by_use() && source_.reusable() < block_.bytes) observe();
+  return allocate(headroom());
+}
+
 /// Until something has spilled, a request may have the driver evict what lies in the headroom.
 bool NativePath::allocate(size_t headroom) {
+  if (is_placed_by_use()) return stand_in(&SlowPath::stand_in_from_pools);
   budget_.wait_for_turn(in_granules(), headroom);
   const size_t bytes = cost(headroom);
-  const bool may_evict = budget_.may_use_headroom() && device_.migrator.promoted_now() == 0;
+  const bool may_evict = budget_.may_use_headroom() && device_.migrator.demotable(true) == 0;
   return (may_evict ? budget_.is_within_limit(bytes) : budget_.admits(bytes, bytes, headroom)) &&
          ask_the_driver(headroom);
 }
@@ -31,6 +36,7 @@ bool NativePath::ask_the_driver(size_t headroom) {
   outcome_.status = arena_.unlocked([this] { return source_.allocate(); });
   if (outcome_.status != Status::ok) return outcome_.status != Status::out_of_memory;
   if (is_stream_ordered()) {
+    block_.address = source_.address();
     budget_.follow_program_pools();
     if (budget_.excess(headroom) > tolerated &&
         arena_.unlocked([this] { return source_.undo(); })) {
@@ -65,11 +71,11 @@ bool NativePath::refuse_first() {
   return outcome_.refused_first;
 }
 
-/// A request that can't spill gets all the room that there is.
 bool NativePath::demote_and_allocate() {
   const size_t lacking = saturating_sub(in_granules(), budget_.room(headroom(true)));
-  if (may_spill() && device_.migrator.promoted_now() < lacking) return false;
-  if (device_.migrator.demote(may_spill() ? lacking : unlimited) == 0) return false;
+  const size_t demotable = device_.migrator.demotable(!may_spill() && !options_.is_probe);
+  if (demotable == 0 || (may_spill() && demotable < lacking)) return false;
+  if (device_.migrator.demote(lacking > 0 ? lacking : unlimited) == 0) return false;
   observe();
   return allocate(headroom());
 }

@@ -24,6 +24,9 @@ class NativeSource {
   /// Whether a block of Spillway's will do in place of the pool's.
   virtual bool accepts_stand_in() const noexcept { return false; }
 
+  /// Of the block that `allocate` has made.
+  virtual Address address() const noexcept { return 0; }
+
   /// How much of the pool's cache this request's stream can have at once.
   virtual size_t reusable() const noexcept { return 0; }
 
@@ -54,6 +57,7 @@ class NativePath {
   Outcome run() ARENA_LOCKED;
 
  private:
+  bool observe_and_allocate() ARENA_LOCKED;
   bool allocate(size_t headroom) ARENA_LOCKED;
   bool ask_the_driver(size_t headroom) ARENA_LOCKED;
   bool reclaim_and_allocate() ARENA_LOCKED;
@@ -69,6 +73,10 @@ class NativePath {
   bool is_stream_ordered() const noexcept { return block_.call == Call::async; }
   bool may_stand_in() const noexcept {
     return is_stream_ordered() && heap_ != nullptr && source_.accepts_stand_in();
+  }
+
+  bool is_placed_by_use() const noexcept {
+    return device_.options.placement == Placement::use && may_stand_in() && !options_.resident;
   }
 
   /// What the request must leave free, now or once it has spilled.

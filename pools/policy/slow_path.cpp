@@ -29,6 +29,17 @@ Outcome SlowPath::stand_in_on_device() {
   return std::move(outcome_);
 }
 
+Outcome SlowPath::stand_in_from_pools() {
+  const auto take = [this]() ARENA_LOCKED { return heap_.pools.take(bytes_, arena_.pressure); };
+  if (serve(take) || serve_from_own_stream()) return std::move(outcome_);
+  device_.pending.collect();
+  if (!retry_from_cache() && !release_surplus_and_grow() && !grow_by_the_least(Headroom::normal) &&
+      budget_.may_use_headroom()) {
+    grow_by_the_least(Headroom::none);
+  }
+  return std::move(outcome_);
+}
+
 Outcome SlowPath::stand_in_on_host() {
   if (serve_from_spilled() || serve_from_idle_spill() || serve_from_own_stream()) {
     return std::move(outcome_);
@@ -108,7 +119,10 @@ bool SlowPath::release_surplus_and_grow() {
     had_surplus |= device_.reclaimer.surplus(heap, growth) != nullptr;
     device_.reclaimer.release_surplus_if_idle(heap, growth, [] { return true; });
   }
-  return (had_surplus && retry_from_cache()) || grow(route_, Headroom::normal);
+  // Movable memory is allocated in the relaxed capture mode, where the driver forbids nothing.
+  return (had_surplus && retry_from_cache()) ||
+         (route_.pool->backend.traits.movable && is_forbidden_by_capture()) ||
+         grow(route_, Headroom::normal);
 }
 
 bool SlowPath::is_forbidden_by_capture() {
@@ -140,6 +154,7 @@ bool SlowPath::scavenge() {
 /// Spillway. Small ones get evictable memory there, so that a module can still load later.
 bool SlowPath::use_headroom() {
   if (!budget_.may_use_headroom()) return false;
+  if (route_.pool->backend.traits.movable) return grow_by_the_least(Headroom::none);
   budget_.wait_for_turn(in_granules(), 0);
   const size_t headroom = budget_.headroom(heap_);
   const bool is_small = headroom > 0 && bytes_ < std::max(headroom, sizing::granule) &&
@@ -170,7 +185,7 @@ bool SlowPath::refuse_first() {
 /// Only if that makes enough room. The block whose free made room for the promotion may have been
 /// placed before anything spilled, so its successor gets that smaller headroom too.
 bool SlowPath::demote_and_grow(Headroom headroom) {
-  const size_t promoted = device_.migrator.promoted_now();
+  const size_t promoted = device_.migrator.demotable(options_.resident && !options_.is_probe);
   if (promoted == 0 || promoted < lacking(headroom)) return false;
   device_.migrator.demote(lacking(Headroom::spilling));
   return failed(budget_.observe(heap_)) || grow_by_the_least(headroom);
@@ -192,7 +207,7 @@ bool SlowPath::give_up_headroom() {
 bool SlowPath::grow(Route route, std::optional<Headroom> headroom) {
   for (GrowthPlan plan;;) {
     const auto left_free = headroom ? budget_.headroom(heap_, *headroom) : std::optional<size_t>();
-    const Status status = device_.grower.grow(heap_, route, bytes_, left_free, plan);
+    const Status status = device_.grower.grow(heap_, route, bytes_, left_free, plan, options_);
     if (status != Status::ok) return failed(status);
     if (serve_at(*route.pool, plan.block)) return true;
   }
@@ -203,7 +218,8 @@ bool SlowPath::grow(Route route, std::optional<Headroom> headroom) {
 bool SlowPath::grow_by_the_least(Headroom headroom) {
   const size_t granules = std::min(route_.size, in_granules());
   const size_t footprint = sizing::footprint(bytes_);
-  const Route plain = heap_.pools.plain_route(bytes_);
+  const Route plain =
+      route_.pool->backend.traits.movable ? route_ : heap_.pools.plain_route(bytes_);
   return grow({route_.pool, granules}, headroom) ||
          (footprint < granules && grow({route_.pool, footprint}, headroom)) ||
          (&route_.pool->backend != &plain.pool->backend && grow(plain, headroom));
@@ -213,7 +229,8 @@ bool SlowPath::add_movable_segment(size_t device_bytes, bool evictable) {
   Pool& pool = heap_.pools.spill_pool(bytes_);
   GrowthPlan plan{.extents = {{.size = in_granules(), .host_bytes = in_granules() - device_bytes}},
                   .evictable = evictable,
-                  .call = options_.call};
+                  .call = options_.call,
+                  .site = options_.site};
   if (device_.grower.acquire(heap_, pool, plan, device_bytes) != Status::ok) {
     if (!evictable) outcome_.why_not_spilled = std::move(plan.why_not);
     return false;

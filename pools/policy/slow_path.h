@@ -9,13 +9,14 @@ namespace spillway {
 
 /// One device's policies, each of which uses only those before it.
 struct Policies {
-  Policies(const AllocatorOptions& options, TraceSink* trace, ProgramPools* program_pools)
-      : options(options), arena(trace), budget(arena, this->options, program_pools) {}
+  Policies(const AllocatorOptions& options, TraceSink* trace, ProgramPools* program_pools,
+           UseSink* uses)
+      : options(options), arena(trace, uses), budget(arena, this->options, program_pools) {}
 
   const AllocatorOptions options;
   Arena arena;
   Budget budget;
-  Migrator migrator{arena, budget};
+  Migrator migrator{arena, budget, options.placement};
   Grower grower{arena, budget, migrator};
   Reclaimer reclaimer{arena, budget, migrator, options};
   PendingFrees pending{arena, budget, reclaimer, options};
@@ -40,6 +41,9 @@ class SlowPath {
   /// waits for the program's work only where it would otherwise refuse.
   Outcome stand_in_on_device() ARENA_LOCKED;
   Outcome stand_in_on_host() ARENA_LOCKED;
+
+  /// Under SPILLWAY_PLACEMENT=use, the pools serve such a request first. This never waits either.
+  Outcome stand_in_from_pools() ARENA_LOCKED;
 
  private:
   bool allocate_or_spill() ARENA_LOCKED;

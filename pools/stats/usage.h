@@ -64,6 +64,7 @@ struct NativeBlock {
   Call call = Call::physical;
   SiteId site = no_site;
   size_t host_bytes = 0;
+  Address address = 0;   ///< Set for a stream-ordered block.
   Address in_trace = 0;  ///< An array or a handle has no address, so `Stats` makes one up.
 };
 

@@ -13,6 +13,7 @@ PoolSet::PoolSet(const Backends& backends, BlockStore& store, std::unique_ptr<Ro
            {store,
             backends.plain,
             {.listed_as = dedicated, .cached = false, .set_apart = true, .one_off = true}}}},
+      ordinary_(store, backends.ordinary(), {.listed_as = unpooled, .cached = false}),
       small_spills_(store, backends.spill, {.listed_as = spill, .shared = true},
                     sizing::small_alignment),
       large_spills_(store, backends.spill, {.listed_as = spill}) {}
@@ -37,7 +38,8 @@ Route PoolSet::route(size_t request, const AllocOptions& options,
   if (!options.unpooled && options.mode == Mode::automatic && may_route(options.resident)) {
     return router_->route(request, device);
   }
-  return plain_route(request, options.mode);
+  return options.resident || options.mode != Mode::automatic ? plain_route(request, options.mode)
+                                                             : unpooled_route(request);
 }
 
 Pool& PoolSet::spill_pool(size_t request) noexcept {

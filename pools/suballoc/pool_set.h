@@ -30,6 +30,13 @@ class PoolSet {
   Route plain_route(size_t request, Mode mode = Mode::automatic) noexcept {
     return {&plain_[static_cast<size_t>(mode)], request};
   }
+
+  /// The same, but in movable memory under SPILLWAY_PLACEMENT=use. That comes in whole granules, so
+  /// small requests are left for the driver to pack.
+  Route unpooled_route(size_t request) noexcept {
+    const bool is_movable = ordinary_.backend.traits.movable && request > sizing::largest_small;
+    return is_movable ? Route{&ordinary_, request} : plain_route(request);
+  }
   Pool& spill_pool(size_t request) noexcept;
 
   std::span<Pool* const> routed() const noexcept {
@@ -46,6 +53,7 @@ class PoolSet {
   std::unique_ptr<Router> router_;
   ExclusivePool persistent_;
   std::array<ExclusivePool, 3> plain_;  ///< By `Mode`.
+  ExclusivePool ordinary_;
   SlicePool small_spills_;
   ExclusivePool large_spills_;
 };

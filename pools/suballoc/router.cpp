@@ -116,9 +116,9 @@ std::unique_ptr<Router> make_router(const AllocatorOptions& options, const Backe
                                     BlockStore& store) {
   switch (options.pooling) {
     case Pooling::adaptive:
-      return std::make_unique<AdaptiveRouter>(store, backends.plain);
+      return std::make_unique<AdaptiveRouter>(store, backends.ordinary());
     case Pooling::exclusive:
-      return std::make_unique<ExclusiveRouter>(store, backends.plain, exclusive);
+      return std::make_unique<ExclusiveRouter>(store, backends.ordinary(), exclusive);
     case Pooling::async:
       return std::make_unique<ExclusiveRouter>(store, *backends.driver_pool, async);
     case Pooling::mapped:

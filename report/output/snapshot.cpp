@@ -51,6 +51,8 @@ Json json_of(const PerCall& calls) {
   return json;
 }
 
+double to_four_places(double share) { return static_cast<int>(share * 1e4) / 1e4; }
+
 /// Of a device or a site. What is live at exit has leaked too.
 size_t leaked(const auto& usage, Reason reason) {
   return usage.bytes_leaked + (reason == Reason::exit ? usage.bytes_in_use.now : 0);
@@ -58,34 +60,39 @@ size_t leaked(const auto& usage, Reason reason) {
 
 Json json_of(const DeviceSnapshot& device, Reason reason) {
   const DeviceUsage& usage = device.usage;
-  return {{"ordinal", device.identity.ordinal},
-          {"name", device.identity.name},
-          {"uuid", device.identity.uuid},
-          {"pci_bus_id", device.identity.pci_bus_id},
-          {"spill_tier", device.spill_tier},
-          {"bytes_total", usage.bytes_total},
-          {"bytes_free", usage.bytes_free},
-          {"bytes_outside", usage.bytes_outside},
-          {"bytes_native", usage.bytes_native},
-          {"bytes_headroom", usage.bytes_headroom},
-          {"requests", usage.requests},
-          {"refusals", usage.refusals},
-          {"driver_allocs", usage.driver_allocs},
-          {"bytes_in_use", usage.bytes_in_use.now},
-          {"bytes_in_use_peak", usage.bytes_in_use.peak},
-          {"bytes_reserved", usage.bytes_reserved.now},
-          {"bytes_reserved_peak", usage.bytes_reserved.peak},
-          {"bytes_idle", usage.bytes_idle},
-          {"bytes_stranded", usage.bytes_stranded},
-          {"bytes_spilled", usage.bytes_spilled.now},
-          {"bytes_spilled_peak", usage.bytes_spilled.peak},
-          {"bytes_brought_back", usage.bytes_promoted},
-          {"bytes_sent_back", usage.bytes_demoted},
-          {"bytes_leaked", leaked(usage, reason)},
-          {"bytes_risen", steady_rise(usage.timeline).leaked()},
-          {"largest_free_block", usage.largest_free_block},
-          {"pools", json_of(usage.pools)},
-          {"calls", json_of(usage.calls)}};
+  Json json{{"ordinal", device.identity.ordinal},
+            {"name", device.identity.name},
+            {"uuid", device.identity.uuid},
+            {"pci_bus_id", device.identity.pci_bus_id},
+            {"spill_tier", device.spill_tier},
+            {"bytes_total", usage.bytes_total},
+            {"bytes_free", usage.bytes_free},
+            {"bytes_outside", usage.bytes_outside},
+            {"bytes_native", usage.bytes_native},
+            {"bytes_headroom", usage.bytes_headroom},
+            {"requests", usage.requests},
+            {"refusals", usage.refusals},
+            {"driver_allocs", usage.driver_allocs},
+            {"bytes_in_use", usage.bytes_in_use.now},
+            {"bytes_in_use_peak", usage.bytes_in_use.peak},
+            {"bytes_reserved", usage.bytes_reserved.now},
+            {"bytes_reserved_peak", usage.bytes_reserved.peak},
+            {"bytes_idle", usage.bytes_idle},
+            {"bytes_stranded", usage.bytes_stranded},
+            {"bytes_spilled", usage.bytes_spilled.now},
+            {"bytes_spilled_peak", usage.bytes_spilled.peak},
+            {"bytes_brought_back", usage.bytes_promoted},
+            {"bytes_sent_back", usage.bytes_demoted},
+            {"bytes_leaked", leaked(usage, reason)},
+            {"bytes_risen", steady_rise(usage.timeline).leaked()},
+            {"largest_free_block", usage.largest_free_block},
+            {"pools", json_of(usage.pools)},
+            {"calls", json_of(usage.calls)}};
+  if (device.traffic) {
+    json["host_share_estimate"] = to_four_places(device.traffic->on_host);
+    json["host_share_estimate_by_use"] = to_four_places(device.traffic->on_host_by_use);
+  }
+  return json;
 }
 
 Json json_of(const StreamUsage& stream, int device) {
@@ -113,15 +120,20 @@ Json json_of(Stack stack) {
   return frames;
 }
 
-Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot) {
-  return {{"device", device},
-          {"requests", site.requests},
-          {"number_allocs", site.number_allocs},
-          {"bytes_in_use", site.bytes_in_use.now},
-          {"bytes_in_use_peak", site.bytes_in_use.peak},
-          {"bytes_at_peak", site.bytes_at_peak},
-          {"bytes_leaked", leaked(site, snapshot.reason)},
-          {"frames", json_of(snapshot.stacks.at(site.site))}};
+Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot, const Traffic& traffic) {
+  Json json{{"device", device},
+            {"requests", site.requests},
+            {"number_allocs", site.number_allocs},
+            {"bytes_in_use", site.bytes_in_use.now},
+            {"bytes_in_use_peak", site.bytes_in_use.peak},
+            {"bytes_at_peak", site.bytes_at_peak},
+            {"bytes_leaked", leaked(site, snapshot.reason)},
+            {"frames", json_of(snapshot.stacks.at(site.site))}};
+  if (const auto found = traffic.on_host_by_site.find(site.site);
+      found != traffic.on_host_by_site.end()) {
+    json["host_share_estimate"] = to_four_places(found->second);
+  }
+  return json;
 }
 
 Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
@@ -190,7 +202,7 @@ std::string to_json(const Snapshot& snapshot) {
     };
     list("streams", device.usage.streams);
     if (snapshot.detail == Detail::brief) continue;
-    list("sites", device.usage.sites, snapshot);
+    list("sites", device.usage.sites, snapshot, device.traffic.value_or(Traffic{}));
     list("timeline", device.usage.timeline, snapshot);
     list("pages", device.segments);
   }

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "pools/policy/heat_map.h"
 #include "pools/stats/fragmentation_map.h"
 #include "pools/stats/usage.h"
 #include "report/base/process.h"
@@ -39,6 +40,7 @@ struct DeviceSnapshot {
   std::string spill_tier;
   DeviceUsage usage;
   std::vector<SegmentUse> segments;
+  std::optional<Traffic> traffic;  ///< Only after a spill.
 };
 
 struct Snapshot {

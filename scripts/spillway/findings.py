@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .report_file import Device, Event, Report
+from .report_file import Device, Event, Report, Traffic
 from .sites import Sites, name_of
 from .text import counted, size
 
@@ -47,12 +48,30 @@ def _how_to_close_gaps(device: Device) -> str:
     return "SPILLWAY_POOL=mapped lets gaps go back."
 
 
+def _cost_of_spilling(traffic: Traffic, it: str, sites: Sites) -> Finding:
+    by_site: defaultdict[str, float] = defaultdict(float)
+    for stack, share in traffic.sites:
+        by_site[name_of(sites.of_stack(stack))] += share
+    hottest = sorted(by_site.items(), key=lambda each: -each[1])[:3]
+    details = [f"{share:.1%} from {name}." for name, share in hottest if share]
+    if traffic.by_use <= traffic.on_host / 2 and traffic.on_host >= 0.05:
+        details.append(
+            f"With `spillway run --placement use` it would be about {traffic.by_use:.0%}."
+        )
+    else:
+        details.append(f"With the coldest memory there, it would be about {traffic.by_use:.0%}.")
+    text = f"An estimated {traffic.on_host:.0%} of the bytes that {it} used lay on the host."
+    return Finding(text, details)
+
+
 def _of_device(device: Device, report: Report, sites: Sites) -> Iterator[Finding]:
     figures, it = device.bytes, f"device {device.ordinal}"
     causes = {event.cause for event in report.events if event.device == device.ordinal}
     held = sites.held([report], device.ordinal)
     stacks_hint = [] if held else ["SPILLWAY_STACKS=16 would name the call sites."]
 
+    if device.traffic:
+        yield _cost_of_spilling(device.traffic, it, sites)
     if risen := figures["risen"]:
         suspects = [site for site in held if held[site].in_use >= risen / 2]
         details = stacks_hint

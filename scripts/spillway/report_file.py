@@ -89,6 +89,14 @@ class Page(NamedTuple):
     map: str
 
 
+class Traffic(NamedTuple):
+    """Estimates, as shares of the bytes that the device has used of late."""
+
+    on_host: float
+    by_use: float
+    sites: list[tuple[Stack, float]]
+
+
 class Device(NamedTuple):
     ordinal: int
     name: str
@@ -102,6 +110,7 @@ class Device(NamedTuple):
     streams: list[tuple[StreamName, Stream]]
     timeline: list[Sample]
     pages: list[Page]
+    traffic: Traffic | None
 
 
 class Event(NamedTuple):
@@ -150,6 +159,7 @@ class Report(NamedTuple):
 
 
 POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
+SHARE = "host_share_estimate"
 GAUGES = ["in_use", "reserved", "spilled"]
 BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
 LATER_BYTES = ["native", "idle", "stranded", "risen", "brought_back", "sent_back"]
@@ -202,6 +212,7 @@ def _device(device: Record, report: Record, pictures: bool) -> Device:
         streams=[_stream(each) for each in its("streams")],
         timeline=[_sample(each) for each in its("timeline")] if pictures else [],
         pages=[_page(each) for each in its("pages")] if pictures else [],
+        traffic=_traffic(device, its("sites")) if device.has(SHARE) else None,
     )
 
 
@@ -209,6 +220,11 @@ def _pools(owner: Record) -> dict[str, Record]:
     """Later releases may add pools, and fields that are none."""
     pools = owner.record("pools")
     return {name: pools.record(name) for name in [*POOLS, *pools.names_of_objects_with("usage")]}
+
+
+def _traffic(device: Record, sites: list[Record]) -> Traffic:
+    shares = [(_stack(site), site.fraction(SHARE)) for site in sites if site.has(SHARE)]
+    return Traffic(device.fraction(SHARE), device.fraction(f"{SHARE}_by_use"), shares)
 
 
 def _calls(calls: Record) -> dict[str, Call]:

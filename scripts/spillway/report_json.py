@@ -49,6 +49,11 @@ class Record:
             return self.count(name)
         return self._in_range(name, self._get(name, float, "a number"))
 
+    def fraction(self, name: str) -> float:
+        if (value := self.seconds(name)) > 1:
+            raise self._error(f"{self._where}{name} is above 1")
+        return value
+
     def text(self, name: str) -> str:
         return self._get(name, str, "text")
 

@@ -13,6 +13,7 @@ from statistics import geometric_mean, mean
 from typing import Any
 
 import measure
+import placement
 import reporting
 import scaling
 import workloads
@@ -197,6 +198,8 @@ def main() -> None:
         print_the_async_hooks(figures["nanoseconds"])
         print_the_extremes(options.rounds)
         scaling.print_table(options.rounds)
+        placement.print_launches(options.rounds)
+        placement.print_shares(*(4, None) if options.rounds > 1 else (0.5, 1))
         reporting.print_table(options.rounds, options.ranks)
     else:
         title = "Times on the installed driver, with no kernel running"

@@ -6,6 +6,8 @@
 //   query     `cuMemGetInfo`, among so many live blocks
 //   retains   a retain and release of the primary context, after so many retains
 //   streams   a new stream's first request, beside so many with a live block
+//   launches  a launch, in bursts of so many with pauses in which every one can be looked at
+#include <array>
 #include <map>
 #include <string>
 #include <thread>
@@ -88,15 +90,33 @@ double streams(size_t count) {
   return typical_seconds(first_request);
 }
 
+double launches(size_t count) {
+  const auto launch = cuda.find<decltype(cuLaunchKernel)>("cuLaunchKernel");
+  std::array<CUdeviceptr, 16> blocks{};
+  for (CUdeviceptr& block : blocks) block = allocate(size_t{4} << 20);
+  int length = 0;
+  std::array<CUdeviceptr, 16> fields{};
+  std::array<void*, 2> parameters{&length, fields.data()};
+  const auto burst = [&] {
+    for (size_t at = 0; at < count; ++at) {
+      for (size_t field = 0; field < 4; ++field) fields[3 * field] = blocks[(at + 5 * field) % 16];
+      auto* const kernel = reinterpret_cast<CUfunction>(64 + 64 * (at % 50));
+      cuda.check(launch(kernel, 1, 1, 1, 1, 1, 1, 0, nullptr, parameters.data(), nullptr));
+    }
+  };
+  return typical_seconds([&] {
+    std::this_thread::sleep_for(std::chrono::microseconds(3 * count));
+    return seconds_for(burst) / static_cast<double>(count);
+  });
+}
+
 }  // namespace
 
 int main(int count, char** words) try {
   const std::vector<std::string> arguments(words + 1, words + count);
-  const std::map<std::string, double (*)(size_t)> cases{{"threads", threads},
-                                                        {"spilled", spilled},
-                                                        {"query", query},
-                                                        {"retains", retains},
-                                                        {"streams", streams}};
+  const std::map<std::string, double (*)(size_t)> cases{
+      {"threads", threads}, {"spilled", spilled}, {"query", query},
+      {"retains", retains}, {"streams", streams}, {"launches", launches}};
   const double seconds = cases.at(arguments.at(0))(std::stoul(arguments.at(1)));
   std::printf("{\"nanoseconds\": %g}\n", seconds * 1e9);
 } catch (const std::exception& error) {

@@ -42,6 +42,7 @@ SETUPS = {
     "persistent": {"mode": "persistent"},
     "deferred": {"free": "deferred"},
     "initial": {"initial_pool_size": "256M"},
+    "use": {"placement": "use"},
     "sam": {"spill": "sam", "device_limit": 0},
     "managed": {"spill": "managed", "device_limit": 0},
     "pinned": {"spill": "pinned", "device_limit": 0},
@@ -49,7 +50,7 @@ SETUPS = {
 POOL_SETTINGS = ["adaptive", "exclusive", "off", "async", "mapped"]
 TIERS = ["sam", "managed", "pinned"]
 PAGE_SOURCES = ["async", "mapped"]
-EXPORTABLE = [name for name in SETUPS if name not in TIERS + PAGE_SOURCES]
+EXPORTABLE = [name for name in SETUPS if name not in [*TIERS, *PAGE_SOURCES, "use"]]
 
 
 def lacking(reason):

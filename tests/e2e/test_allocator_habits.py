@@ -164,6 +164,16 @@ def test_the_driver_never_holds_more_than_the_limit(client, step, features, tmp_
     assert DEVICE / 2 < peak <= DEVICE + step * ("cuMemAllocAsync" in CLIENTS[client])
 
 
+def spill_from_a_full_limit(cuda):
+    cuda.allocate(DEVICE)
+    cuda.allocate(GRANULE)
+
+
+def test_the_probe_of_a_tier_keeps_to_the_limit_too(tmp_path):
+    done = play(print_the_drivers_peak, tmp_path, "spill_from_a_full_limit", device_limit=DEVICE)
+    assert int(done.stdout) == DEVICE
+
+
 @pytest.mark.parametrize("client", [like_xla, like_cuda_jl])
 def test_show_names_the_call_and_replay_sees_the_spill(client, tmp_path):
     play(client, tmp_path, mib=DEVICE // MiB, report="r.json", trace="t.csv")

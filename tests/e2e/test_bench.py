@@ -20,6 +20,7 @@ def test_it_prints_tables_and_draws_a_chart(tmp_path):
     )
     assert "simulated driver" in done.stdout and "A million live blocks" in done.stdout
     assert "a stream's first request, beside live streams" in done.stdout
+    assert "while sampling" in done.stdout and "accumulation, 1.5" in done.stdout
     assert "show on 2 ranks of 1,024 sites" in done.stdout
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
 

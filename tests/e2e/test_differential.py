@@ -28,6 +28,7 @@ SETTINGS = {
     "async-short": {"pool": "async", "spill": "sam", "device_limit": "7M", "free": "deferred"},
     "mapped-short": {"pool": "mapped", "spill": "managed", "device_limit": "7M"},
     "persistent": {"mode": "persistent"},
+    "use": {"placement": "use", "spill": "managed", "device_limit": "9M"},
 }
 
 
@@ -44,11 +45,9 @@ def assert_same_transcript(folder, threads, setup, calls, **options):
     for number, (expected, seen) in enumerate(zip(alone, done.stdout.splitlines())):
         assert seen == expected, f"call {number}, after {alone[max(number - 10, 0) : number]}"
     assert done.stdout.count("\n") == len(alone) > calls
-    expected = "spills to", "out of memory", "only as a whole"
+    expected = "spills to", "out of memory", "only as a whole", "stays where it is placed"
     assert all(any(words in line for words in expected) for line in warnings_in(done))
-    devices = exit_report(folder)["devices"]
-    for call in "cuMemAlloc", "cuMemAllocAsync", "cuMemCreate":
-        assert any(device["calls"][call]["bytes_spilled_peak"] for device in devices) == spills
+    assert any(device["bytes_spilled_peak"] for device in exit_report(folder)["devices"]) == spills
     return alone
 
 
@@ -67,3 +66,6 @@ def test_a_random_program_cannot_tell(threads, setup, tmp_path):
         "cuMemUnmap",
     ):
         assert met[call, "0"]
+    devices = exit_report(tmp_path)["devices"]
+    for call in ["cuMemAlloc", "cuMemAllocAsync", "cuMemCreate"] * ("spill" in SETTINGS[setup]):
+        assert any(device["calls"][call]["bytes_spilled_peak"] for device in devices), call

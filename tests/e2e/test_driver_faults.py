@@ -22,6 +22,7 @@ from driver import (
     spillway_report,
 )
 from harness import PROGRAMS, ROOT, MiB, run
+from test_placement import SIZE, user_of
 
 pytestmark = pytest.mark.faults
 UNKNOWN_ERROR = 999
@@ -146,6 +147,19 @@ def native_program(cuda):
     cuda.use_device(0)
 
 
+def launching_program(cuda):
+    """On a full device, where Spillway reads the parameters of launches and graphs."""
+    blocks = {cuda.allocate(SIZE): os.urandom(8) for _ in range(2)}
+    for (block, mark), route in zip(blocks.items(), ["CUkernel", "child graph"]):
+        cuda.write(block, mark)
+        user_of(cuda, block, route)()
+    for block, mark in blocks.items():
+        assert cuda.read(block, 8) == mark
+        cuda.free(block)
+    cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+    cuda.use_device(0)
+
+
 def play_with_a_fault(program, skipped, error):
     """Returns how often each call was made, or None if the fault came too late to be met."""
     cuda = Patient()
@@ -203,6 +217,7 @@ def test_no_failure_loses_a_byte_or_a_page(error, tmp_path):
     failed |= calls_failed(tmp_path, error, pool="async", initial_pool_size="4M")
     failed |= calls_failed(tmp_path, error, pool="mapped", spill="managed")
     failed |= calls_failed(tmp_path, error, native_program)
+    failed |= calls_failed(tmp_path, error, launching_program, placement="use")
     old_driver = PROGRAMS / "sim-cuda11"
     failed |= calls_failed(tmp_path, error, spill="pinned", LD_LIBRARY_PATH=old_driver)
     # One only puts another failure into words, and one is for when hundreds of events are spare.

@@ -66,7 +66,7 @@ def test_the_bundle_runs_in_an_empty_folder(tmp_path):
         PATH=f"{os.path.dirname(os.path.realpath(sys.executable))}:/usr/bin:/bin",
         **ON_A_BARE_MACHINE,
     )
-    assert "gpu-check on Simulated GPU: 38 passed, 0 failed, 6 skipped" in done.stdout
+    assert "gpu-check on Simulated GPU: 39 passed, 0 failed, 6 skipped" in done.stdout
     results = results_in(tmp_path)
     assert list(dict.fromkeys(each["stage"] for each in results.values())) == stages[::-1]
     for result in results.values():

@@ -14,6 +14,7 @@ LAYERS = [
     "interpose",
     "interpose/ipc",
     "interpose/native",
+    "interpose/placement",
     "interpose/spill",
     "interpose/backends",
     "interpose/sync",

@@ -14,9 +14,9 @@ from harness import PATIENCE, MiB, exit_report, live_through, play, reports
 DEINITIALIZED = 4
 
 
-@pytest.mark.parametrize("stacks", [0, 16])
-def test_a_child_forked_while_threads_allocate_neither_hangs_nor_reports(stacks, tmp_path):
-    assert live_through("fork_while_threads_allocate", tmp_path, stacks=stacks).stderr == ""
+@pytest.mark.parametrize("options", [{}, {"stacks": 16}, {"placement": "use"}], ids=str)
+def test_a_child_forked_while_threads_allocate_neither_hangs_nor_reports(options, tmp_path):
+    assert live_through("fork_while_threads_allocate", tmp_path, **options).stderr == ""
     assert len(reports(tmp_path)) == 1
 
 

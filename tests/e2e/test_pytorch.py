@@ -28,11 +28,11 @@ OTHER_ALLOCATORS = {
 }
 
 
-def job(folder, *arguments, **options):
+def job(folder, *arguments, script="jobs.py", **options):
     if not PYTHON.exists():
         lacking("PyTorch could not be installed")
     return run(
-        [PYTHON, ROOT / "tests/pytorch/jobs.py", *arguments],
+        [PYTHON, ROOT / "tests/pytorch" / script, *arguments],
         folder,
         timeout=600,
         LD_LIBRARY_PATH=f"{PROGRAMS}/pytorch:{PROGRAMS}/sim",
@@ -168,3 +168,29 @@ def test_a_private_pool_is_told_the_setting_that_lets_it_spill(tmp_path):
     assert "SPILLWAY_REFUSE_FIRST=off" in lines[0] and "torch.OutOfMemoryError" in lines[-1]
     done = job(tmp_path, "use_a_private_pool", "300", mib=256, refuse_first="off")
     assert done.stdout == "1\n" and "spills to" in done.stderr
+
+
+def test_placed_by_use_it_trains_with_the_same_losses(output_alone, tmp_path):
+    done = job(tmp_path, "train", mib=SMALL, placement="use")
+    assert done.stdout == output_alone("train")[0] and len(warnings_in(done)) == 1
+
+
+def host_share(folder, name, mebibytes, placement):
+    """The job's own figures, and those of its report."""
+    options = {"mib": mebibytes, "placement": placement, "script": "use_jobs.py"}
+    done = job(folder, "measure", name, "7" if placement == "use" else "0", **options)
+    (device,) = exit_report(folder)["devices"]
+    figures = json.loads(done.stdout)
+    error = abs(device["host_share_estimate"] - figures["share"])
+    assert error <= max(figures["share"] / 3, 0.02)
+    return figures, done.stderr
+
+
+def test_the_newest_memory_is_hot_and_the_last_line_says_so(tmp_path):
+    figures, said = host_share(tmp_path, "accumulation", 546, "order")
+    assert figures["share"] > 3 * figures["best"] and "--placement use" in said.splitlines()[-1]
+
+
+def test_with_its_tensors_the_coldest_memory_is_what_spills(tmp_path):
+    figures, _ = host_share(tmp_path, "accumulation", 546, "use")
+    assert figures["share"] <= 1.25 * figures["best"]

@@ -18,6 +18,12 @@ VERSIONS += [13000, 13010, 13020]
 LEFT_TO_THE_DRIVER = {
     *("cuMemAlloc", "cuMemAllocPitch", "cuMemFree", "cuMemGetInfo", "cuMemGetAddressRange"),
     *("cuDeviceTotalMem", "cuCtxCreate", "cuModuleGetGlobal", "cuArrayCreate", "cuArray3DCreate"),
+    *(
+        f"cuMemcpy{ends}{form}"
+        for ends in ("HtoD", "DtoH", "DtoD", "2D", "3D")
+        for form in ("", "Async")
+    ),
+    *(f"cuMemsetD{shape}{bits}" for shape in ("", "2D") for bits in (8, 16, 32)),
 }
 
 

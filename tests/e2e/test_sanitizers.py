@@ -14,6 +14,7 @@ import test_capture
 import test_dumps
 import test_ipc
 import test_native_memory
+import test_placement
 import test_reports
 import test_sharing
 from harness import LIBRARY, PROGRAMS, VARIANTS, play, run
@@ -42,7 +43,7 @@ def sanitized(request, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setup", ["adaptive", "filled", "sam", "deferred", "async-short", "mapped-short"]
+    "setup", ["adaptive", "filled", "sam", "deferred", "async-short", "mapped-short", "use"]
 )
 def test_random_programs_in_three_threads(setup, sanitized, tmp_path):
     sanitized["ASAN_OPTIONS"] = "exitcode=66"
@@ -77,6 +78,11 @@ def test_other_programs(program, sanitized, tmp_path):
 def test_all_three_kinds_spill_in_several_threads(sanitized, tmp_path):
     program = test_allocator_habits.mix_all_three_in_threads
     play(program, tmp_path, mib=test_allocator_habits.DEVICE >> 20, stacks=8, **sanitized)
+
+
+@pytest.mark.parametrize("program", test_placement.PROGRAMS_THAT_MOVE)
+def test_memory_moves_by_use(program, sanitized, tmp_path):
+    play(program, tmp_path, **test_placement.USE, **sanitized)
 
 
 def test_an_exit_while_threads_allocate(sanitized, tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from comparing import busiest_device, output_alone, program
+from comparing import OWN_PATH, busiest_device, need_kernels, output_alone, program, python_job
 from harness import BUILD, PAGE_SOURCES, ROOT, TIERS, MiB, play, reports, run
 
 
@@ -29,6 +29,26 @@ def test_timing(tmp_path, record_property):
     record_property("microseconds", json.dumps(figures))
     (report,) = reports(tmp_path).values()
     assert report["devices"][0]["pools"]["small"]["pages_peak"] == 1
+
+
+def test_a_training_step_by_placement(tmp_path, record_property):
+    need_kernels()
+    command = python_job("pytorch/jobs.py", "time_a_step", "5", needs=["torch"])
+    seconds = {"plain CUDA": float(output_alone(command))}
+    for placement in "order", "use":
+        for limit in "none", "512M":
+            done = run(
+                command,
+                tmp_path,
+                placement=placement,
+                device_limit=limit,
+                report=f"{placement}-{limit}.json",
+                **OWN_PATH,
+            )
+            seconds[f"{placement}, limit {limit}"] = float(done.stdout)
+            assert ("spills to" in done.stderr) == (limit != "none")
+            assert "so it uses order" not in done.stderr
+    record_property("seconds", json.dumps(seconds))
 
 
 def print_free_bytes(cuda):

@@ -15,12 +15,14 @@ from itertools import count
 import pytest
 
 import test_capture
+import test_placement
 import test_pointers
 import test_simulator
 from driver import INVALID_CONTEXT, INVALID_VALUE, NOT_READY, IpcHandle, skip
 from harness import DEPS, ON_INSTALLED_DRIVER, SIZES, MiB, play
 from test_real_clients import listen_through_ucx
 
+INVALID_HANDLE = 400
 PAGEABLE_MEMORY_ACCESS = 88
 PREFER_LOCATION = 3
 
@@ -299,7 +301,31 @@ def ucx_rewrites_the_call_and_takes_sizes_from_address_ranges(cuda):
     assert ctypes.string_at(start, 16) != before
 
 
+def a_kernel_lists_its_parameters_by_either_handle(cuda):
+    """A launch takes both kinds of handle, and Spillway tells them apart by the error."""
+    if ON_INSTALLED_DRIVER:
+        code = b""".version 7.0\n.target sm_70\n.address_size 64
+            .visible .entry k(.param .u32 a, .param .align 8 .b8 b[24]) { ret; }"""
+        library = cuda.make("cuLibraryLoadData", code, None, None, 0, None, None, 0)
+        kernel = cuda.make("cuLibraryGetKernel", c_uint64(library), b"k")
+        function = cuda.make("cuKernelGetFunction", c_uint64(kernel))
+    else:
+        function, kernel = (
+            test_placement.kernel(cuda, 4, 24, is_library_kernel=each) for each in (False, True)
+        )
+    offset, size = c_uint64(), c_uint64()
+
+    def ask(call, handle, index):
+        return cuda.result(call, c_uint64(handle), c_uint64(index), byref(offset), byref(size))
+
+    assert ask("cuFuncGetParamInfo", kernel, 0) in (0, INVALID_HANDLE)
+    for call, handle in ("cuFuncGetParamInfo", function), ("cuKernelGetParamInfo", kernel):
+        assert (ask(call, handle, 1), offset.value, size.value) == (0, 8, 24)
+        assert ask(call, handle, 2) == INVALID_VALUE
+
+
 FACTS = [
+    a_kernel_lists_its_parameters_by_either_handle,
     small_requests_share_granules_and_large_ones_start_them,
     an_interior_pointer_cannot_be_freed,
     a_free_needs_no_context_and_an_address_range_does,

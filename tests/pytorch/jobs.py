@@ -1,11 +1,13 @@
-"""PyTorch jobs, as users write them. Each prints only what must be the same in every run.
+"""PyTorch jobs, as users write them. All but `time_a_step` print the same in every run.
 
 usage: jobs.py JOB [ARGUMENT]
 """
 
 import contextlib
 import os
+import statistics
 import sys
+import time
 
 import torch
 from torch import nn
@@ -34,6 +36,22 @@ def fit(model, batches):
         loss.backward()
         optimiser.step()
         print(loss.item(), flush=True)
+
+
+def time_a_step(seconds):
+    """Prints the median time of the steps in the second half of the run."""
+    model, laps = transformer(6), []
+    optimiser = torch.optim.Adam(model.parameters())
+    tokens = torch.zeros(8, 128, dtype=torch.long, device="cuda")
+    while len(laps) < 6 or sum(laps) < float(seconds):
+        start = time.perf_counter()
+        for _ in range(4):
+            loss_of(model, tokens).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+        torch.cuda.synchronize()
+        laps.append(time.perf_counter() - start)
+    print(statistics.median(laps[len(laps) // 2 :]))
 
 
 def train():

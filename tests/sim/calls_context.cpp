@@ -74,14 +74,14 @@ Context& green(CUgreenCtx handle) {
   return context;
 }
 
+}  // namespace
+
+namespace sim {
 void load_code() {
   charge(current_context().device, granule);
   current_context().owner().module_bytes += granule;
 }
 
-}  // namespace
-
-namespace sim {
 int take_a_granule(const char* call) { return run_call(call, load_code); }
 }  // namespace sim
 
@@ -190,5 +190,6 @@ SIM_CALL(cuModuleUnload, 2000, (CUmodule module), {
   Context& context = machine().context(reinterpret_cast<CUcontext>(module));
   require(context.module_bytes > 0, CUDA_ERROR_INVALID_HANDLE);
   context.module_bytes -= granule;
+  unload_kernels();
   machine().device(context.device).used -= granule;
 });

@@ -10,6 +10,7 @@ using namespace sim;
 
 struct CUgraph_st {
   std::vector<Step> steps;
+  std::vector<std::shared_ptr<KernelNode>> kernels;
   size_t allocated = 0;
 };
 
@@ -48,7 +49,7 @@ void end_capture(CUstream handle, CUgraph* graph) {
           CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD);
   const Capture capture = *std::exchange(running, {});
   require(!capture.invalidated, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
-  *graph = new CUgraph_st{capture.steps, capture.allocated};
+  *graph = new CUgraph_st{capture.steps, capture.kernels, capture.allocated};
 }
 
 CUstreamCaptureStatus status_of(const std::optional<Capture>& capture) {
@@ -159,7 +160,7 @@ SIM_CALL(cuStreamEndCapture_ptsz, 10000, (CUstream handle, CUgraph* graph),
 SIM_CALL(cuStreamIsCapturing, 10000, (CUstream handle, CUstreamCaptureStatus* status),
          { *status = status_of(stream_of(handle).capture); });
 
-// A graph here is a list of steps, with no nodes to name.
+// A graph here is a list of steps, and only its kernels are nodes with a name.
 SIM_CALL(cuStreamGetCaptureInfo_v3, 12030,
          (CUstream handle, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
           const CUgraphNode** /*nodes*/, const CUgraphEdgeData** /*edges*/, size_t* count),
@@ -172,9 +173,21 @@ SIM_CALL(cuStreamGetCaptureInfo_v3, 12030,
          });
 
 SIM_CALL(cuGraphGetNodes, 10000, (CUgraph graph, CUgraphNode* nodes, size_t* count), {
-  require(nodes == nullptr, CUDA_ERROR_NOT_SUPPORTED);
-  *count = graph->steps.size();
+  *count = nodes != nullptr ? std::min(*count, graph->steps.size()) : graph->steps.size();
+  for (size_t at = 0; nodes != nullptr && at < *count; ++at) {
+    nodes[at] = at < graph->kernels.size() ? reinterpret_cast<CUgraphNode>(graph->kernels[at].get())
+                                           : nullptr;
+  }
 });
+
+// The child isn't copied, and its work doesn't run.
+SIM_CALL(cuGraphAddChildGraphNode, 10000,
+         (CUgraphNode* /*node*/, CUgraph graph, const CUgraphNode* /*after*/, size_t /*count*/,
+          CUgraph child),
+         {
+           graph->steps.emplace_back([] { return true; });
+           graph->kernels.emplace_back(std::make_shared<KernelNode>(nullptr))->child = child;
+         });
 
 SIM_CALL(cuGraphCreate, 10000, (CUgraph * graph, unsigned /*flags*/), { *graph = new CUgraph_st; });
 

@@ -12,8 +12,6 @@ int take_a_granule(const char* call);
   EXPORTED int name() { return sim::take_a_granule(#name); }
 
 TAKES_MEMORY(cuCtxSetLimit)
-TAKES_MEMORY(cuLaunchKernel)
-TAKES_MEMORY(cuLaunchKernelEx_ptsz)
 TAKES_MEMORY(cuLibraryLoadData)
 TAKES_MEMORY(cuModuleGetFunction)
 TAKES_MEMORY(cuGraphUpload)

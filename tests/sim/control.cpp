@@ -48,6 +48,22 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
   return calls != machine().calls.end() ? calls->second.count : 0;
 }
 
+SIM_EXPORT size_t simcuda_bytes_on_host(CUdeviceptr address, size_t bytes) {
+  const std::lock_guard locked(big_lock());
+  size_t on_host = 0;
+  for (const CUdeviceptr end = address + bytes; address < end;) {
+    const CUdeviceptr next = std::min<CUdeviceptr>(end, round_up(address + 1, granule));
+    const Allocation* memory = allocation_around(address);
+    const bool is_movable = memory == nullptr || memory->kind == Allocation::Kind::managed;
+    if (is_movable ? !prefers_a_device(address)
+                   : memory->kind == Allocation::Kind::pinned || memory->is_mapped_from_host()) {
+      on_host += next - address;
+    }
+    address = next;
+  }
+  return on_host;
+}
+
 SIM_EXPORT void simcuda_fail(const char* call, int skipped, int times, int result) {
   const std::lock_guard locked(big_lock());
   CallRecord& record = record_of(call);

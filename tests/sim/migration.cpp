@@ -99,6 +99,11 @@ void touch(CUdeviceptr base, size_t bytes) {
   }
 }
 
+bool prefers_a_device(CUdeviceptr address) {
+  const auto found = granules().find(address / granule * granule);
+  return found != granules().end() && found->second.preferred;
+}
+
 Advice advice_for(CUdevice device) {
   forget_unmapped();
   Advice advice;

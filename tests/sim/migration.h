@@ -19,6 +19,7 @@ void move_to_host(CUdeviceptr base, size_t bytes);
 void evict(CUdevice device, size_t bytes);
 void forget_advice(CUdeviceptr base, size_t bytes);
 void touch(CUdeviceptr base, size_t bytes);
+bool prefers_a_device(CUdeviceptr address);
 Advice advice_for(CUdevice device);
 
 }  // namespace sim

@@ -8,7 +8,7 @@
 #include <optional>
 #include <thread>
 
-#include "tests/sim/machine.h"
+#include "tests/sim/kernels.h"
 
 namespace sim {
 
@@ -29,6 +29,7 @@ struct Capture {
   std::uint64_t id = 0;
   bool invalidated = false;
   std::vector<Step> steps;
+  std::vector<std::shared_ptr<KernelNode>> kernels;
   size_t allocated = 0;
 };
 

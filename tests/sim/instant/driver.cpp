@@ -34,6 +34,7 @@ Device& device() {
 }
 
 [[gnu::tls_model("initial-exec")]] thread_local CUcontext current = nullptr;
+const bool has_managed_memory = std::getenv("SIMCUDA_FEATURES") != nullptr;
 std::atomic<std::uintptr_t> last_handle{0x100};
 std::atomic<CUdeviceptr> next_range{CUdeviceptr{1} << 62};
 
@@ -125,7 +126,15 @@ INSTANT(cuThreadExchangeStreamCaptureMode, (CUstreamCaptureMode*))
 INSTANT(cuStreamCreate, (CUstream* stream, unsigned), *stream = reinterpret_cast<CUstream>(++last_handle))
 INSTANT(cuStreamGetCtx, (CUstream, CUcontext* handle), *handle = reinterpret_cast<CUcontext>(&device()))
 INSTANT(cuStreamSynchronize, (CUstream))
-INSTANT(cuDeviceGetAttribute, (int* value, CUdevice_attribute which, CUdevice), *value = which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED || which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+INSTANT(cuDeviceGetAttribute, (int* value, CUdevice_attribute which, CUdevice), *value = (which == CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS && has_managed_memory) || which == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED || which == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+
+// Each kernel has a number and a struct of 128 bytes as its parameters. Managed memory is never
+// returned.
+INSTANT(cuLaunchKernel, (CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, CUstream, void**, void**))
+INSTANT(cuFuncGetParamInfo, (CUfunction, size_t index, size_t* offset, size_t* size), *offset = 8 * index, *size = index == 0 ? 4 : 128, result = index < 2 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE)
+INSTANT(cuMemAllocManaged, (CUdeviceptr* base, size_t bytes, unsigned), *base = reinterpret_cast<CUdeviceptr>(std::aligned_alloc(granule, bytes)))
+INSTANT(cuMemAdvise, (CUdeviceptr, size_t, CUmem_advise, CUdevice))
+INSTANT(cuMemPrefetchAsync, (CUdeviceptr, size_t, CUdevice, CUstream))
 
 // Its pool keeps nothing back.
 INSTANT(cuDeviceGetDefaultMemPool, (CUmemoryPool* pool, CUdevice), *pool = reinterpret_cast<CUmemoryPool>(&last_handle))

@@ -1,0 +1,109 @@
+#include "interpose/placement/kernels.h"
+
+namespace spillway {
+
+void Kernels::see_launch(CUfunction function, void** parameters, void** extra) noexcept try {
+  const std::shared_ptr<const Layout> layout = layout_of(function);
+  log_.add_launch(reinterpret_cast<Address>(function), [&](const auto& addresses, auto& found) {
+    scan(*layout, parameters, extra, addresses, found);
+  });
+} catch (const std::exception&) {
+  // The launch has succeeded all the same.
+}
+
+/// The driver gives CUDA_ERROR_INVALID_VALUE past the last parameter.
+std::shared_ptr<const Kernels::Layout> Kernels::layout_of(CUfunction function) {
+  const std::uint64_t epoch = epoch_;
+  {
+    const LockGuard locked(lock_);
+    const auto found = layouts_.find(function);
+    if (found != layouts_.end() && found->second->epoch == epoch) return found->second;
+  }
+  auto layout = std::make_shared<Layout>(Layout{epoch});
+  const auto ask = [&](const auto& call, auto handle) {
+    for (Parameter each;; layout->parameters.push_back(each)) {
+      const size_t index = layout->parameters.size();
+      if (const CUresult result = call(handle, index, &each.offset, &each.size)) return result;
+    }
+  };
+  CUresult end = ask(driver().cuFuncGetParamInfo, function);
+  if (end == CUDA_ERROR_INVALID_HANDLE) {
+    end = ask(driver().cuKernelGetParamInfo, reinterpret_cast<CUkernel>(function));
+  }
+  layout->is_known = end == CUDA_ERROR_INVALID_VALUE;
+  const LockGuard locked(lock_);
+  return layouts_[function] = std::move(layout);
+}
+
+/// With `extra` the parameters come packed in one buffer.
+void Kernels::scan(const Layout& layout, void** parameters, void** extra,
+                   const WatchedAddresses& addresses, std::vector<Address>& found) {
+  if (!layout.is_known) return;
+  if (parameters != nullptr) {
+    for (const Parameter& each : layout.parameters) {
+      addresses.scan(*parameters++, each.size, each.offset, found);
+    }
+    return;
+  }
+  const void* buffer = nullptr;
+  size_t size = 0;
+  for (; extra != nullptr && extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer = extra[1];
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<const size_t*>(extra[1]);
+  }
+  if (buffer != nullptr) addresses.scan(buffer, size, 0, found);
+}
+
+void Kernels::read_graph(CUgraphExec instance, CUgraph graph) {
+  auto nodes = std::make_shared<Nodes>();
+  read_nodes(graph, *nodes);
+  const LockGuard locked(lock_);
+  graphs_[instance] = std::move(nodes);
+}
+
+void Kernels::read_nodes(CUgraph graph, Nodes& nodes) {
+  size_t count = 0;
+  if (driver().cuGraphGetNodes(graph, nullptr, &count) != CUDA_SUCCESS || count == 0) return;
+  std::vector<CUgraphNode> handles(count);
+  if (driver().cuGraphGetNodes(graph, handles.data(), &count) != CUDA_SUCCESS) return;
+  const WatchedAddresses addresses = log_.addresses();
+  for (CUgraphNode handle : handles) {
+    CUgraphNodeType type{};
+    CUDA_KERNEL_NODE_PARAMS launch{};
+    CUgraph child = nullptr;
+    if (driver().cuGraphNodeGetType(handle, &type) != CUDA_SUCCESS) continue;
+    if (type == CU_GRAPH_NODE_TYPE_KERNEL &&
+        driver().cuGraphKernelNodeGetParams_v2(handle, &launch) == CUDA_SUCCESS) {
+      Node& node = nodes.emplace_back();
+      node.function =
+          launch.func != nullptr ? launch.func : reinterpret_cast<CUfunction>(launch.kern);
+      scan(*layout_of(node.function), launch.kernelParams, launch.extra, addresses, node.pointers);
+    } else if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
+               driver().cuGraphChildGraphNodeGetGraph(handle, &child) == CUDA_SUCCESS) {
+      read_nodes(child, nodes);
+    }
+  }
+}
+
+void Kernels::see_launch(CUgraphExec instance) {
+  std::shared_ptr<const Nodes> nodes;
+  {
+    const LockGuard locked(lock_);
+    const auto found = graphs_.find(instance);
+    if (found == graphs_.end()) return;
+    nodes = found->second;
+  }
+  for (const Node& node : *nodes) {
+    log_.add_launch(reinterpret_cast<Address>(node.function),
+                    [&](const auto& /*all*/, auto& found) {
+                      found.insert(found.end(), node.pointers.begin(), node.pointers.end());
+                    });
+  }
+}
+
+void Kernels::forget(CUgraphExec instance) {
+  const LockGuard locked(lock_);
+  graphs_.erase(instance);
+}
+
+}  // namespace spillway

@@ -1,0 +1,125 @@
+// What the program's threads have seen, in order, for the background thread to work through.
+#pragma once
+
+#include <atomic>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "pools/base/spin_lock.h"
+#include "pools/core/use_sink.h"
+#include "report/base/background_thread.h"
+
+namespace spillway {
+
+struct UseEvent {
+  enum class Kind : std::uint8_t { launch, range, tensor, tensor_freed, added, removed, moved };
+
+  Kind kind{};
+  Region::Kind region_kind{};
+  SiteId site = no_site;
+  int device = 0;
+  Address address = 0;  ///< For a launch, its kernel.
+  size_t size = 0;      ///< For a launch, how many of the batch's pointers are its own.
+  size_t host_bytes = 0;
+  std::uint64_t serial = 0;
+};
+
+struct UseBatch {
+  void clear() noexcept {
+    events.clear();
+    pointers.clear();
+    has_lost_tensors = false;
+  }
+
+  std::vector<UseEvent> events;
+  std::vector<Address> pointers;
+  bool has_lost_tensors = false;
+};
+
+/// The addresses that any region has ever had.
+class WatchedAddresses {
+ public:
+  void include(const Region& region) noexcept {
+    low_ = std::min(low_, region.base);
+    high_ = std::max(high_, region.base + region.size);
+  }
+
+  /// Adds each aligned word that falls among them. The bytes lie at `offset` in their struct.
+  void scan(const void* bytes, size_t size, size_t offset, std::vector<Address>& found) const {
+    for (size_t at = -offset % sizeof(Address); at + sizeof(Address) <= size;
+         at += sizeof(Address)) {
+      Address word = 0;
+      std::memcpy(&word, static_cast<const char*>(bytes) + at, sizeof word);
+      if (word >= low_ && word < high_) found.push_back(word);
+    }
+  }
+
+ private:
+  Address low_ = unlimited;
+  Address high_ = 0;
+};
+
+/// A launch never waits for the background thread, and never fails for the log: it is left out.
+class UseLog {
+ public:
+  /// Whether any device is so full that launches are worth looking at.
+  static bool is_watching() noexcept { return watched_devices.load(std::memory_order_relaxed) > 0; }
+  static inline std::atomic<int> watched_devices{0};
+
+  void add(const UseEvent& event) noexcept try {
+    const LockGuard locked(lock_);
+    if (event.kind == UseEvent::Kind::added) addresses_.include({event.address, event.size});
+    if (event.kind < UseEvent::Kind::added && is_full()) {
+      batch_.has_lost_tensors |= event.kind != UseEvent::Kind::range;
+    } else {
+      push(event);
+    }
+  } catch (const std::exception&) {
+    // A region that was missed doesn't move, and one whose end was is replaced by the next.
+  }
+
+  /// `find(addresses, pointers)` appends the kernel's pointers. It runs under the log's lock.
+  void add_launch(std::uint64_t kernel, auto find) noexcept try {
+    const LockGuard locked(lock_);
+    if (is_full()) return;
+    const size_t before = batch_.pointers.size();
+    find(addresses_, batch_.pointers);
+    if (batch_.pointers.size() == before) return;
+    push({.kind = UseEvent::Kind::launch,
+          .address = kernel,
+          .size = batch_.pointers.size() - before});
+  } catch (const std::exception&) {
+    // Later launches of this batch get the wrong pointers, which misleads one round at most.
+  }
+
+  WatchedAddresses addresses() {
+    const LockGuard locked(lock_);
+    return addresses_;
+  }
+
+  /// Hands over all that has been added, in exchange for the memory of a batch that is done with.
+  void take(UseBatch& batch) {
+    batch.clear();
+    const LockGuard locked(lock_);
+    std::swap(batch, batch_);
+  }
+
+ private:
+  static constexpr size_t most_events = 65536;
+
+  bool is_full() const noexcept REQUIRES(lock_) {
+    return batch_.events.size() >= most_events || batch_.pointers.size() >= 8 * most_events;
+  }
+
+  void push(const UseEvent& event) REQUIRES(lock_) {
+    batch_.events.push_back(event);
+    if (batch_.events.size() == most_events / 4) background::wake();
+  }
+
+  SpinLock lock_;
+  UseBatch batch_ GUARDED_BY(lock_);
+  WatchedAddresses addresses_ GUARDED_BY(lock_);
+};
+
+}  // namespace spillway

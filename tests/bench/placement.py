@@ -1,0 +1,92 @@
+"""The share of a step's bytes that lies on the host, by placement, and what a launch costs."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+from measure import BUILD, INSTANT, LIBRARY, SIMULATOR
+from spillway import terminal
+from use_traces import OTHERS, OUTGROWN_BY, OWN, UseTrace
+
+REPLAY = Path(__file__).with_name("use_replay.py")
+
+
+def _run(command: list[Any], driver: str, variables: dict[str, str]) -> Any:
+    """The program's figures, and under "device" those of its report."""
+    variables |= {"LD_LIBRARY_PATH": str(BUILD / "tests" / driver), "SPILLWAY_REPORT": "exit.json"}
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(command, env=variables, cwd=folder, capture_output=True, timeout=300)
+        if done.returncode != 0:
+            sys.exit(f"bench: {command[1]}: {done.stderr.decode(errors='replace').strip()}")
+        report = Path(folder, "exit.json")
+        devices = json.loads(report.read_text())["devices"] if report.exists() else [None]
+    return json.loads(done.stdout) | {"device": devices[0]}
+
+
+def _shares(path: Path, outgrown_by: float, seconds: float) -> list[float]:
+    trace = UseTrace.read(path)
+    machine = {"LD_PRELOAD": LIBRARY, "SIMCUDA_MIB": str(trace.device(outgrown_by) >> 20)}
+    machine |= {"SPILLWAY_POOL": "off"}  # As for PyTorch, whose segments these are.
+    order, use = (
+        _run(
+            [sys.executable, REPLAY, path, str(time)],
+            SIMULATOR,
+            machine | {"SPILLWAY_PLACEMENT": placement},
+        )
+        for placement, time in (("order", seconds / 2), ("use", seconds))
+    )
+    estimates = [each["device"]["host_share_estimate"] for each in (order, use)]
+    return [
+        order["share"],
+        estimates[0],
+        use["share"],
+        estimates[1],
+        trace.best_share(use["spilled"]),
+    ]
+
+
+def print_shares(seconds: float, most_traces: int | None) -> None:
+    for folder in OTHERS, OWN:
+        cases = [
+            (path, by)
+            for path in sorted(folder.glob("*.txt.xz"))[:most_traces]
+            for by in OUTGROWN_BY
+        ]
+        shares = {
+            f"{path.name.partition('.')[0]}, {by}": _shares(path, by, seconds) for path, by in cases
+        }
+        if shares:
+            shares["mean"] = list(map(mean, zip(*shares.values())))
+        rows = [[name, *(f"{each:.1%}" for each in row)] for name, row in shares.items()]
+        header = [
+            "Bytes on the host: trace, outgrown by",
+            "order",
+            "estimate",
+            "use",
+            "estimate",
+            "best",
+        ]
+        terminal.table(header, rows)
+
+
+def print_launches(rounds: int) -> None:
+    preloaded = {"LD_PRELOAD": LIBRARY, "SIMCUDA_FEATURES": "managed", "SPILLWAY_PLACEMENT": "use"}
+    cases = {
+        "alone": {},
+        "on a roomy device": preloaded,
+        "while sampling": preloaded | {"SPILLWAY_DEVICE_LIMIT": "48M"},
+    }
+    command = [BUILD / "bench/scaling", "launches", "1000"]
+    turns = [
+        [_run(command, INSTANT, dict(each))["nanoseconds"] for each in cases.values()]
+        for _ in range(rounds)
+    ]
+    times = [median(each) for each in zip(*turns)]
+    rows = [[name, f"{time:.1f}", f"{time - times[0]:.1f}"] for name, time in zip(cases, times)]
+    terminal.table(["A launch with four pointers in 128 bytes", "ns", "ns more"], rows)

@@ -1,0 +1,278 @@
+"""SPILLWAY_PLACEMENT=use, and the estimate of what spilling costs."""
+
+import ctypes
+import mmap
+import os
+import time
+from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p
+
+import pytest
+
+from callers import COMMUNICATION, Caller
+from driver import NOT_SUPPORTED, RELAXED, IpcHandle, device_report
+from figures import assert_streams_add_up
+from harness import PROGRAMS, MiB, exit_report, play, spillway, wait_until, warnings_in
+
+NOT_INITIALIZED = 3
+SIZE = 16 * MiB
+USE = {"placement": "use", "mib": 72}
+
+
+def on_host(cuda, block, size=SIZE):
+    return cuda.simulator("simcuda_bytes_on_host")(c_uint64(block), c_size_t(size))
+
+
+def kernel(cuda, *sizes, is_library_kernel=False):
+    make = cuda.simulator("simcuda_kernel")
+    make.restype = c_void_p
+    return make((c_size_t * len(sizes))(*sizes), len(sizes), is_library_kernel)
+
+
+def at_the_end_of_a_page(content):
+    """Reading past it would crash."""
+    pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+    pages[mmap.PAGESIZE - len(content) : mmap.PAGESIZE] = content
+    end = addressof(ctypes.c_char.from_buffer(pages)) + mmap.PAGESIZE
+    assert ctypes.CDLL(None).mprotect(c_void_p(end), c_size_t(mmap.PAGESIZE), 0) == 0
+    kept.append(pages)
+    return end - len(content)
+
+
+kept = []
+
+
+def user_of(cuda, block, route):
+    """A function that uses the block once. A kernel has its pointer inside a struct."""
+    struct = bytes(8) + block.to_bytes(8, "little") + bytes(4)
+    parameters = (c_uint64 * 2)(*map(at_the_end_of_a_page, (bytes(4), struct)))
+    function = kernel(cuda, 4, len(struct), is_library_kernel=route == "CUkernel")
+    shape, stream = [*[1] * 6, 0], cuda.new_stream()
+    packed, size = at_the_end_of_a_page(bytes(8) + struct), c_size_t(8 + len(struct))
+    extra = (c_uint64 * 5)(1, packed, 2, addressof(size), 0)
+    kept.extend([size, parameters])
+    plain = "cuLaunchKernel", function, *shape, stream, parameters, None
+    if route in ("graph", "child graph"):
+        with cuda.capturing(stream, RELAXED) as graph:
+            cuda.call(*plain)
+        if route == "child graph":
+            child, graph = graph, c_uint64(cuda.make("cuGraphCreate", 0))
+            cuda.make("cuGraphAddChildGraphNode", graph, None, 0, child)
+        plain = "cuGraphLaunch", cuda.make("cuGraphInstantiateWithFlags", graph, 0), stream
+    call = {
+        "Ex": ("cuLaunchKernelEx_ptsz", (c_uint64 * 8)(), function, parameters, None),
+        "cooperative": ("cuLaunchCooperativeKernel", function, *shape, stream, parameters),
+        "extra": ("cuLaunchKernel", function, *shape, stream, None, extra),
+        "set": ("cuMemsetD32Async", block, 0, SIZE // 4, stream),
+        "copy": ("cuMemcpyDtoDAsync_v2", block, block + SIZE // 2, SIZE // 2, stream),
+    }.get(route, plain)
+    return lambda: cuda.call(*call)
+
+
+def use_until(use, condition):
+    def once():
+        for _ in range(10):
+            use()
+        return condition()
+
+    wait_until(once)
+
+
+def outgrow(cuda, allocate=None):
+    """The last two of these lie on the host."""
+    blocks = [(allocate or cuda.allocate)(SIZE) for _ in range(6)]
+    cuda.call("cuCtxSynchronize")
+    assert on_host(cuda, blocks[-1]) == SIZE
+    return blocks
+
+
+def use_the_newest(cuda, route):
+    blocks = outgrow(cuda)
+    use_until(user_of(cuda, blocks[-1], route), lambda: on_host(cuda, blocks[-1]) == 0)
+    assert cuda.figure("advised") <= 68 * MiB
+
+
+ROUTES = ["plain", "Ex", "cooperative", "extra", "CUkernel", "graph", "child graph", "set", "copy"]
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_what_is_used_by_any_route_comes_to_the_device(route, tmp_path):
+    play(use_the_newest, tmp_path, route, **USE)
+
+
+def change_the_hot_set(cuda, family):
+    def allocate(size):
+        return cuda.make("cuMemAllocAsync", size, None)
+
+    blocks = outgrow(cuda, allocate if family == "async" else None)
+    for number, block in enumerate(blocks):
+        cuda.write(block + SIZE - 1, bytes([number]))
+    for hot in blocks[3:], blocks[:3]:
+        users = [user_of(cuda, block, "plain") for block in hot]
+        use_until(
+            lambda users=users: [use() for use in users],
+            lambda hot=hot: not any(on_host(cuda, block) for block in hot),
+        )
+        assert cuda.figure("advised") <= 60 * MiB
+    time.sleep(0.5)
+    before = [on_host(cuda, block) for block in blocks]
+    time.sleep(1.5)
+    assert [on_host(cuda, block) for block in blocks] == before  # A pause changes nothing.
+    assert sum(before) == device_report()["bytes_spilled"]
+    assert [cuda.read(block + SIZE - 1, 1)[0] for block in blocks] == list(range(6))
+    for block in blocks:
+        cuda.free(block)
+
+
+@pytest.mark.parametrize(
+    ("family", "tier"), [("plain", "managed"), ("plain", "sam"), ("async", "managed")]
+)
+def test_placement_follows_the_hot_set_within_the_limit(family, tier, tmp_path):
+    play(change_the_hot_set, tmp_path, family, placement="use", device_limit="60M", spill=tier)
+    assert_streams_add_up(exit_report(tmp_path))
+
+
+def capture_meanwhile(cuda):
+    blocks = outgrow(cuda)
+    use, stream = user_of(cuda, blocks[-1], "plain"), cuda.new_stream()
+    for _ in range(5000):
+        use()
+    with cuda.capturing(stream, RELAXED):
+        before = cuda.figure("cuMemPrefetchAsync")
+        time.sleep(0.6)
+        assert cuda.figure("cuMemPrefetchAsync") == before
+    use_until(use, lambda: on_host(cuda, blocks[-1]) == 0)
+
+
+def move_beside_a_blocked_stream(cuda):
+    blocks = outgrow(cuda)
+    flag = cuda.block_stream(cuda.new_stream())
+    use_until(user_of(cuda, blocks[-1], "plain"), lambda: on_host(cuda, blocks[-1]) == 0)
+    flag.value = 1
+
+
+def unload_a_kernel(cuda):
+    """Its handle then goes to one with a smaller parameter."""
+    block = outgrow(cuda)[-1]
+    module = cuda.make("cuModuleLoadData", b"image")
+    functions = set()
+    for size in 4000, 8:
+        functions.add(function := kernel(cuda, size))
+        parameters = (c_uint64 * 1)(at_the_end_of_a_page(block.to_bytes(size, "little")))
+        cuda.call("cuLaunchKernel", function, *[1] * 6, 0, None, parameters, None)
+        if size > 8:
+            cuda.call("cuModuleUnload", module)
+    assert len(functions) == 1
+
+
+def make_room_for_a_communication_library(cuda):
+    outgrow(cuda)
+    nccl = Caller(cuda, COMMUNICATION[0])
+    assert nccl.result("cuMemAlloc_v2", SIZE) == 0
+    cuda.export(nccl.answer.value)
+    assert cuda.figure("advised") + SIZE <= 72 * MiB
+
+
+def reset_while_it_moves(cuda):
+    for _ in range(8):
+        use = user_of(cuda, outgrow(cuda)[-1], "plain")
+        end = time.monotonic() + 0.15
+        use_until(use, lambda end=end: time.monotonic() > end)
+        cuda.call("cuDevicePrimaryCtxReset_v2", 0)
+        cuda.use_device(0)
+    assert cuda.figure("advised") == device_report()["bytes_spilled"] == 0
+
+
+def fork_while_it_moves(cuda):
+    block = outgrow(cuda)[-1]
+    use = user_of(cuda, block, "plain")
+
+    def use_and_fork():
+        use()
+        if (child := os.fork()) == 0:
+            os._exit(cuda.result("cuMemsetD8_v2", block, 0, SIZE))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == NOT_INITIALIZED
+
+    use_until(use_and_fork, lambda: on_host(cuda, block) == 0)
+
+
+PROGRAMS_THAT_MOVE = [
+    fork_while_it_moves,
+    capture_meanwhile,
+    unload_a_kernel,
+    make_room_for_a_communication_library,
+    reset_while_it_moves,
+    move_beside_a_blocked_stream,
+]
+
+
+@pytest.mark.parametrize("program", PROGRAMS_THAT_MOVE)
+def test_moving_disturbs_nothing(program, tmp_path):
+    play(program, tmp_path, **USE)
+
+
+def export(cuda):
+    assert (
+        cuda.result("cuIpcGetMemHandle", byref(IpcHandle()), cuda.allocate(SIZE)) == NOT_SUPPORTED
+    )
+
+
+def create_twice(cuda):
+    cuda.create(SIZE)
+    cuda.create(SIZE)
+
+
+def allocate_plain_memory(cuda):
+    assert not cuda.attribute(cuda.allocate(SIZE), "managed")
+
+
+@pytest.mark.parametrize(
+    ("program", "options", "words"),
+    [
+        (export, {}, "SPILLWAY_PLACEMENT=order can"),
+        (create_twice, {}, "stays where it is placed"),
+        (allocate_plain_memory, {"features": ""}, "only pinned memory can spill"),
+        (allocate_plain_memory, {"spill": "off"}, "SPILLWAY_SPILL is off"),
+        (allocate_plain_memory, {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"}, "cuFuncGetParamInfo"),
+        (create_twice, {"pool": "mapped"}, "so it uses adaptive"),
+    ],
+)
+def test_what_it_cannot_do_is_said_once(program, options, words, tmp_path):
+    assert (
+        sum(words in line for line in warnings_in(play(program, tmp_path, **USE, **options))) == 1
+    )
+
+
+def launch_on_a_roomy_device(cuda):
+    use = user_of(cuda, cuda.allocate(SIZE), "plain")
+    for _ in range(100):
+        use()
+    assert cuda.figure("cuFuncGetParamInfo") == 0
+
+
+@pytest.mark.parametrize("placement", ["order", "use"])
+def test_on_a_roomy_device_no_launch_is_looked_at(placement, tmp_path):
+    assert play(launch_on_a_roomy_device, tmp_path, placement=placement).stderr == ""
+    assert "host_share_estimate" not in exit_report(tmp_path)["devices"][0]
+
+
+def use_the_newest_three_times_as_much(cuda):
+    blocks = outgrow(cuda)
+    oldest, newest = (user_of(cuda, blocks[at], "plain") for at in (0, -1))
+    for _ in range(500):
+        for use in oldest, newest, newest, newest:
+            use()
+    for block in blocks:
+        cuda.free(block)
+
+
+def test_under_order_the_cost_is_estimated_and_use_is_suggested(tmp_path):
+    done = play(use_the_newest_three_times_as_much, tmp_path, mib=72, stacks=4, report="r.json")
+    assert "an estimated 75% of the bytes" in (line := warnings_in(done)[-1])
+    assert "--placement use" in line and line.endswith("about 0%")
+    report = exit_report(tmp_path)
+    assert [site.get("host_share_estimate") for site in report["sites"]] == [
+        pytest.approx(0.75, 0.01)
+    ]
+    shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
+    assert "An estimated 75% of the bytes that device 0 used lay on the host. 75.0% from" in shown
+    assert "With `spillway run --placement use` it would be about 0%." in shown

@@ -1,0 +1,97 @@
+"""The choice of what spills, on recorded jobs. The policy runs alone, with no clock."""
+
+import functools
+from statistics import mean
+from typing import NamedTuple
+
+import pytest
+
+from harness import PROGRAMS, run
+from use_traces import OTHERS, OUTGROWN_BY, OWN, UseTrace, traces_in
+
+HEADROOM = 0.05
+FOLDERS = {"own": OWN, "others": OTHERS}
+
+
+class Step(NamedTuple):
+    used: float
+    on_host: float
+    moved: float
+    estimate: float
+    estimate_by_use: float
+
+    @property
+    def share(self):
+        return self.on_host / self.used
+
+
+def steps_of(trace, device, seconds_for_a_step, extents="pointers", placement="use"):
+    launches = sum(line[0] == "k" for line in trace.last_step)
+    arguments = int(device * (1 - HEADROOM)), seconds_for_a_step / launches, extents, placement
+    command = [PROGRAMS / "placement_model", *map(str, arguments)]
+    done = run(command, "/", stdin="\n".join(trace.lines).encode(), preload=False)
+    return [Step(*map(float, line.split())) for line in done.stdout.splitlines()[1:]]
+
+
+@functools.cache
+def last_steps(folder, extents, placement):
+    """Of each job on each device, with the best share. A job runs for three and a half seconds."""
+    cases = []
+    for trace in traces_in(FOLDERS[folder]):
+        for device in map(trace.device, OUTGROWN_BY):
+            step = steps_of(trace, device, 3.5 / trace.lines.count("s"), extents, placement)[-1]
+            spilled = sum(trace.segments()[0].values()) - int(device * (1 - HEADROOM))
+            cases.append((step, trace.best_share(spilled)))
+    if not cases:
+        pytest.skip(f"there are no traces in {FOLDERS[folder]}")
+    return cases
+
+
+@pytest.mark.parametrize(("extents", "most"), [("pointers", 1.6), ("tensors", 1.25)])
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_it_comes_close_to_the_best_fixed_choice(folder, extents, most):
+    cases = last_steps(folder, extents, "use")
+    assert mean(step.share for step, _ in cases) <= most * mean(best for _, best in cases)
+    for (step, _), (newest_first, _) in zip(cases, last_steps(folder, extents, "order")):
+        assert step.share <= newest_first.share + 0.01
+
+
+@pytest.mark.parametrize("placement", ["order", "use"])
+def test_the_estimate_from_pointers_alone_is_near_the_truth(placement):
+    for step, _ in last_steps("others", "pointers", placement):
+        assert abs(step.estimate - step.share) <= max(step.share / 3, 0.02)
+
+
+@pytest.mark.parametrize("seconds_for_a_step", [0.02, 0.7, 30])
+@pytest.mark.parametrize("trace", traces_in(OWN), ids=lambda trace: trace.name)
+def test_a_steady_job_settles_and_then_stays(trace, seconds_for_a_step):
+    """The moves that follow from a step are made at the start of the next."""
+    set_up = [line for line in trace.lines if line[0] == "a"]
+    step = ["s", *(line for line in trace.last_step if line[0] == "k")]
+    settled = max(3, round(2 / seconds_for_a_step)) + 1
+    steady = UseTrace(trace.name, set_up + step * (settled + 8))
+    device = trace.device(1.5)
+    steps = steps_of(steady, device, seconds_for_a_step)
+    assert max(each.moved for each in steps[settled:]) < device / 100
+    assert sum(each.moved for each in steps[:settled]) > 0
+
+
+@pytest.mark.parametrize("seconds_for_a_step", [0.02, 0.7, 30])
+def test_placement_follows_the_hot_set_there_and_back(seconds_for_a_step):
+    size, count = 20 << 20, 20
+    settled = max(3, round(2 / seconds_for_a_step)) + 1
+
+    def phase(first):
+        launches = [f"k {first + at // 100}:0:{size}" for at in range(100 * count // 2)]
+        return ["s", *launches] * 2 * settled
+
+    set_up = [
+        line for at in range(count) for line in (f"a {at} {size}", f"k {at}:0:{size} {at}:0:1")
+    ]
+    trace = UseTrace("", set_up + phase(0) + phase(count // 2) + phase(0) + phase(count // 2))
+    steps = steps_of(trace, size * count * 0.6, seconds_for_a_step)
+    for start in range(0, len(steps), 2 * settled):
+        assert steps[start].share > 0.2 or start == 0
+        assert [each.share for each in steps[start + settled : start + 2 * settled]] == [
+            0
+        ] * settled

@@ -1,0 +1,131 @@
+"""Jobs whose memory is used unevenly. No numbers are computed.
+
+usage: use_jobs.py record JOB STEPS      prints a trace: see tests/bench/use_traces.py
+       use_jobs.py measure JOB SECONDS   prints the last step's share of bytes on the host, as JSON
+"""
+
+import ctypes
+import json
+import random
+import sys
+import time
+from collections import Counter
+from itertools import cycle
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from jobs import VOCABULARY, loss_of, transformer
+from operands import Operands, driver
+
+GRANULE = 2 << 20
+driver.simcuda_bytes_on_host.restype = ctypes.c_size_t
+
+
+def tokens(rows, length):
+    return torch.zeros(rows, length, dtype=torch.long, device="cuda")
+
+
+def training(model, shapes, micro_batches=1, foreach=False, loss=loss_of):
+    trained = [each for each in model.parameters() if each.requires_grad]
+    optimiser, shapes = torch.optim.AdamW(trained, foreach=foreach), cycle(shapes)
+
+    def step():
+        for _ in range(micro_batches):
+            loss(model, tokens(*next(shapes))).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    return step
+
+
+def large_batch():
+    return training(transformer(6), [(32, 128)], foreach=True)
+
+
+def accumulation():
+    return training(transformer(6), [(8, 128)], micro_batches=4)
+
+
+def frozen():
+    model = transformer(16)
+    model[:2].requires_grad_(False)
+    model[1].layers[-2:].requires_grad_(True)
+    return training(model, [(8, 128)])
+
+
+def varying_lengths():
+    lengths = random.Random(0).choices(range(64, 193), k=100)
+    return training(transformer(6), [(16, length) for length in lengths])
+
+
+def checkpointed():
+    def loss(model, batch):
+        hidden = model[0](batch)
+        for layer in model[1].layers:
+            hidden = checkpoint(layer, hidden, use_reentrant=False, preserve_rng_state=False)
+        return model[2](hidden).logsumexp(-1).mean()
+
+    return training(transformer(8), [(16, 256)], loss=loss)
+
+
+def wide_layers():
+    widths = [1024, 4096, 2048, 8192, 512]
+    layers = [nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in zip(widths, widths[1:])]
+    model = nn.Sequential(nn.Embedding(VOCABULARY, 1024), *layers).cuda()
+    return training(model, [(32, 128)], 2, loss=lambda model, batch: model(batch).square().mean())
+
+
+def record(job, steps):
+    segments = {}
+
+    def name(address, size):
+        base, length = ctypes.c_uint64(), ctypes.c_size_t()
+        driver.cuMemGetAddressRange_v2(*map(ctypes.byref, (base, length)), ctypes.c_uint64(address))
+        if base.value not in segments:
+            segments[base.value] = len(segments)
+            print("a", segments[base.value], length.value)
+        return f"{segments[base.value]}:{address - base.value}:{size}"
+
+    with Operands(lambda ranges: print("k", *[name(*each) for each in ranges])):
+        step = job()
+        for _ in range(int(steps)):
+            print("s")
+            step()
+
+
+def measure(job, seconds):
+    """It takes at least six steps, and at least so long."""
+    by_granule, on_host = Counter(), []
+
+    def see(ranges):
+        for address, size in ranges:
+            on_host.append(driver.simcuda_bytes_on_host(*map(ctypes.c_uint64, (address, size))))
+            for start in range(address // GRANULE * GRANULE, address + size, GRANULE):
+                by_granule[start] += min(start + GRANULE, address + size) - max(start, address)
+
+    with Operands(see):
+        step = job()
+        steps, end = 0, time.monotonic() + seconds
+        while (steps := steps + 1) <= 6 or time.monotonic() < end:
+            by_granule.clear()
+            on_host.clear()
+            step()
+
+    segments = [(each["address"], each["total_size"]) for each in torch.cuda.memory_snapshot()]
+    spilled = sum(driver.simcuda_bytes_on_host(*map(ctypes.c_uint64, each)) for each in segments)
+    heats = sorted(
+        by_granule[at] for base, size in segments for at in range(base, base + size, GRANULE)
+    )
+    total = sum(heats)
+    figures = {"share": sum(on_host) / total, "best": sum(heats[: spilled // GRANULE]) / total}
+    print(json.dumps(figures | {"reserved": torch.cuda.max_memory_reserved()}))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for kind in "flash", "mem_efficient", "cudnn":
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+    action, job_name, *rest = sys.argv[1:]
+    {"record": record, "measure": measure}[action](globals()[job_name], *map(float, rest))
