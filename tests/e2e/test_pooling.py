@@ -212,7 +212,8 @@ def threads_keep_their_own_bytes(cuda):
     ],
 )
 def test_cudas_rules_hold(program, setup, tmp_path):
-    play(program, tmp_path, devices=2, timeout=60, **SETUPS[setup])
+    # Otherwise malloc may map the background thread's arena at addresses that were just freed.
+    play(program, tmp_path, devices=2, timeout=60, MALLOC_ARENA_MAX=1, **SETUPS[setup])
 
 
 def allocate_while_the_device_waits_for_the_host(cuda):
