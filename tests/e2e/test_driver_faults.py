@@ -1,5 +1,6 @@
 """Every driver call of a varied program fails in turn, Spillway's own among them."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -34,6 +35,12 @@ class Patient(driver.Cuda):
     def call(self, name, *arguments):
         if self.result(name, *arguments) != 0:
             super().call(name, *arguments)
+
+    @contextlib.contextmanager
+    def capturing(self, stream, mode):
+        self.call("cuStreamBeginCapture_v2", stream, mode)
+        yield (graph := c_uint64())
+        self.call("cuStreamEndCapture", stream, byref(graph))
 
 
 def varied_program(cuda):
