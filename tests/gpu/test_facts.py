@@ -303,7 +303,7 @@ def ucx_rewrites_the_call_and_takes_sizes_from_address_ranges(cuda):
 
 def a_kernel_lists_its_parameters_by_either_handle(cuda):
     """A launch takes both kinds of handle, and Spillway tells them apart by the error."""
-    if ON_INSTALLED_DRIVER:
+    if not hasattr(cuda.library, "simcuda_kernel"):
         code = b""".version 7.0\n.target sm_70\n.address_size 64
             .visible .entry k(.param .u32 a, .param .align 8 .b8 b[24]) { ret; }"""
         library = cuda.make("cuLibraryLoadData", code, None, None, 0, None, None, 0)
