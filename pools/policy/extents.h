@@ -9,6 +9,17 @@
 
 namespace spillway {
 
+/// How much a use counts for the first and the last byte of a stretch, and evenly in between.
+struct Weight {
+  float first = 1;
+  float last = 1;
+
+  float at(float share_of_stretch) const noexcept {
+    return first + (last - first) * share_of_stretch;
+  }
+  void scale(float factor) noexcept { *this = {first * factor, last * factor}; }
+};
+
 class Extents {
  public:
   using Time = std::uint64_t;
@@ -35,26 +46,28 @@ class Extents {
     seen_.erase(seen_.lower_bound(from), seen_.lower_bound(to));
   }
 
-  /// Calls `cover(from, to, first, last)` for each stretch that the pointer may reach, with the
-  /// chances that it reaches the stretch's first and last byte.
+  /// Calls `cover(from, to, for_heat, for_estimate)` for each stretch that the pointer may reach.
   ///
-  /// Without a tensor this is an estimate. A pointer above it that was used just now marks another
+  /// Without a tensor this is a guess. A pointer above it that was used just now marks another
   /// buffer. One from long ago is more likely a buffer that has since been freed and covered.
+  /// A doubtful use is worth guarding against, so the heat gives it more weight than the estimate
+  /// of traffic does. The weights are fitted to recorded jobs (docs/placement.md).
   void follow(Address pointer, Address region_base, Address region_end, Time now,
               auto cover) const {
     if (const Address end = end_of_tensor(pointer)) {
-      return cover(pointer, std::min(end, region_end), 1.0F, 1.0F);
+      return cover(pointer, std::min(end, region_end), Weight{}, Weight{});
     }
     // A region is often made for the buffer that starts it. Any other may end before the next.
-    const float taper = pointer == region_base ? 1.0F : 0.4F;
-    float chance = 1;
+    Weight for_heat = pointer == region_base ? Weight{} : Weight{1, 0.4F};
+    Weight for_estimate = pointer == region_base ? Weight{0.66F, 0.4F} : Weight{1, 0.1F};
     auto next = seen_.upper_bound(pointer);
-    for (Address from = pointer; chance >= 0.05F; from = next++->first) {
+    for (Address from = pointer; for_heat.first >= 0.05F; from = next++->first) {
       const bool is_last = next == seen_.end() || next->first >= region_end;
-      cover(from, is_last ? region_end : next->first, chance, chance * taper);
+      cover(from, is_last ? region_end : next->first, for_heat, for_estimate);
       if (is_last) return;
       const Time age = now - next->second;
-      chance *= age <= 30 ? 0 : age <= 200 ? 0.3F : 0.95F;
+      for_heat.scale(age <= 30 ? 0 : age <= 200 ? 0.3F : 0.95F);
+      for_estimate.scale(age <= 200 ? 0 : 0.95F);
     }
   }
 

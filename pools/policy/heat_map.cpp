@@ -47,8 +47,8 @@ void HeatMap::apply(const Move& move) {
   Watched* region = region_around(move.base);
   if (region == nullptr || region->serial != move.serial) return;
   // What comes back as a job frees its memory at the end says nothing about how the job ran.
-  // Other moves count for two thirds: they were chosen by these very uses, and later ones differ.
-  const double change = last_removal_ == now_ ? 0 : (move.to_host ? 2.0 : -2.0) / 3;
+  // Other moves count in part: they were chosen by these very uses, and later ones differ.
+  const double change = last_removal_ == now_ ? 0 : move.to_host ? 0.5 : -0.85;
   DeviceTraffic& traffic = devices_[region->device];
   for (Granule& each :
        std::span(region->granules).subspan(move.offset / granule, move.bytes / granule)) {
@@ -93,7 +93,7 @@ void HeatMap::use_range(Address start, size_t bytes) {
   follow(mix(bytes, start), [&, end = start + bytes] {
     for (Watched* region = nullptr; start < end && (region = region_around(start)) != nullptr;) {
       const Address to = std::min(end, region->base + region->size);
-      cover(*region, std::exchange(start, to), to, 1, 1);
+      cover(*region, std::exchange(start, to), to, {}, {});
     }
   });
   end_launch();
@@ -133,9 +133,8 @@ HeatMap::Watched* HeatMap::region_around(Address address) noexcept {
   return address - region.base < region.size ? &region : nullptr;
 }
 
-/// The chance that a byte is used falls evenly from `first` to `last`.
-void HeatMap::cover(Watched& region, Address from, Address to, float first, float last) {
-  const float slope = (last - first) / static_cast<float>(to - from);
+void HeatMap::cover(Watched& region, Address from, Address to, Weight for_heat,
+                    Weight for_estimate) {
   std::vector<Granule>& granules = with_granules(region).granules;
   double all = 0;
   double on_host = 0;
@@ -143,15 +142,15 @@ void HeatMap::cover(Watched& region, Address from, Address to, float first, floa
     const size_t index = (start - region.base) / granule;
     const Address end = std::min(to, region.base + (index + 1) * granule);
     const auto bytes = static_cast<float>(end - start);
-    const float chance = first + slope * (static_cast<float>(start - from) + bytes / 2);
-    const float share = bytes / granule * chance;
+    const float middle =
+        (static_cast<float>(start - from) + bytes / 2) / static_cast<float>(to - from);
+    const float share = bytes / granule * for_heat.at(middle);
     Granule& each = granules[index];
     each.uses += share;
     const std::uint32_t idle = static_cast<std::uint32_t>(now_) - each.last_use;
     if (idle >= recurrence_ / 2) reawakened_ += share;
     each.last_use = static_cast<std::uint32_t>(now_);
-    // A doubtful use is worth guarding against, but counts for less in the estimate.
-    const float traffic = share * chance;
+    const float traffic = bytes / granule * for_estimate.at(middle);
     each.traffic_now += traffic;
     all += traffic;
     on_host += each.on_host ? traffic : 0;
@@ -212,7 +211,7 @@ void HeatMap::end_epoch(bool step_has_grown) {
   constexpr unsigned longest_memory = 6;
   const auto launches = static_cast<float>(now_ - std::exchange(epoch_start_, now_));
   const bool is_afresh = step_has_grown || have_habits_changed(launches);
-  const float kept = step_has_grown ? 1 : 0.25F;
+  const float kept = step_has_grown ? 1 : is_afresh ? 0.25F : 0.6F;
   for (auto& [base, region] : regions_) {
     const bool was_used = devices_[region.device].now.all > 0;
     region.epochs = is_afresh ? 1 : std::min(region.epochs + 1, longest_memory + 1);

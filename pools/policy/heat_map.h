@@ -97,7 +97,7 @@ class HeatMap {
 
   static Watched& with_granules(Watched& region);
   Watched* region_around(Address address) noexcept;
-  void cover(Watched& region, Address from, Address to, float first, float last);
+  void cover(Watched& region, Address from, Address to, Weight for_heat, Weight for_estimate);
   void follow(std::uint64_t signature, auto cover_all);
   void end_launch();
   Time epoch_length() const noexcept;

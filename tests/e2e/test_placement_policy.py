@@ -33,15 +33,25 @@ def steps_of(trace, device, seconds_for_a_step, extents="pointers", placement="u
     return [Step(*map(float, line.split())) for line in done.stdout.splitlines()[1:]]
 
 
+class Case(NamedTuple):
+    job: str
+    steps: list[Step]
+    best: float
+
+    @property
+    def share(self):
+        return self.steps[-1].share
+
+
 @functools.cache
-def last_steps(folder, extents, placement):
-    """Of each job on each device, with the best share. A job runs for three and a half seconds."""
+def cases_of(folder, extents, placement):
+    """Each job on each device. A job runs for three and a half seconds."""
     cases = []
     for trace in traces_in(FOLDERS[folder]):
         for device in map(trace.device, OUTGROWN_BY):
-            step = steps_of(trace, device, 3.5 / trace.lines.count("s"), extents, placement)[-1]
+            steps = steps_of(trace, device, 3.5 / trace.lines.count("s"), extents, placement)
             spilled = sum(trace.segments()[0].values()) - int(device * (1 - HEADROOM))
-            cases.append((step, trace.best_share(spilled)))
+            cases.append(Case(trace.name, steps, trace.best_share(spilled)))
     if not cases:
         pytest.skip(f"there are no traces in {FOLDERS[folder]}")
     return cases
@@ -50,16 +60,21 @@ def last_steps(folder, extents, placement):
 @pytest.mark.parametrize(("extents", "most"), [("pointers", 1.6), ("tensors", 1.25)])
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_it_comes_close_to_the_best_fixed_choice(folder, extents, most):
-    cases = last_steps(folder, extents, "use")
-    assert mean(step.share for step, _ in cases) <= most * mean(best for _, best in cases)
-    for (step, _), (newest_first, _) in zip(cases, last_steps(folder, extents, "order")):
-        assert step.share <= newest_first.share + 0.01
+    cases = cases_of(folder, extents, "use")
+    assert mean(case.share for case in cases) <= most * mean(case.best for case in cases)
+    for case, newest_first in zip(cases, cases_of(folder, extents, "order")):
+        assert case.share <= newest_first.share + 0.01
 
 
 @pytest.mark.parametrize("placement", ["order", "use"])
-def test_the_estimate_from_pointers_alone_is_near_the_truth(placement):
-    for step, _ in last_steps("others", "pointers", placement):
-        assert abs(step.estimate - step.share) <= max(step.share / 3, 0.02)
+@pytest.mark.parametrize("extents", ["pointers", "tensors"])
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_the_estimate_is_near_the_truth(folder, extents, placement):
+    for job, steps, _ in cases_of(folder, extents, placement):
+        # Where steps differ, no single one is the job's share.
+        last = steps[-6 if job == "varying_lengths" else -1 :]
+        truth = sum(step.on_host for step in last) / sum(step.used for step in last)
+        assert steps[-1].estimate == pytest.approx(truth, rel=1 / 3, abs=0.02), job
 
 
 @pytest.mark.parametrize("seconds_for_a_step", [0.02, 0.7, 30])
