@@ -33,7 +33,7 @@ LIBRARY := $(BUILD)/lib/libspillway.so
 LIBRARY_SOURCES := $(wildcard pools/*.cpp pools/*/*.cpp report/*/*.cpp interpose/*.cpp interpose/*/*.cpp)
 LIBRARY_OBJECTS := $(call objects,$(LIBRARY_SOURCES))
 PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.*))
-SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json LICENSE NOTICE)
+SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json alerts.yml LICENSE NOTICE)
 PRECOMPILED := $(BUILD)/obj/standard.h
 OLD_GLIBC_CXX = $(firstword $(wildcard $(DEPS)/glibc-2.28/bin/*-g++))
 
@@ -76,7 +76,7 @@ $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 $(BUILD)/lib/python/%: scripts/%
 	@install -D -m 644 $< $@
 
-$(BUILD)/bin/spillway: $(BUILD)/obj/launcher $(PACKAGE) | $(BUILD)/lib/spillway/rich
+$(BUILD)/bin/spillway: $(BUILD)/obj/launcher $(PACKAGE) | $(BUILD)/lib/spillway/prometheus_client
 	@install -D $< $@
 
 $(BUILD)/obj/launcher: scripts/launcher.c scripts/launcher.py
@@ -86,12 +86,12 @@ $(BUILD)/obj/launcher: scripts/launcher.c scripts/launcher.py
 	    $@ < scripts/launcher.py
 
 # Where these can't be downloaded, the command looks for them among Python's own packages.
-$(BUILD)/lib/spillway/rich: | $(DEPS)/cuda-include/cuda.h
+$(BUILD)/lib/spillway/prometheus_client: | $(DEPS)/cuda-include/cuda.h
 	@scripts/setup $(DEPS) command
 	@if [ -d $(DEPS)/command ]; then \
 	    install -D -m 644 -t $(BUILD)/lib/python/spillway \
 	        $(DEPS)/command/plotly/package_data/plotly.min.js && \
-	    mkdir -p $(@D) && cp -r $(DEPS)/command/rich* $(@D); fi
+	    mkdir -p $(@D) && cp -r $(DEPS)/command/rich* $(DEPS)/command/prometheus_client* $(@D); fi
 
 $(BUILD)/share/spillway/%: %
 	@install -D -m 644 $< $@

@@ -5,6 +5,7 @@
 #include "interpose/native/device_pools.h"
 #include "interpose/oom_reporter.h"
 #include "interpose/placement/placer.h"
+#include "interpose/placement/tensors.h"
 #include "interpose/settings/settings.h"
 #include "interpose/spill/host_handles.h"
 #include "interpose/spill/tier_choice.h"
@@ -25,6 +26,7 @@ class Device {
   Pooling pooling() const noexcept { return options_.pooling; }
   bool is_placed_by_use() const noexcept { return options_.placement == Placement::use; }
   DeviceUses& uses() noexcept { return uses_; }
+  Tensors& tensors() noexcept { return tensors_; }
   AsyncPool* async_pool() noexcept { return async_pool_.get(); }
   TierChoice& tiers() noexcept { return tiers_; }
   HostHandles& host_handles() noexcept { return host_handles_; }
@@ -37,6 +39,7 @@ class Device {
   Device* next() const noexcept { return next_; }
 
   DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_stream);
+  DeviceSnapshot totals() { return {.identity = identity_, .bytes_limit = options_.limit, .usage = allocator_.totals()}; }
 
   /// For the end of the process: says so if SPILLWAY_PLACEMENT=use would have done much better.
   void suggest_placement();
@@ -54,6 +57,7 @@ class Device {
   ToldSize told_size_;
   DevicePools program_pools_;
   DeviceUses uses_;
+  Tensors tensors_;
   DeviceAllocator allocator_;
   DeviceIdentity identity_;
   TierChoice tiers_;

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "report/base/background_thread.h"
+#include "report/output/live_page.h"
 #include "report/triggers/channel.h"
 #include "report/triggers/on_signal.h"
 #include "report/triggers/termination.h"
@@ -79,6 +80,11 @@ void Library::begin_reporting() {
   // Even with no report to write, the signal mustn't start to kill the program.
   if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
   report_on_request(reporter_);
+  publish_live_page(reporter_.process(), [] {
+    std::vector<DeviceSnapshot> devices;
+    for_each_device([&](Device& device) { devices.push_back(device.totals()); });
+    return devices;
+  });
   report_on_termination([](const Ending& ending) { return running()->report_ending(ending); });
   if (settings_.report && settings_.interval) {
     background::repeat(
@@ -118,6 +124,7 @@ void Library::forget(CUcontext ended) {
   for (CUcontext green : registry_.greens_of(ended)) forget(green);
   captures_.forget(ended);
   natives_.forget(ended);
+  pinned_.forget(ended);
   cuda_streams_.forget(ended);
   ++handle_epoch;
   kernels_.forget_layouts();
@@ -131,23 +138,45 @@ void Library::forget(CUcontext ended) {
   exports_.prune_all();
 }
 
+void Library::forget_cache_of_tensors(Address base, size_t size) {
+  for_each_device([&](Device& device) { device.tensors().remove_pieces(base, size); });
+}
+
 void Library::describe(Snapshot& snapshot) {
   snapshot.settings = settings_.in_force;
-  for (const std::string& framework :
-       settings_.stacks > 0 ? callers_.frameworks() : std::set<std::string>()) {
-    snapshot.notes.push_back(framework +
-                             " is loaded and has a cache of its own, so its sites are where that "
-                             "cache took a segment, and not where each array or tensor was made");
-  }
+  snapshot.frameworks = callers_.frameworks();
+  snapshot.pinned = pinned_.describe();
+  for_each_device([&](Device& device) {
+    snapshot.devices.push_back(device.snapshot(snapshot.detail, snapshot.wanted_stream));
+    cuda_streams_.update_names(snapshot.devices.back().usage.streams);
+  });
+  std::ranges::sort(snapshot.devices, {},
+                    [](const auto& device) { return device.identity.ordinal; });
+  add_notes(snapshot);
+}
+
+void Library::add_notes(Snapshot& snapshot) {
   for (const std::string& pattern : callers_.unmatched_patterns()) {
     snapshot.notes.push_back("no library that was loaded at any request has matched '" + pattern +
                              "' of SPILLWAY_RULES");
   }
-  for_each_device([&](Device& device) {
-    snapshot.devices.push_back(device.snapshot(snapshot.detail, snapshot.wanted_stream));
-  });
-  std::ranges::sort(snapshot.devices, {},
-                    [](const auto& device) { return device.identity.ordinal; });
+  if (settings_.stacks == 0) return;
+  // Under its async backend PyTorch has no cache, and each tensor is a request of its own.
+  const bool sees_tensors =
+      Tensors::any() || std::ranges::none_of(snapshot.devices, [](const DeviceSnapshot& device) {
+        const PerCall& calls = device.usage.calls;
+        return device.usage.requests > 0 && calls[static_cast<size_t>(Call::async)].requests == 0;
+      });
+  for (const std::string& framework : snapshot.frameworks) {
+    if (framework == "PyTorch" && sees_tensors) continue;
+    snapshot.notes.push_back(framework +
+                             " is loaded and doesn't tell Spillway of its arrays or tensors, so its "
+                             "sites are where its cache took a segment, and not where each was made");
+  }
+  if (!other_nvtx_tool.empty()) {
+    snapshot.notes.push_back("there are no NVTX ranges or names here, as " +
+                             std::string(other_nvtx_tool) + " gets them (NVTX_INJECTION64_PATH)");
+  }
 }
 
 void Library::disable_in_child() noexcept {
@@ -155,6 +184,7 @@ void Library::disable_in_child() noexcept {
   ++Registry::epoch;
   stop_reporting_on_signal();
   stop_reporting_on_request();
+  close_live_page();
   background::close_descriptors();
 }
 

@@ -9,6 +9,7 @@
 #include "interpose/native/cuda_streams.h"
 #include "interpose/native/graph_memory.h"
 #include "interpose/native/physical_memory.h"
+#include "interpose/native/pinned_memory.h"
 #include "interpose/native/stand_ins.h"
 #include "interpose/placement/kernels.h"
 #include "interpose/registry.h"
@@ -34,6 +35,9 @@ class Library {
   /// Drops all that belonged to a destroyed context. Needs `context_lifetimes` exclusively.
   void forget(CUcontext ended);
 
+  /// For memory that is about to go back to the driver, and may have been PyTorch's.
+  void forget_cache_of_tensors(Address base, size_t size);
+
   const Settings& settings() const noexcept { return settings_; }
   Reporter& reporter() noexcept { return reporter_; }
   CallSites& call_sites() noexcept { return reporter_.call_sites(); }
@@ -46,6 +50,7 @@ class Library {
   CudaStreams& cuda_streams() noexcept { return cuda_streams_; }
   StandIns& stand_ins() noexcept { return stand_ins_; }
   PhysicalMemory& physical() noexcept { return physical_; }
+  PinnedMemory& pinned() noexcept { return pinned_; }
   GraphMemory& graph_memory() noexcept { return graph_memory_; }
   Exports& exports() noexcept { return exports_; }
   Imports& imports() noexcept { return imports_; }
@@ -54,6 +59,7 @@ class Library {
   Library();
   std::string report_ending(const Ending& ending) noexcept;
   void describe(Snapshot& snapshot);
+  void add_notes(Snapshot& snapshot);
   static void disable_in_child() noexcept;
 
   static inline std::atomic<Library*> running_{nullptr};
@@ -69,6 +75,7 @@ class Library {
   CudaStreams cuda_streams_;
   StandIns stand_ins_;
   PhysicalMemory physical_;
+  PinnedMemory pinned_;
   GraphMemory graph_memory_;
   Exports exports_;
   Imports imports_;

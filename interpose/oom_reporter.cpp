@@ -2,6 +2,7 @@
 
 #include "report/base/log.h"
 #include "report/base/text.h"
+#include "report/output/site_growth.h"
 
 namespace spillway {
 
@@ -41,15 +42,20 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
 void OomReporter::report_first_spill(const OomEvent& oom, const AllocOptions& options) {
   const char* tier = options.call == Call::physical ? "pinned" : tiers_.expected_name();
   const DeviceUsage usage = allocator_.usage();
-  Event spill = event("spill", oom.request, options.site,
-                      "device " + std::to_string(device_) + " is full (" + state(usage) + "), so " +
-                          request_of(oom, options.call) + " spills to " + tier +
-                          " memory on the host" + note_on_stranding(0));
-  spill.diagnosis = diagnose(oom, usage, options_);
-  publish(spill, Reason::spill,
-          "; work on spilled memory can be many times slower, and a search for the largest size "
-          "that fits takes a spill for success; SPILLWAY_SPILL=off refuses instead, as does a "
-          "resident window");
+  const std::string full = "device " + std::to_string(device_) + " is full";
+  const std::string so = ", so " + request_of(oom, options.call) + " spills to host memory (" +
+                         (std::string_view(tier) == "sam" ? "system-allocated" : tier) + ')';
+  const std::string stranding = note_on_stranding(0);
+  Event spill = event("spill", oom.request, options.site, full + " (" + state(usage) + ')' + so + stranding);
+  spill.diagnosis = explain(oom, usage, options_);
+  reporter_.record(spill);
+  const std::string report = reporter_.write(Reason::spill);
+
+  const std::string cause = stranding.empty() ? spill.diagnosis.in_short : "free memory is fragmented, which SPILLWAY_POOL=off avoids";
+  log(LogLevel::warn, "%s%s", full.c_str(), so.c_str());
+  log(LogLevel::warn, "  work on that memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
+  if (report.empty()) return log(LogLevel::warn, "  %s", cause.c_str());
+  log(LogLevel::warn, "  %s; next: spillway show %s", cause.c_str(), report.c_str());
 }
 
 void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& options,
@@ -64,8 +70,8 @@ void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& option
   Event refusal =
       event("oom", oom.request, site,
             full + " (" + state(usage) + "), and " + what + note_on_stranding(oom.request));
-  refusal.diagnosis = diagnose(oom, usage, options_);
-  publish(refusal, Reason::oom);
+  refusal.diagnosis = explain(oom, usage, options_);
+  publish_failure(refusal);
 }
 
 void OomReporter::report_failed_call(const std::string& message, bool observed) {
@@ -78,8 +84,8 @@ void OomReporter::report_failed_call(const std::string& message, bool observed) 
   options.headroom = 0;
   Event failure = event("oom", 0, reporter_.call_sites().here(),
                         message + (oom.lacking > 0 ? note_on_stranding(sizing::granule) : ""));
-  failure.diagnosis = diagnose(oom, usage, options);
-  publish(failure, Reason::oom);
+  failure.diagnosis = explain(oom, usage, options);
+  publish_failure(failure);
 }
 
 const char* OomReporter::note_on_stranding(size_t unserved_bytes) {
@@ -97,11 +103,25 @@ Event OomReporter::event(const char* kind, size_t bytes, SiteId site, std::strin
           .stack = reporter_.call_sites().stack_of(site)};
 }
 
-void OomReporter::publish(const Event& event, Reason reason, const char* more) {
+Diagnosis OomReporter::explain(OomEvent oom, const DeviceUsage& usage,
+                               const AllocatorOptions& options) {
+  const std::optional<TensorUsage> tensors = tensors_.describe();
+  CallSites& stacks = reporter_.call_sites();
+  oom.growth = growth_of(usage.sites, usage.timeline, stacks);
+  if (tensors) {
+    oom.tensors = &*tensors;
+    // The growth of a cache says little. But a leak beside it is one, if the tensors don't grow.
+    const Growth of_tensors = growth_of(tensors->sites, tensors->timeline, stacks);
+    if (of_tensors.bytes > 0 || 2 * tensors->bytes_reserved() > usage.bytes_in_use.now)
+      oom.growth = of_tensors;
+  }
+  return diagnose(oom, usage, options);
+}
+
+void OomReporter::publish_failure(const Event& event) {
   reporter_.record(event);
-  const std::string report = reporter_.write(reason);
-  log(LogLevel::warn, "%s%s%s%s", event.message.c_str(), more, report.empty() ? "" : "; see ",
-      report.c_str());
+  const std::string report = reporter_.write(Reason::oom);
+  log(LogLevel::warn, "%s%s%s", event.message.c_str(), report.empty() ? "" : "; see ", report.c_str());
   for (const std::string& line : event.diagnosis.lines) log(LogLevel::warn, "  %s", line.c_str());
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "interpose/placement/tensors.h"
 #include "interpose/spill/tier_choice.h"
 #include "pools/device_allocator.h"
 #include "report/output/reporter.h"
@@ -11,10 +12,11 @@ namespace spillway {
 
 class OomReporter {
  public:
-  OomReporter(int device, DeviceAllocator& allocator, const AllocatorOptions& options,
+  OomReporter(int device, DeviceAllocator& allocator, Tensors& tensors, const AllocatorOptions& options,
               TierChoice& tiers, Reporter& reporter)
       : device_(device),
         allocator_(allocator),
+        tensors_(tensors),
         options_(options),
         tiers_(tiers),
         reporter_(reporter) {}
@@ -33,12 +35,14 @@ class OomReporter {
   /// For the one case in which a program that fits without Spillway doesn't fit with it.
   const char* note_on_stranding(size_t unserved_bytes);
   Event event(const char* kind, size_t bytes, SiteId site, std::string message);
-  void publish(const Event& event, Reason reason, const char* more = "");
+  Diagnosis explain(OomEvent oom, const DeviceUsage& usage, const AllocatorOptions& options);
+  void publish_failure(const Event& event);
   std::string state(const DeviceUsage& usage) const;
   bool has_stacks() const noexcept { return reporter_.call_sites().depth() > 0; }
 
   int device_;
   DeviceAllocator& allocator_;
+  Tensors& tensors_;
   const AllocatorOptions& options_;
   TierChoice& tiers_;
   Reporter& reporter_;

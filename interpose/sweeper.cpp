@@ -44,6 +44,7 @@ background::Wait place(bool /*descriptor_is_ready*/) {
   Library* library = Library::running();
   sweeping = true;
   try {
+    for_each_device([](Device& device) { device.tensors().keep_log_whole(); });
     library->placer().catch_up();
     if (background::Clock::now() >= next_round) {
       for_each_device([](Device& device) {

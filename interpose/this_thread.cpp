@@ -4,6 +4,7 @@
 
 #include "interpose/driver/driver_libraries.h"
 #include "interpose/sweeper.h"
+#include "report/stacks/given_names.h"
 
 namespace spillway {
 
@@ -39,7 +40,7 @@ StreamUsage& ThisThread::open_stream(Device& device) {
 
   if (stream_id_ == 0) stream_id_ = new_stream_id();
   const int thread_id = kernel_thread_id();
-  return device.allocator().open_stream(stream_id_, thread_id, thread_name(thread_id));
+  return device.allocator().open_stream(stream_id_, thread_id, name_of_thread(thread_id));
 }
 
 void ThisThread::forget_contexts() {
@@ -54,9 +55,10 @@ void ThisThread::at_thread_exit(void* self) noexcept {
   auto& thread = *static_cast<ThisThread*>(self);
   thread.contexts_ = {};
   try {
-    const std::string name = thread_name(kernel_thread_id());
+    const std::string name = name_of_thread(kernel_thread_id());
     for_each_device(
         [&](Device& device) { device.allocator().close_stream(thread.stream_id_, name); });
+    GivenNames::of_threads().forget(static_cast<std::uint64_t>(kernel_thread_id()));
   } catch (const std::exception&) {
     // The stream stays listed as if its thread still ran.
   }

@@ -198,6 +198,14 @@ bool DeviceAllocator::is_short_only_by_stranding(size_t request) {
          parts_.budget.would_fit_unpooled(request);
 }
 
+DeviceUsage DeviceAllocator::totals() {
+  DeviceUsage usage;
+  const Arena::Lock locked(arena());
+  arena().stats.describe_totals(usage);
+  parts_.budget.describe(usage);
+  return usage;
+}
+
 DeviceUsage DeviceAllocator::usage(std::uint64_t wanted_stream) {
   DeviceUsage usage;
   const Arena::Lock locked(arena());

@@ -79,6 +79,9 @@ class DeviceAllocator {
   /// `wanted_stream` is listed however many streams there are.
   DeviceUsage usage(std::uint64_t wanted_stream = 0);
 
+  /// Without its lists and pools, so that it holds up no request.
+  DeviceUsage totals();
+
  private:
   /// Empty if the free has to wait after all.
   std::optional<Status> free_deferred(const FreeRequest& request, PendingFrees::Mark before);

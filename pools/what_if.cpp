@@ -11,12 +11,15 @@ class ModelDevice final : public DriverContext {
   explicit ModelDevice(size_t capacity) : capacity_(capacity) {}
 
   Status acquire(GrowthPlan& plan) {
+    size_t on_host = 0;
     for (Extent& extent : plan.extents) {
       extent.size = sizing::footprint(extent.size);
+      on_host += extent.host_bytes;
       if (extent.base == 0) extent.base = new_addresses(extent.size);
     }
-    if (round_up(used + plan.bytes(), sizing::granule) > capacity_) return Status::out_of_memory;
-    used += plan.bytes();
+    const size_t after = used + plan.bytes() - on_host;
+    if (round_up(after, sizing::granule) > capacity_) return Status::out_of_memory;
+    used = after;
     figures.peak_held = std::max(figures.peak_held, round_up(used, sizing::granule));
     figures.driver_allocs += plan.extents.size();
     return Status::ok;
@@ -60,30 +63,31 @@ struct ModelBackend final : Backend {
   ModelDevice& device;
 };
 
-/// It serves evictable memory, and notes the first attempt to spill.
+/// It serves evictable memory, and notes any attempt to spill.
 struct ModelSpillBackend final : SpillBackend {
-  explicit ModelSpillBackend(ModelDevice& device) : device(device) {}
+  ModelSpillBackend(ModelDevice& device, bool spills) : device(device), spills(spills) {}
 
   Status acquire(GrowthPlan& plan) override {
     device.figures.fits &= plan.evictable;
-    return plan.evictable ? device.acquire(plan) : Status::out_of_memory;
+    return plan.evictable || spills ? device.acquire(plan) : Status::out_of_memory;
   }
-  void release(const Extent& extent) noexcept override { device.used -= extent.size; }
+  void release(const Extent& extent) noexcept override { device.used -= extent.device_bytes(); }
   bool may_spill() const noexcept override { return true; }
   bool can_move() const noexcept override { return false; }
   bool finish_prefetches() noexcept override { return true; }
   bool move(const Extent& /*extent*/, size_t /*host_bytes*/) noexcept override { return false; }
 
   ModelDevice& device;
+  bool spills;
 };
 
 }  // namespace
 
-WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options) {
+WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options, bool may_spill) {
   ModelDevice device(options.device_bytes);
   ModelBackend plain(device, plain_traits);
   ModelBackend virtual_memory(device, virtual_memory_traits);
-  ModelSpillBackend spill(device);
+  ModelSpillBackend spill(device, may_spill);
   DeviceAllocator allocator(options);
   Heap& heap = allocator.add_heap({device, plain, spill, &virtual_memory});
   StreamUsage& stream = allocator.open_stream(1, 1, {});
@@ -96,8 +100,9 @@ WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options) {
     }
     slots[slot] = allocator.allocate_cached(heap, stream, bytes);
     if (slots[slot] == 0) slots[slot] = allocator.allocate_slowly({heap, stream, bytes}).address;
-    if (slots[slot] == 0 || !device.figures.fits) return {};
+    if (slots[slot] == 0 || !(device.figures.fits || may_spill)) return {};
   }
+  device.figures.peak_spilled = allocator.totals().bytes_spilled.peak;
   return device.figures;
 }
 

@@ -15,12 +15,14 @@ struct Step {
 };
 
 struct WhatIf {
-  bool fits = false;  ///< Nothing would spill. The other figures mean nothing without that.
+  bool fits = false;  ///< Nothing would spill. The next two mean nothing without that.
   size_t peak_held = 0;
   std::uint64_t driver_allocs = 0;
+  size_t peak_spilled = 0;
 };
 
-/// The device could spill, has no other user, and is never busy.
-WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options);
+/// The device could spill, has no other user, and is never busy. Unless `may_spill`, the run ends
+/// at its first spill.
+WhatIf what_if(std::span<const Step> steps, const AllocatorOptions& options, bool may_spill);
 
 }  // namespace spillway

@@ -93,12 +93,16 @@ SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
   return size && size->percent == 0;
 }
 
-/// Uses the environment's settings, except the device limit. False if the host runs out of memory.
-SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, size_t device_bytes,
-                                               WhatIf* answer) {
+/// Uses the environment's settings, except the device limit, and `setting` of the form NAME=VALUE.
+/// False if the host runs out of memory.
+SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, char* setting, size_t device_bytes,
+                                               bool may_spill, WhatIf* answer) {
   return guarded([&] {
-           AllocatorOptions options = Settings::read(environ).options_for(device_bytes);
+           std::vector<char*> variables{setting};
+           for (char** each = environ; *each != nullptr; ++each) variables.push_back(*each);
+           variables.push_back(nullptr);
+           AllocatorOptions options = Settings::read(variables.data()).options_for(device_bytes);
            options.limit = unlimited;
-           *answer = what_if({steps, count}, options);
+           *answer = what_if({steps, count}, options, may_spill);
          }) == CUDA_SUCCESS;
 }

@@ -73,6 +73,9 @@ Status free_after_waiting(Library& library, CUdeviceptr pointer) {
 
 CUresult free_now(Library& library, const auto& real, CUdeviceptr pointer) {
   this_thread.catch_up();
+  if (Tensors::any()) [[unlikely]] {
+    library.forget_cache_of_tensors(pointer, 1);
+  }
   const Status status = library.stand_ins().any() ? free_among_stand_ins(library, pointer)
                                                   : free_after_waiting(library, pointer);
   return finish_free(library, status, real, pointer);

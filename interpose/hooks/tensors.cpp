@@ -1,6 +1,7 @@
 // PyTorch's tensors, which lie inside the segments of its cache. Its CUDA allocator tells its
 // profiler of each, through a function of another library. Spillway stands in front of that.
 #include "interpose/hooks/hook.h"
+#include "interpose/locate.h"
 #include "report/stacks/elf_image.h"
 
 #define REPORT_MEMORY_USAGE "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
@@ -44,6 +45,21 @@ Report* find_next() noexcept {
   return next;
 }
 
+Tensors::Piece piece_around(Address address) {
+  if (const std::optional<Found> block = locate(address)) return {block->base, block->size};
+  const PhysicalMemory::Mapping mapping = Library::running()->physical().mapping_around(address);
+  return {mapping.base, mapping.size, true};
+}
+
+void count(Library& library, int ordinal, Address address, std::int64_t bytes, size_t reserved) {
+  Device* device =
+      library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });
+  if (device == nullptr || address == 0) return;
+  if (bytes <= 0) return device->tensors().remove(address);
+  device->tensors().add(address, static_cast<size_t>(bytes), library.call_sites().here(), reserved,
+                        piece_around);
+}
+
 }  // namespace
 
 void report_memory_usage(void* pointer, std::int64_t bytes, size_t allocated, size_t reserved,
@@ -51,10 +67,7 @@ void report_memory_usage(void* pointer, std::int64_t bytes, size_t allocated, si
   static constinit std::atomic<Report*> next{nullptr};
   if (Library* library = Library::running();
       library != nullptr && device.type == TorchDevice::cuda) {
-    library->placer().log.add(
-        {.kind = bytes > 0 ? UseEvent::Kind::tensor : UseEvent::Kind::tensor_freed,
-         .address = reinterpret_cast<Address>(pointer),
-         .size = static_cast<size_t>(bytes)});
+    guarded([&] { count(*library, device.index, reinterpret_cast<Address>(pointer), bytes, reserved); });
   }
   if (next == nullptr) next = find_next();
   if (Report* report = next) report(pointer, bytes, allocated, reserved, device);

@@ -132,6 +132,7 @@ CUresult unmap(Library& library, const auto& real, CUdeviceptr address, size_t b
   for (const Address base : library.physical().bases_in(address, bytes)) {
     library.placer().log.add({.kind = UseEvent::Kind::removed, .address = base});
   }
+  if (Tensors::any()) library.forget_cache_of_tensors(address, bytes);
   return library.physical().unmap(address, bytes, [&] {
     return in_runs(runs, [&](const Extent& run) { return real(run.base, run.size); });
   });

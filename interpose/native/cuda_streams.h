@@ -8,6 +8,7 @@
 
 #include "interpose/driver/driver.h"
 #include "pools/device_allocator.h"
+#include "report/stacks/given_names.h"
 
 namespace spillway {
 
@@ -35,6 +36,17 @@ class CudaStreams {
     const LockGuard locked(lock_);
     auto each = streams_.lower_bound({stream, nullptr, nullptr});
     while (each != streams_.end() && std::get<CUstream>(each->first) == stream) each = close(each);
+    GivenNames::of_streams().forget(reinterpret_cast<Address>(stream));
+  }
+
+  /// A stream may be named after its first request.
+  void update_names(std::vector<StreamUsage>& listed) {
+    const LockGuard locked(lock_);
+    for (const auto& [key, usage] : streams_) {
+      const auto found = std::ranges::lower_bound(listed, usage->id, {}, &StreamUsage::id);
+      if (found != listed.end() && found->id == usage->id)
+        found->name = name_of(std::get<CUstream>(key));
+    }
   }
 
   void forget(CUcontext ended) {
@@ -49,6 +61,8 @@ class CudaStreams {
   using Table = std::map<Key, StreamUsage*>;
 
   static std::string name_of(CUstream stream) {
+    std::string given = GivenNames::of_streams().find(reinterpret_cast<Address>(stream));
+    if (!given.empty()) return given;
     if (stream == CU_STREAM_LEGACY) return "default";
     std::array<char, 24> text{};
     std::snprintf(text.data(), text.size(), "%p", static_cast<void*>(stream));

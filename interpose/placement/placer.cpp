@@ -20,7 +20,7 @@ void Placer::read_log() {
     }
     pointers = pointers.subspan(own);
   }
-  if (batch_.has_lost_tensors) map_.extents.forget_tensors();
+  if (batch_.has_lost_tensors) log.forget_tensors();
 
   // A stretch without launches is a pause, and says nothing about the job's pace.
   const Clock::time_point now = Clock::now();
@@ -41,6 +41,8 @@ void Placer::apply(const UseEvent& event, std::span<const Address> pointers) {
       return map_.extents.add_tensor(event.address, event.size);
     case tensor_freed:
       return map_.extents.remove_tensor(event.address);
+    case tensors_void:
+      return map_.extents.forget_tensors();
     case added:
       return map_.add(event.device, {event.address, event.size, event.host_bytes, event.serial,
                                      event.site, event.region_kind});

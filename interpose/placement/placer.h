@@ -60,7 +60,10 @@ class DeviceUses final : public UseSink {
   void moved(Address base, size_t host_bytes) noexcept override {
     placer_.log.add({.kind = UseEvent::Kind::moved, .address = base, .host_bytes = host_bytes});
   }
-  void watch(bool is_wanted) noexcept override { UseLog::watched_devices += is_wanted ? 1 : -1; }
+  void watch(bool is_wanted) noexcept override {
+    const int watched = UseLog::watched_devices += is_wanted ? 1 : -1;
+    if (is_wanted && watched == 1) placer_.log.forget_tensors();  // Some went unlogged meanwhile.
+  }
   size_t demote(size_t bytes) override { return placer_.demote(device_, allocator_, bytes); }
 
   void place(size_t device_bytes, GoOn go_on) {

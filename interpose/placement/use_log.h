@@ -13,7 +13,7 @@
 namespace spillway {
 
 struct UseEvent {
-  enum class Kind : std::uint8_t { launch, range, tensor, tensor_freed, added, removed, moved };
+  enum class Kind : std::uint8_t { launch, range, tensor, tensor_freed, added, removed, moved, tensors_void };
 
   Kind kind{};
   Region::Kind region_kind{};
@@ -63,6 +63,8 @@ class WatchedAddresses {
 /// A launch never waits for the background thread, and never fails for the log: it is left out.
 class UseLog {
  public:
+  static constexpr size_t most_events = 65536;
+
   /// Whether any device is so full that launches are worth looking at.
   static bool is_watching() noexcept { return watched_devices.load(std::memory_order_relaxed) > 0; }
   static inline std::atomic<int> watched_devices{0};
@@ -93,6 +95,13 @@ class UseLog {
     // Later launches of this batch get the wrong pointers, which misleads one round at most.
   }
 
+  /// Changes whenever the heat map forgets its tensors, which must then all be logged again.
+  std::uint64_t tensor_epoch() const noexcept { return tensor_epoch_; }
+  void forget_tensors() noexcept {
+    add({.kind = UseEvent::Kind::tensors_void});
+    ++tensor_epoch_;
+  }
+
   WatchedAddresses addresses() {
     const LockGuard locked(lock_);
     return addresses_;
@@ -106,8 +115,6 @@ class UseLog {
   }
 
  private:
-  static constexpr size_t most_events = 65536;
-
   bool is_full() const noexcept REQUIRES(lock_) {
     return batch_.events.size() >= most_events || batch_.pointers.size() >= 8 * most_events;
   }
@@ -117,6 +124,7 @@ class UseLog {
     if (batch_.events.size() == most_events / 4) background::wake();
   }
 
+  std::atomic<std::uint64_t> tensor_epoch_{1};
   SpinLock lock_;
   UseBatch batch_ GUARDED_BY(lock_);
   WatchedAddresses addresses_ GUARDED_BY(lock_);

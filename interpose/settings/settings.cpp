@@ -176,9 +176,9 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return word_or(settings.interval, value, "off", parse_duration);
      }},
-    {"SPILLWAY_STACKS", "0", "a depth from 0 to 128, such as 16",
-     "How many frames of each request's stack are recorded, so that reports name call sites. The "
-     "CUDA runtime's own take a few of them.",
+    {"SPILLWAY_STACKS", "0", "a depth from 0 to 128, such as 32",
+     "How many native frames of each request's stack are recorded, so that reports name call "
+     "sites. Any depth also records Python's frames and NVTX's ranges.",
      [](std::string_view value, Settings& settings) { return set_depth(settings.stacks, value); }},
     {"SPILLWAY_TRACE", "off", "off, or a path that may hold %h, %p, %r, %j and %%",
      "Where every request is recorded, as the CSV of RMM's logging adaptor, for spillway replay.",

@@ -1,4 +1,4 @@
-// What each call site holds on one device.
+// What each call site holds on one device, or in one ledger.
 #pragma once
 
 #include <vector>
@@ -11,39 +11,25 @@ namespace spillway {
 class SiteStats {
  public:
   /// Makes room for a site. Only this call can throw.
-  [[gnu::noinline]] void prepare(SiteId site) {
-    if (site >= entries_.size()) entries_.resize(size_t{site} + 1);
+  void prepare(SiteId site) {
+    if (site >= entries_.size()) [[unlikely]] {
+      grow_to(site);
+    }
   }
 
-  [[gnu::noinline]] void allocated(SiteId site, size_t bytes, size_t device_peak) noexcept {
-    SiteUsage& usage = entries_[site].updated(device_peak);
-    ++usage.requests;
-    ++usage.number_allocs;
-    usage.bytes_in_use.add(bytes);
-  }
-
-  [[gnu::noinline]] void freed(SiteId site, size_t bytes, size_t device_peak) noexcept {
-    SiteUsage& usage = entries_[site].updated(device_peak);
-    --usage.number_allocs;
-    usage.bytes_in_use.subtract(bytes);
-  }
-
+  void allocated(SiteId site, size_t bytes, size_t device_peak) noexcept;
+  void freed(SiteId site, size_t bytes, size_t device_peak) noexcept;
   void refused(SiteId site) noexcept { ++entries_[site].usage.requests; }
   void leaked(SiteId site, size_t bytes) noexcept { entries_[site].usage.bytes_leaked += bytes; }
 
   /// Those that have made a request.
-  std::vector<SiteUsage> describe(size_t device_peak) {
-    std::vector<SiteUsage> sites;
-    sites.reserve(entries_.size());
-    for (size_t site = 0; site < entries_.size(); ++site) {
-      if (entries_[site].usage.requests == 0) continue;
-      sites.push_back(entries_[site].updated(device_peak));
-      sites.back().site = static_cast<SiteId>(site);
-    }
-    return sites;
-  }
+  std::vector<SiteUsage> describe(size_t device_peak);
 
  private:
+  /// The run is cut into windows of equally many allocations, which merge in pairs at this number.
+  /// The open window is never reported, so what a program frees at its end hides no growth.
+  static constexpr size_t most_windows = 16;
+
   struct Entry {
     /// Updates `bytes_at_peak` lazily, so that a new peak needn't visit every site: a site that
     /// hasn't changed since the peak still holds what it held then.
@@ -52,12 +38,22 @@ class SiteStats {
       peak_seen = device_peak;
       return usage;
     }
+    Low now() const noexcept { return {usage.bytes_in_use.now, usage.number_allocs}; }
 
     SiteUsage usage;
     size_t peak_seen = 0;
+    Low in_open_window;
+    std::array<Low, most_windows> in_window{};
   };
 
+  void grow_to(SiteId site);
+  void end_window() noexcept;
+  Lows lows_of(const Entry& entry) const noexcept;
+
   std::vector<Entry> entries_;
+  size_t windows_ = 0;
+  std::uint64_t window_length_ = 1;
+  std::uint64_t left_in_window_ = 1;
 };
 
 }  // namespace spillway

@@ -77,17 +77,21 @@ bool Stats::has_pooled_memory() const noexcept {
   });
 }
 
-void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream) {
+void Stats::describe_totals(DeviceUsage& usage) const noexcept {
   usage.bytes_in_use = timeline_.bytes_in_use();
-  usage.bytes_leaked = bytes_leaked_;
+  usage.requests = timeline_.allocations() + refusals_;
   usage.refusals = refusals_;
+}
+
+void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream) {
+  describe_totals(usage);
+  usage.bytes_leaked = bytes_leaked_;
   usage.driver_allocs = driver_allocs_;
   usage.pools = pools_;
   usage.sites = sites_.describe(timeline_.bytes_in_use().peak);
   usage.timeline = timeline_.samples(Sample::Clock::now());
   usage.streams = streams_.describe(wanted_stream);
   for (const StreamUsage& stream : usage.streams) {
-    usage.requests += stream.requests;
     for (size_t pool = 0; pool < pool_names.size(); ++pool) {
       usage.pools[pool].blocks += stream.pools[pool];
     }

@@ -54,6 +54,9 @@ class Stats {
   /// `busy` is the device bytes of busy segments, and `live` the bytes of all their live blocks.
   void describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream);
 
+  /// Only the live bytes and the counts of requests, which take no time to gather.
+  void describe_totals(DeviceUsage& usage) const noexcept;
+
  private:
   CallUsage& of(Call call) noexcept { return calls_[static_cast<size_t>(call)]; }
   void change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept;

@@ -26,6 +26,8 @@ class Timeline {
     open_.bytes_in_use_low = std::min(open_.bytes_in_use_low, open_.bytes_in_use.now);
   }
 
+  std::uint64_t allocations() const noexcept { return open_.allocations; }
+
   /// With the peak of the whole run.
   Gauge bytes_in_use() const noexcept {
     return {open_.bytes_in_use.now, std::max(open_.bytes_in_use.peak, earlier_peak_)};

@@ -76,14 +76,36 @@ struct CallUsage {
 };
 using PerCall = std::array<CallUsage, call_names.size()>;
 
+/// The least that was live during a stretch of the run.
+struct Low {
+  void operator+=(const Low& more) noexcept { *this = {bytes + more.bytes, blocks + more.blocks}; }
+
+  size_t bytes = 0;
+  size_t blocks = 0;
+};
+
+/// For each of the last five eighths of the run, which is measured in allocations.
+using Lows = std::array<Low, 5>;
+
 /// What one call site has allocated on one device.
 struct SiteUsage {
+  void operator+=(const SiteUsage& more) noexcept {
+    requests += more.requests;
+    number_allocs += more.number_allocs;
+    bytes_in_use.now += more.bytes_in_use.now;
+    bytes_in_use.peak += more.bytes_in_use.peak;
+    bytes_at_peak += more.bytes_at_peak;
+    bytes_leaked += more.bytes_leaked;
+    for (size_t part = 0; part < lows.size(); ++part) lows[part] += more.lows[part];
+  }
+
   SiteId site = no_site;
   std::uint64_t requests = 0;
   size_t number_allocs = 0;
   Gauge bytes_in_use;
   size_t bytes_at_peak = 0;  ///< When the device first had its most in use.
   size_t bytes_leaked = 0;   ///< By contexts that have ended.
+  Lows lows{};
 };
 
 /// A stretch of a device's run, from the end of the sample before it.
@@ -97,6 +119,25 @@ struct Sample {
   Gauge bytes_reserved;
   Gauge bytes_spilled;
   Clock::time_point end;
+};
+
+/// Blocks that Spillway counts but doesn't serve.
+struct LedgerUsage {
+  std::uint64_t requests() const noexcept { return timeline.back().allocations; }
+  size_t bytes_reserved() const noexcept { return timeline.back().bytes_reserved.now; }
+
+  size_t number_allocs = 0;
+  Gauge bytes_in_use;
+  size_t bytes_leaked = 0;       ///< By contexts that have ended.
+  std::vector<SiteUsage> sites;  ///< Without stacks there is one, `no_site`.
+  std::vector<Sample> timeline;
+};
+
+/// PyTorch's cache on one device, whose bytes are either live, cached or fragmented.
+struct TensorUsage : LedgerUsage {
+  size_t bytes_cached = 0;      ///< In segments without a tensor, which it can give back.
+  size_t bytes_fragmented = 0;  ///< Free, but in a segment with a tensor.
+  bool is_expandable = false;
 };
 
 struct PoolUsage {

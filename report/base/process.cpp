@@ -84,6 +84,27 @@ void find_run(Process& process) {
   process.run_started = tick != 0 ? std::min(process.started, end_of_tick(tick)) : process.started;
 }
 
+/// torchrun and mpirun can run inside a Slurm step, so the innermost launcher comes first.
+void find_rank(Process& process) {
+  constexpr std::pair<const char*, const char*> ranks_and_sizes[] = {
+      {"RANK", "WORLD_SIZE"},
+      {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
+      {"PMIX_RANK", "PMI_SIZE"},
+      {"PMI_RANK", "PMI_SIZE"},
+      {"MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"},
+      {"PALS_RANKID", "PMI_SIZE"},
+      {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}};
+  for (const auto& [rank, size] : ranks_and_sizes) {
+    if (first_set({rank}).empty()) continue;
+    process.rank = whole_number(first_set({rank}));
+    process.ranks = whole_number(first_set({size}));
+    // Under `srun --mpi=pmix`, only Slurm gives the size.
+    if (!process.ranks && rank == std::string_view("PMIX_RANK") && first_set({rank}) == first_set({"SLURM_PROCID"}))
+      process.ranks = whole_number(first_set({"SLURM_STEP_NUM_TASKS"}));
+    return;
+  }
+}
+
 /// Slurm lists the tasks on each node as, say, "4(x2),3".
 std::uint64_t slurm_tasks_on_this_node() {
   std::uint64_t node = whole_number(first_set({"SLURM_NODEID"})).value_or(0);
@@ -103,9 +124,7 @@ Process Process::current() {
   Process process;
   process.pid = getpid();
   if (utsname names{}; uname(&names) == 0) process.host = names.nodename;
-  // torchrun and mpirun can run inside a Slurm step, so the innermost launcher comes first.
-  process.rank = whole_number(first_set({"RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK",
-                                         "MV2_COMM_WORLD_RANK", "PALS_RANKID", "SLURM_PROCID"}));
+  find_rank(process);
   process.job = first_set({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"});
   const std::string command = read_file("/proc/self/cmdline");
   const std::vector<std::string_view> words = split(command, '\0');

@@ -33,6 +33,15 @@ inline std::string hexadecimal(std::string_view bytes) {
   return text;
 }
 
+/// A value that is no character gives bytes that aren't UTF-8, and a report replaces those.
+inline void append_utf8(std::string& text, char32_t letter) {
+  const int more = letter < 0x80 ? 0 : letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
+  text += static_cast<char>((more > 0 ? 0xFF80U >> more : 0) | letter >> 6 * more);
+  for (int left = more - 1; left >= 0; --left) {
+    text += static_cast<char>(0x80 | (letter >> 6 * left & 0x3F));
+  }
+}
+
 /// Such as "512 B" or "1.5 GiB".
 inline std::string readable_size(std::size_t bytes) {
   if (bytes < 1024) return std::to_string(bytes) + " B";

@@ -16,8 +16,7 @@ class Case {
         usage_(usage),
         options_(options),
         live_(saturating_sub(usage.bytes_in_use.now, oom.spilled > 0 ? oom.request : 0)),
-        spilled_(saturating_sub(usage.bytes_spilled.now, oom.spilled)),
-        rise_(steady_rise(usage.timeline)) {
+        spilled_(saturating_sub(usage.bytes_spilled.now, oom.spilled)) {
     for (const PoolUsage& pool : usage.pools) padding_ += pool.blocks.bytes_padding;
   }
 
@@ -29,7 +28,8 @@ class Case {
            readable_size(live_) + " was live" + part(spilled_, " of it spilled") + ", " +
            readable_size(usage_.bytes_idle) + " cached, " + readable_size(usage_.bytes_stranded) +
            " stranded between slices and " + readable_size(usage_.bytes_outside) +
-           " held outside the pools";
+           " held outside the pools" +
+           (oom_.tensors != nullptr ? part(oom_.tensors->bytes_in_use.now, " of what was live held PyTorch's tensors") : "");
   }
 
   /// If the request would have fitted but for what looks avoidable, the largest part of that is
@@ -40,12 +40,12 @@ class Case {
     const auto if_over = [room](size_t bytes, size_t percent) {
       return bytes >= room / 100 * percent ? bytes : 0;
     };
-    const size_t leaked = if_over(rise_.leaked(), 2);
-    const size_t wasted = if_over(usage_.bytes_stranded + avoidable_padding(), 10);
+    const size_t leaked = oom_.growth.verdict == Growth::Verdict::leak ? if_over(oom_.growth.bytes, 2) : 0;
+    const size_t wasted = if_over(usage_.bytes_stranded + avoidable_padding() + gaps_between_tensors(), 10);
     const size_t taken = if_over(room_beside(0) - room_beside(usage_.bytes_outside), 10);
-    // A rise is measured over half of the run or more, so the leak may be twice as large.
+    // Growth is measured over half of the run or more, so the leak may be twice as large.
     if (2 * leaked + wasted + taken < oom_.lacking + spilled_) return size();
-    if (leaked >= std::max(wasted, taken)) return leak();
+    if (2 * leaked >= std::max(wasted, taken)) return leak();
     return wasted >= taken ? fragmentation() : neighbour();
   }
 
@@ -65,40 +65,39 @@ class Case {
     return std::min(options_.limit, saturating_sub(usage_.bytes_total, outside));
   }
 
-  std::string how_to_find_a_leak() const {
-    return oom_.has_stacks
-               ? "`spillway show` lists the call sites that hold the most, and `spillway diff` of "
-                 "two reports names the one that grows"
-               : "SPILLWAY_STACKS=16 records the call sites, and `spillway diff` of two reports "
-                 "then names the one that grows";
+  size_t gaps_between_tensors() const {
+    const TensorUsage* tensors = oom_.tensors;
+    return tensors != nullptr && !tensors->is_expandable ? tensors->bytes_fragmented : 0;
   }
 
-  std::string how_it_rose() const {
-    return "the least that it held rose steadily, by " + readable_size(rise_.bytes) +
-           ", which is " +
-           (rise_.percent_kept == 0 ? "under 1" : std::to_string(rise_.percent_kept)) +
-           "% of what it allocated meanwhile";
+  std::string how_it_grew() const {
+    return "the least that it held grew steadily, by " + readable_size(oom_.growth.bytes);
   }
 
   Diagnosis leak() const {
     return {"leak",
-            {"this looks like a leak, unless the program means to keep it all: " + how_it_rose(),
-             how_to_find_a_leak()}};
+            "memory is leaking",
+            {"this is a leak, unless the program means to keep it all: " + how_it_grew(),
+             oom_.has_stacks ? "`spillway show` names the line that grows"
+                             : "run it with `--stacks 32` (SPILLWAY_STACKS=32), and `spillway show` "
+                               "names the line that grows"}};
   }
 
   Diagnosis fragmentation() const {
+    const auto because = [](const std::string& reason, const std::string& remedy) {
+      return Diagnosis{"fragmentation", "free memory is fragmented", {"this is fragmentation: " + reason, remedy}};
+    };
+    if (gaps_between_tensors() > usage_.bytes_stranded + avoidable_padding()) {
+      return because(readable_size(gaps_between_tensors()) + " of PyTorch's cache is free, but in gaps between live tensors",
+                     "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets it reuse such gaps");
+    }
     if (avoidable_padding() > usage_.bytes_stranded) {
-      return {"fragmentation",
-              {"this is fragmentation: rounding each block up to a page wastes " +
-                   readable_size(avoidable_padding()),
+      return because("rounding each block up to a page wastes " + readable_size(avoidable_padding()),
                avoidable_padding() == padding_in_modes()
                    ? "blocks share pages only in auto mode; see SPILLWAY_MODE and SPILLWAY_RULES"
-                   : "SPILLWAY_POOL=adaptive lets blocks share pages"}};
+                   : "SPILLWAY_POOL=adaptive lets blocks share pages");
     }
-    return {"fragmentation",
-            {"this is fragmentation: there is room enough, but in gaps between live blocks, which "
-             "can't move",
-             how_to_close_gaps()}};
+    return because("there is room enough, but in gaps between live blocks, which can't move", how_to_close_gaps());
   }
 
   std::string how_to_close_gaps() const {
@@ -122,8 +121,8 @@ class Case {
     return advice;
   }
 
-  static Diagnosis neighbour() {
-    return {"neighbour",
+  Diagnosis neighbour() const {
+    return {"neighbour", "something else holds " + readable_size(usage_.bytes_outside) + " of the device",
             {"a neighbour has the room: another process on the device, or else this one's own "
              "contexts, modules and graphs",
              "nvidia-smi lists the processes, and SPILLWAY_DEVICE_LIMIT in each divides the device "
@@ -131,10 +130,12 @@ class Case {
   }
 
   Diagnosis size() const {
-    std::string cause = "this is plain size: the program needs more at once than it has room for";
-    if (2 * rise_.bytes >= oom_.lacking + spilled_)
-      cause += ", unless it leaks fast: " + how_it_rose();
-    return {"size", {cause, how_to_make_room()}};
+    const size_t needed = live_ + oom_.request;
+    const size_t room = saturating_sub(needed, oom_.lacking + spilled_);
+    const std::string in_short = "the program needs " + readable_size(needed) + " at once and has room for " + readable_size(room);
+    if (2 * oom_.growth.bytes < oom_.lacking + spilled_) return {"size", in_short, {in_short, how_to_make_room()}};
+    return {"size", in_short, {in_short, how_it_grew() + ", as it does while a program loads its data or leaks; "
+                 "`spillway show` of a later report tells which", how_to_make_room()}};
   }
 
   std::string how_to_make_room() const {
@@ -150,7 +151,7 @@ class Case {
   }
 
   static Diagnosis unknown() {
-    return {"unknown",
+    return {"unknown", "the driver refused it",
             {"these figures don't show why the driver refused",
              "nvidia-smi shows what else is on the device"}};
   }
@@ -160,40 +161,10 @@ class Case {
   const AllocatorOptions& options_;
   size_t live_;
   size_t spilled_;
-  Rise rise_;
   size_t padding_ = 0;
 };
 
 }  // namespace
-
-/// The run is cut into parts of equally many allocations. The first is the program's start.
-Rise steady_rise(std::span<const Sample> timeline) {
-  constexpr size_t count = 8;
-  constexpr size_t fewest_rises = 4;
-  if (timeline.empty() || timeline.back().allocations < 2 * count) return {};
-  struct Part {
-    size_t low = unlimited;
-    const Sample* last = nullptr;
-  };
-  std::array<Part, count> parts{};
-  for (const Sample& sample : timeline) {
-    Part& part = parts[saturating_sub(sample.allocations, 1) * count / timeline.back().allocations];
-    part = {std::min(part.low, sample.bytes_in_use_low), &sample};
-  }
-  size_t first = count - 1;
-  while (first > 1 && parts[first].last != nullptr && parts[first - 1].low < parts[first].low)
-    --first;
-  if (count - 1 - first < fewest_rises) return {};
-
-  // A part's low is at its start, so the rise ends where the last part begins.
-  const Sample& from = parts[first - 1].last != nullptr ? *parts[first - 1].last : timeline.front();
-  const Sample& to = *parts[count - 2].last;
-  const size_t bytes = parts.back().low - parts[first].low;
-  const size_t allocated = std::max(to.bytes_allocated - from.bytes_allocated, bytes);
-  return {bytes,
-          static_cast<unsigned>(100 * static_cast<double>(bytes) / static_cast<double>(allocated)),
-          bytes <= allocated / 8 || timeline.back().end - from.end >= std::chrono::minutes(5)};
-}
 
 Diagnosis diagnose(const OomEvent& oom, const DeviceUsage& usage, const AllocatorOptions& options) {
   const Case facts(oom, usage, options);

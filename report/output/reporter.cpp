@@ -6,6 +6,8 @@
 #include "report/base/log.h"
 #include "report/output/report_file.h"
 #include "report/output/report_path.h"
+#include "report/output/site_growth.h"
+#include "report/stacks/given_names.h"
 
 namespace spillway {
 namespace {
@@ -14,7 +16,7 @@ namespace {
 void update_names(std::vector<StreamUsage>& streams) {
   for (StreamUsage& stream : streams) {
     if (stream.ended || stream.is_cuda_stream()) continue;
-    if (std::string name = thread_name(stream.thread_id); !name.empty())
+    if (std::string name = name_of_thread(stream.thread_id); !name.empty())
       stream.name = std::move(name);
   }
 }
@@ -23,20 +25,13 @@ void update_names(std::vector<StreamUsage>& streams) {
 void rank_sites(std::vector<SiteUsage>& sites) {
   std::ranges::stable_sort(sites, std::greater(), [](const SiteUsage& site) {
     return std::tuple(site.site != CallSites::other_sites,
-                      std::max(site.bytes_in_use.now + site.bytes_leaked, site.bytes_at_peak),
+                      std::max({site.bytes_in_use.now + site.bytes_leaked, site.bytes_at_peak, bytes_grown(site)}),
                       site.bytes_in_use.peak);
   });
   if (sites.size() <= Reporter::most_sites) return;
   SiteUsage& others = sites[Reporter::most_sites - 1];
   others.site = CallSites::other_sites;
-  for (const SiteUsage& site : std::span(sites).subspan(Reporter::most_sites)) {
-    others.requests += site.requests;
-    others.number_allocs += site.number_allocs;
-    others.bytes_in_use.now += site.bytes_in_use.now;
-    others.bytes_in_use.peak += site.bytes_in_use.peak;
-    others.bytes_at_peak += site.bytes_at_peak;
-    others.bytes_leaked += site.bytes_leaked;
-  }
+  for (const SiteUsage& site : std::span(sites).subspan(Reporter::most_sites)) others += site;
   sites.resize(Reporter::most_sites);
 }
 
@@ -60,12 +55,23 @@ Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t stream) 
   describe_(snapshot);
   snapshot.time = Sample::Clock::now();
   snapshot.seconds = process_.seconds();
-  for (DeviceSnapshot& device : snapshot.devices) {
-    update_names(device.usage.streams);
-    rank_sites(device.usage.sites);
-    for (const SiteUsage& site : device.usage.sites) {
+  const auto judge_and_name = [&](auto& usage, Growth& growth) {
+    growth = growth_of(usage.sites, usage.timeline, call_sites_);
+    std::erase_if(usage.sites, [](const SiteUsage& site) { return site.site == no_site; });
+    rank_sites(usage.sites);
+    for (const SiteUsage& site : usage.sites) {
       snapshot.stacks[site.site] = call_sites_.stack_of(site.site);
     }
+    if (growth.site != no_site) snapshot.stacks[growth.site] = call_sites_.stack_of(growth.site);
+  };
+  for (DeviceSnapshot& device : snapshot.devices) {
+    update_names(device.usage.streams);
+    judge_and_name(device.usage, device.growth);
+    if (device.tensors) judge_and_name(*device.tensors, device.growth_of_tensors);
+  }
+  if (snapshot.pinned) judge_and_name(*snapshot.pinned, snapshot.growth_of_pinned);
+  if (std::string why = call_sites_.why_no_python(); !why.empty()) {
+    snapshot.notes.push_back(std::move(why));
   }
   if (const std::string why = call_sites_.walker.why_slow(); !why.empty()) {
     snapshot.notes.push_back("stacks were walked by the compiler's slower unwinder, as " + why);

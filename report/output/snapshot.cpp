@@ -106,29 +106,66 @@ Json json_of(const StreamUsage& stream, int device) {
           {"pools", json_of(stream.pools)}};
 }
 
-Json json_of(Stack stack) {
-  const ModuleFile generated_code;
-  Json frames = Json::array();
-  for (const Frame* frame : stack) {
-    const ModuleFile& module = frame->module != nullptr ? *frame->module : generated_code;
-    frames.push_back({{"module", module.path},
-                      {"build_id", module.build_id},
-                      {"offset", frame->offset},
-                      {"symbol", frame->symbol}});
-    if (!module.stamp.empty()) frames.back()["stamp"] = module.stamp;
+Json json_of(const Frame& frame) {
+  if (frame.kind == Frame::Kind::backward) return {{"kind", "backward"}};
+  if (frame.kind == Frame::Kind::range) return {{"kind", "range"}, {"name", frame.symbol}};
+  if (frame.kind == Frame::Kind::python) {
+    return {{"kind", "python"}, {"file", frame.module->path}, {"line", frame.offset}, {"function", frame.symbol}};
   }
-  return frames;
+  const ModuleFile generated_code;
+  const ModuleFile& module = frame.module != nullptr ? *frame.module : generated_code;
+  Json json{{"module", module.path},
+            {"build_id", module.build_id},
+            {"offset", frame.offset},
+            {"symbol", frame.symbol}};
+  if (!module.stamp.empty()) json["stamp"] = module.stamp;
+  return json;
 }
 
-Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot, const Traffic& traffic) {
-  Json json{{"device", device},
-            {"requests", site.requests},
-            {"number_allocs", site.number_allocs},
-            {"bytes_in_use", site.bytes_in_use.now},
-            {"bytes_in_use_peak", site.bytes_in_use.peak},
-            {"bytes_at_peak", site.bytes_at_peak},
-            {"bytes_leaked", leaked(site, snapshot.reason)},
-            {"frames", json_of(snapshot.stacks.at(site.site))}};
+/// A report's `frame_table`, which has each frame once.
+class FrameTable {
+ public:
+  Json indices_of(Stack stack) {
+    Json indices = Json::array();
+    for (const Frame* frame : stack) {
+      const auto [entry, is_new] = indices_.try_emplace(frame, frames_.size());
+      if (is_new) frames_.push_back(json_of(*frame));
+      indices.push_back(entry->second);
+    }
+    return indices;
+  }
+
+  /// `frames` has the native ones alone, as released. `stack` is there if it has more.
+  void add_both_forms(Json& owner, Stack stack) {
+    Json& frames = owner["frames"] = Json::array();
+    for (const Frame* frame : stack) {
+      if (frame->kind == Frame::Kind::native) frames.push_back(json_of(*frame));
+    }
+    if (frames.size() < stack.size()) owner["stack"] = indices_of(stack);
+  }
+
+  const Json& frames() const noexcept { return frames_; }
+
+ private:
+  Json frames_ = Json::array();
+  std::map<const Frame*, size_t> indices_;
+};
+
+Json figures_of(const SiteUsage& site, Reason reason) {
+  return {{"requests", site.requests},
+          {"number_allocs", site.number_allocs},
+          {"bytes_in_use", site.bytes_in_use.now},
+          {"bytes_in_use_peak", site.bytes_in_use.peak},
+          {"bytes_at_peak", site.bytes_at_peak},
+          {"bytes_leaked", leaked(site, reason)},
+          {"bytes_grown", bytes_grown(site)}};
+}
+
+Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot, const Traffic& traffic,
+             FrameTable& table) {
+  Json json{{"device", device}};
+  json.update(figures_of(site, snapshot.reason));
+  table.add_both_forms(json, snapshot.stacks.at(site.site));
   if (const auto found = traffic.on_host_by_site.find(site.site);
       found != traffic.on_host_by_site.end()) {
     json["host_share_estimate"] = to_four_places(found->second);
@@ -136,11 +173,19 @@ Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot, const 
   return json;
 }
 
-Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
+Json json_of(const Growth& growth, const Snapshot& snapshot, FrameTable& table) {
+  constexpr std::array verdicts{"too_short", "level", "growing", "leak"};
+  Json json{{"verdict", verdicts.at(static_cast<size_t>(growth.verdict))}, {"bytes", growth.bytes}};
+  if (growth.site != no_site && snapshot.detail == Detail::full) {
+    json["stack"] = table.indices_of(snapshot.stacks.at(growth.site));
+  }
+  return json;
+}
+
+Json figures_of(const Sample& sample, const Snapshot& snapshot) {
   const double age = std::chrono::duration<double>(snapshot.time - sample.end).count();
   const auto microseconds = static_cast<std::int64_t>(std::max(snapshot.seconds - age, 0.0) * 1e6);
-  return {{"device", device},
-          {"seconds", static_cast<double>(microseconds) / 1e6},
+  return {{"seconds", static_cast<double>(microseconds) / 1e6},
           {"allocations", sample.allocations},
           {"bytes_allocated", sample.bytes_allocated},
           {"bytes_in_use", sample.bytes_in_use.now},
@@ -152,6 +197,41 @@ Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
           {"bytes_spilled_peak", sample.bytes_spilled.peak}};
 }
 
+Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
+  Json json{{"device", device}};
+  json.update(figures_of(sample, snapshot));
+  return json;
+}
+
+Json json_of(const LedgerUsage& usage, const Growth& growth, const Snapshot& snapshot,
+             FrameTable& table) {
+  Json json{{"requests", usage.requests()},
+            {"number_allocs", usage.number_allocs},
+            {"bytes_in_use", usage.bytes_in_use.now},
+            {"bytes_in_use_peak", usage.bytes_in_use.peak},
+            {"bytes_leaked", leaked(usage, snapshot.reason)},
+            {"growth", json_of(growth, snapshot, table)},
+            {"sites", Json::array()},
+            {"timeline", Json::array()}};
+  if (snapshot.detail == Detail::brief) return json;
+  for (const SiteUsage& site : usage.sites) {
+    json["sites"].emplace_back(figures_of(site, snapshot.reason))["stack"] =
+        table.indices_of(snapshot.stacks.at(site.site));
+  }
+  for (const Sample& sample : usage.timeline) json["timeline"].push_back(figures_of(sample, snapshot));
+  return json;
+}
+
+Json tensors_of(const TensorUsage& tensors, const Growth& growth, const Snapshot& snapshot,
+                FrameTable& table) {
+  Json json{{"bytes_reserved", tensors.bytes_reserved()},
+            {"bytes_cached", tensors.bytes_cached},
+            {"bytes_fragmented", tensors.bytes_fragmented},
+            {"expandable_segments", tensors.is_expandable}};
+  json.update(json_of(tensors, growth, snapshot, table));
+  return json;
+}
+
 Json json_of(const SegmentUse& segment, int device) {
   return {{"device", device},
           {"pool", pool_names.at(static_cast<size_t>(segment.kind))},
@@ -160,15 +240,16 @@ Json json_of(const SegmentUse& segment, int device) {
           {"map", segment.map}};
 }
 
-Json json_of(const Event& event) {
-  return {{"seconds", event.seconds},
-          {"kind", event.kind},
-          {"device", event.device},
-          {"bytes", event.bytes},
-          {"message", event.message},
-          {"cause", event.diagnosis.cause.empty() ? Json() : Json(event.diagnosis.cause)},
-          {"explanation", event.diagnosis.lines},
-          {"frames", json_of(event.stack)}};
+Json json_of(const Event& event, FrameTable& table) {
+  Json json{{"seconds", event.seconds},
+            {"kind", event.kind},
+            {"device", event.device},
+            {"bytes", event.bytes},
+            {"message", event.message},
+            {"cause", event.diagnosis.cause.empty() ? Json() : Json(event.diagnosis.cause)},
+            {"explanation", event.diagnosis.lines}};
+  table.add_both_forms(json, event.stack);
+  return json;
 }
 
 /// The run comes before the command, which may be long: see `is_report_of_run`.
@@ -177,7 +258,7 @@ Json json_of(const Process& process, double seconds) {
   return {{"pid", process.pid},         {"host", process.host},
           {"run", process.run},         {"rank", process.rank ? Json(*process.rank) : Json()},
           {"command", process.command}, {"seconds", seconds},
-          {"started", started}};
+          {"started", started}, {"ranks", process.ranks ? Json(*process.ranks) : Json()}};
 }
 
 }  // namespace
@@ -187,27 +268,37 @@ std::string to_json(const Snapshot& snapshot) {
               {"reason", reason_names.at(static_cast<size_t>(snapshot.reason))},
               {"process", json_of(snapshot.process, snapshot.seconds)},
               {"settings", Json::object()},
-              {"notes", snapshot.notes}};
+              {"frameworks", snapshot.frameworks},
+{"notes", snapshot.notes}};
+  FrameTable table;
   if (snapshot.ended_by != nullptr) report["ended_by"] = snapshot.ended_by;
   for (const char* list : {"events", "devices", "streams", "sites", "timeline", "pages"}) {
     report[list] = Json::array();
   }
   for (const auto& [name, value] : snapshot.settings) report["settings"][name] = value;
   for (const DeviceSnapshot& device : snapshot.devices) {
-    report["devices"].push_back(json_of(device, snapshot.reason));
-    const auto list = [&](const char* name, const auto& entries, const auto&... more) {
+    Json& figures = report["devices"].emplace_back(json_of(device, snapshot.reason));
+    figures["growth"] = json_of(device.growth, snapshot, table);
+    if (device.tensors) {
+      figures["tensors"] = tensors_of(*device.tensors, device.growth_of_tensors, snapshot, table);
+    }
+    const auto list = [&](const char* name, const auto& entries, auto&&... more) {
       Json& json = report[name];
       for (const auto& entry : entries)
         json.push_back(json_of(entry, device.identity.ordinal, more...));
     };
     list("streams", device.usage.streams);
     if (snapshot.detail == Detail::brief) continue;
-    list("sites", device.usage.sites, snapshot, device.traffic.value_or(Traffic{}));
+    list("sites", device.usage.sites, snapshot, device.traffic.value_or(Traffic{}), table);
     list("timeline", device.usage.timeline, snapshot);
     list("pages", device.segments);
   }
-  for (const Event& event : snapshot.events.kept) report["events"].push_back(json_of(event));
+  for (const Event& event : snapshot.events.kept) report["events"].push_back(json_of(event, table));
   report["events_dropped"] = snapshot.events.dropped;
+  if (snapshot.pinned) {
+    report["pinned"] = json_of(*snapshot.pinned, snapshot.growth_of_pinned, snapshot, table);
+  }
+  report["frame_table"] = table.frames();
   return text_of(report) + '\n';
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -38,9 +39,13 @@ struct DeviceIdentity {
 struct DeviceSnapshot {
   DeviceIdentity identity;
   std::string spill_tier;
+  size_t bytes_limit = unlimited;
   DeviceUsage usage;
+  std::optional<TensorUsage> tensors;
   std::vector<SegmentUse> segments;
   std::optional<Traffic> traffic;  ///< Only after a spill.
+  Growth growth;
+  Growth growth_of_tensors;
 };
 
 struct Snapshot {
@@ -53,6 +58,9 @@ struct Snapshot {
   Sample::Clock::time_point time;  ///< The same moment, by the timeline's clock.
   std::vector<std::pair<std::string, std::string>> settings;
   std::vector<DeviceSnapshot> devices;
+  std::optional<LedgerUsage> pinned;
+  Growth growth_of_pinned;
+  std::set<std::string> frameworks;
   std::map<SiteId, Stack> stacks;
   std::vector<std::string> notes;
   Events events;

@@ -1,38 +1,114 @@
 #include "report/stacks/call_sites.h"
 
+#include <sys/prctl.h>
+
 #include <utility>
 
-namespace spillway {
+#include "report/base/log.h"
 
-static constexpr size_t most_ids = size_t{std::numeric_limits<SiteId>::max()} + 1;
+namespace spillway {
+namespace {
+
+constexpr size_t most_ids = size_t{std::numeric_limits<SiteId>::max()} + 1;
+
+/// PyTorch names these threads before they do any work.
+const Frame* frame_of_backward_pass() {
+  static constinit thread_local std::optional<bool> is_autograd;
+  if (!is_autograd) {
+    std::array<char, 17> name{};
+    prctl(PR_GET_NAME, name.data());
+    is_autograd = std::string_view(name.data()).starts_with("pt_autograd");
+  }
+  if (!*is_autograd) return nullptr;
+  static const auto* const frame = new Frame{.kind = Frame::Kind::backward};
+  return frame;
+}
+
+template <class Word>
+void append_bytes(std::string& key, std::span<const Word> words) {
+  key.append(reinterpret_cast<const char*>(words.data()), words.size_bytes());
+}
+
+}  // namespace
 
 SiteId CallSites::record(CallStack& frames) {
+  Running running{.backward = frame_of_backward_pass()};
   const LockGuard locked(walker.lock);
   if (const std::uint64_t now = walker.refresh(); std::exchange(modules_seen_, now) != now) {
-    own_module_ = walker.modules.around(reinterpret_cast<Address>(&most_ids));
-    by_addresses_.clear();
-    file_of_.clear();
+    follow_modules();
   }
-  std::span<const Address> stack = walker.walk(frames);
-  while (!stack.empty() && own_module_->holds(stack.front())) stack = stack.subspan(1);
-  stack = stack.first(std::min<size_t>(stack.size(), depth_));
+  std::span<const Address> native = walker.walk(frames);
+  while (!native.empty() && own_module_->holds(native.front())) native = native.subspan(1);
+  running.native = native.first(std::min<size_t>(native.size(), depth_));
+  running.range = Ranges::current();
+  if (python_ != nullptr) running.calls = python_->walk(calls_);
+  for (size_t at = 0; at < running.calls.size(); ++at) {
+    python_stack_[at] = python_frames_.frame_of(*python_, running.calls[at], has_room());
+    if (python_stack_[at] == nullptr) return other_sites;
+  }
+  running.python = std::span(python_stack_).first(running.calls.size());
+  return look_up(running);
+}
 
-  const std::string_view key(reinterpret_cast<const char*>(stack.data()), stack.size_bytes());
-  if (const auto known = by_addresses_.find(key); known != by_addresses_.end())
+void CallSites::follow_modules() {
+  own_module_ = walker.modules.around(reinterpret_cast<Address>(&most_ids));
+  by_addresses_.clear();
+  file_of_.clear();
+  if (python_ != nullptr && python_->is_loaded(walker.modules)) return;
+  python_ = PythonInterpreter::find(walker.modules, walker.lock);
+  if (python_ == nullptr || python_->is_supported()) return;
+  why_no_python_ = "stacks have no frames of Python " + python_->version() +
+                   ", as Spillway reads those of CPython 3.10 to 3.14 with the GIL";
+  WARN_ONCE("%s", why_no_python_.c_str());
+}
+
+SiteId CallSites::look_up(Running& running) {
+  key_.clear();
+  append_bytes(key_, running.native);
+  append_bytes(key_, running.python);
+  append_bytes<const void*>(key_, std::array<const void*, 2>{running.backward, running.range});
+  if (const auto known = by_addresses_.find(key_); known != by_addresses_.end())
     return known->second;
-  const SiteId site = intern(stack);
-  if (by_addresses_.size() < most_ids) by_addresses_.emplace(key, site);
+  std::vector<const Frame*> frames = weave(running);
+  // Ranges multiply the stacks, and mustn't take the ids that further code will need.
+  if (stacks_.size() >= most_ids / 2 && !sites_.contains(frames)) {
+    running.range = nullptr;
+    frames = weave(running);
+  }
+  const SiteId site = intern(std::move(frames));
+  if (by_addresses_.size() < most_ids) by_addresses_.emplace(key_, site);
   return site;
 }
 
-SiteId CallSites::intern(std::span<const Address> addresses) {
-  const bool has_room = stacks_.size() < most_ids;
+/// Python's frames go before the native loop that runs them, or else after the last native frame.
+std::vector<const Frame*> CallSites::weave(const Running& running) {
   std::vector<const Frame*> frames;
-  frames.reserve(addresses.size());
-  // A return address is that of the next instruction, which may belong to another line or function.
-  for (const Address address : addresses) frames.push_back(frame_at(address - 1, has_room));
+  size_t next = 0;
+  const auto add_calls_of_one_loop = [&] {
+    for (bool is_done = false; !is_done && next < running.calls.size(); ++next) {
+      if (running.python[next]->offset > 0) frames.push_back(running.python[next]);
+      is_done = running.calls[next].is_entry;
+    }
+  };
+  for (const Address address : running.native) {
+    if (python_ != nullptr && python_->is_evaluating(address)) add_calls_of_one_loop();
+    // A return address is that of the next instruction, which may be of another line or function.
+    frames.push_back(frame_at(address - 1));
+  }
+  while (next < running.calls.size()) add_calls_of_one_loop();
+  if (running.backward != nullptr) frames.push_back(running.backward);
+  for (const Range* range = running.range; range != nullptr; range = range->outer) {
+    frames.push_back(&range->frame);
+  }
+  frames.shrink_to_fit();
+  return frames;
+}
+
+bool CallSites::has_room() const noexcept { return stacks_.size() < most_ids; }
+
+SiteId CallSites::intern(std::vector<const Frame*> frames) {
   if (const auto known = sites_.find(frames); known != sites_.end()) return known->second;
-  if (!has_room) return other_sites;
+  if (!has_room()) return other_sites;
 
   const auto site = static_cast<SiteId>(stacks_.size());
   stacks_.emplace_back();
@@ -40,18 +116,18 @@ SiteId CallSites::intern(std::span<const Address> addresses) {
   return site;
 }
 
-/// Null for a new frame that may not be added.
-const Frame* CallSites::frame_at(Address address, bool may_add) {
+/// Null for a new frame once no stack can be added.
+const Frame* CallSites::frame_at(Address address) {
   const Module* module = walker.modules.around(address);
   Frame frame{.offset = address};
   if (module != nullptr) {
     const ModuleFile*& file = file_of_[module];
     if (file == nullptr) file = &*files_.insert(module->file()).first;
-    frame = {file, address - module->bias};
+    frame = {.module = file, .offset = address - module->bias};
   }
   const std::pair key(frame.module, frame.offset);
   if (const auto known = frames_.find(key); known != frames_.end()) return &known->second;
-  if (!may_add) return nullptr;
+  if (!has_room()) return nullptr;
   if (module != nullptr) frame.symbol = module->symbol_at(address);
   return &frames_.emplace(key, std::move(frame)).first->second;
 }
@@ -59,6 +135,11 @@ const Frame* CallSites::frame_at(Address address, bool may_add) {
 Stack CallSites::stack_of(SiteId site) {
   const LockGuard locked(walker.lock);
   return stacks_.at(site);
+}
+
+std::string CallSites::why_no_python() {
+  const LockGuard locked(walker.lock);
+  return why_no_python_;
 }
 
 }  // namespace spillway

@@ -6,26 +6,21 @@
 #include <unordered_map>
 
 #include "pools/core/block.h"
+#include "report/stacks/python_frames.h"
+#include "report/stacks/ranges.h"
 #include "report/stacks/stack_walker.h"
 
 namespace spillway {
-
-/// Described when it is first seen, as its module may be unloaded long before a report.
-struct Frame {
-  const ModuleFile* module = nullptr;  ///< Null for generated code.
-  Address offset = 0;                  ///< Within the call, as the module's file counts addresses.
-  std::string symbol;
-};
-
-/// Innermost first. Stacks and their frames never change, and last as long as their `CallSites`.
-using Stack = std::span<const Frame* const>;
 
 class CallSites {
  public:
   /// For all the stacks that come once every other id is taken. It has no frames.
   static constexpr SiteId other_sites = 1;
 
-  /// With depth 0, it records and loads nothing.
+  /// Whatever the depth: the program's own line often lies beyond many frames of a framework.
+  static constexpr size_t most_python_frames = 128;
+
+  /// `depth` counts native frames. With 0, it records and loads nothing.
   explicit CallSites(unsigned depth) : walker(depth), depth_(depth), stacks_(other_sites + 1) {}
 
   /// The site of whoever has called the library.
@@ -39,6 +34,9 @@ class CallSites {
 
   unsigned depth() const noexcept { return depth_; }
 
+  /// Why stacks lack Python's frames, if Python is running and they do.
+  std::string why_no_python();
+
   StackWalker walker;
 
  private:
@@ -46,19 +44,40 @@ class CallSites {
     using is_transparent = void;
   };
 
+  /// What a thread is running, before it is woven into one stack.
+  struct Running {
+    std::span<const Address> native;
+    std::span<const PythonCall> calls;
+    std::span<const Frame* const> python;  ///< One for each of `calls`.
+    const Frame* backward = nullptr;
+    const Range* range = nullptr;
+  };
+
   SiteId record(CallStack& frames);
-  SiteId intern(std::span<const Address> addresses) REQUIRES(walker.lock);
-  const Frame* frame_at(Address address, bool may_add) REQUIRES(walker.lock);
+  void follow_modules() REQUIRES(walker.lock);
+  SiteId look_up(Running& running) REQUIRES(walker.lock);
+  std::vector<const Frame*> weave(const Running& running) REQUIRES(walker.lock);
+  SiteId intern(std::vector<const Frame*> frames) REQUIRES(walker.lock);
+  const Frame* frame_at(Address address) REQUIRES(walker.lock);
+  bool has_room() const noexcept REQUIRES(walker.lock);
 
   unsigned depth_;
 
   // These hold only while the modules stay where they are.
   std::uint64_t modules_seen_ GUARDED_BY(walker.lock) = 0;
   const Module* own_module_ GUARDED_BY(walker.lock) = nullptr;
+  PythonInterpreter* python_ GUARDED_BY(walker.lock) = nullptr;
   std::unordered_map<std::string, SiteId, Hash, std::equal_to<>> by_addresses_
       GUARDED_BY(walker.lock);
   std::map<const Module*, const ModuleFile*> file_of_ GUARDED_BY(walker.lock);
 
+  // Scratch space, which would be much for a thread's stack.
+  std::array<PythonCall, most_python_frames> calls_ GUARDED_BY(walker.lock);
+  std::array<const Frame*, most_python_frames> python_stack_ GUARDED_BY(walker.lock){};
+  std::string key_ GUARDED_BY(walker.lock);
+
+  std::string why_no_python_ GUARDED_BY(walker.lock);
+  PythonFrames python_frames_ GUARDED_BY(walker.lock);
   std::set<ModuleFile> files_ GUARDED_BY(walker.lock);
   std::map<std::pair<const ModuleFile*, Address>, Frame> frames_ GUARDED_BY(walker.lock);
   std::map<std::vector<const Frame*>, SiteId> sites_ GUARDED_BY(walker.lock);

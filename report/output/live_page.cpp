@@ -1,0 +1,143 @@
+#include "report/output/live_page.h"
+
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <nlohmann/json.hpp>
+
+#include "report/base/background_thread.h"
+#include "report/base/files.h"
+#include "report/base/log.h"
+
+namespace spillway {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr std::uint32_t page_version = 1;
+constexpr size_t updates_a_second = 4;
+constexpr size_t seconds_of_history = 30;
+constexpr size_t longest_command = 1000;
+
+/// Only the part that is written takes memory.
+struct Page {
+  std::array<char, 8> magic;
+  std::uint32_t version;
+  std::uint32_t length;
+  std::atomic<std::uint64_t> sequence;  ///< Odd while `length` and `text` change.
+  std::array<char, 256 * KiB> text;
+};
+
+constinit OwnDescriptor descriptor;
+
+/// Writing through a mapping can't harm a file that the program opens under the same number.
+Page* map_page() {
+  const FileDescriptor file(memfd_create("spillway-live", MFD_CLOEXEC));
+  rlimit most_bytes{};
+  getrlimit(RLIMIT_FSIZE, &most_bytes);  // Beyond it, `ftruncate` would raise a signal.
+  if (!file.is_open() || most_bytes.rlim_cur < sizeof(Page) || fchmod(file.get(), S_IRUSR) != 0 ||
+      ftruncate(file.get(), sizeof(Page)) != 0) {
+    return nullptr;
+  }
+  void* memory = mmap(nullptr, sizeof(Page), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (memory == MAP_FAILED) return nullptr;
+  madvise(memory, sizeof(Page), MADV_DONTFORK);
+  auto* page = static_cast<Page*>(memory);
+  std::string_view("spillway").copy(page->magic.data(), page->magic.size());
+  page->version = page_version;
+  descriptor = OwnDescriptor::copy_of(file);
+  return page;
+}
+
+void write(Page& page, std::string_view text) {
+  ++page.sequence;
+  page.length = static_cast<std::uint32_t>(text.copy(page.text.data(), page.text.size()));
+  ++page.sequence;
+}
+
+/// One device's last updates.
+class History {
+ public:
+  void add(double seconds, const DeviceUsage& usage) {
+    if (updates_++ % updates_a_second == 0) in_use_.push_back(0);
+    in_use_.back() = std::max(in_use_.back(), usage.bytes_in_use.now);
+    if (in_use_.size() > seconds_of_history) in_use_.pop_front();
+    requests_.emplace_back(seconds, usage.requests);
+    if (requests_.size() > updates_a_second + 1) requests_.pop_front();
+  }
+
+  const std::deque<size_t>& in_use() const noexcept { return in_use_; }
+
+  double requests_per_second() const noexcept {
+    const double seconds = requests_.back().first - requests_.front().first;
+    const auto made = static_cast<double>(requests_.back().second - requests_.front().second);
+    return seconds > 0 ? made / seconds : 0;
+  }
+
+ private:
+  size_t updates_ = 0;
+  std::deque<size_t> in_use_;
+  std::deque<std::pair<double, std::uint64_t>> requests_;
+};
+
+Json json_of(const DeviceSnapshot& device, const History& history) {
+  const DeviceUsage& usage = device.usage;
+  return {{"ordinal", device.identity.ordinal},
+          {"name", device.identity.name},
+          {"uuid", device.identity.uuid},
+          {"bytes_total", usage.bytes_total},
+          {"bytes_limit", std::min(device.bytes_limit, usage.bytes_total)},
+          {"bytes_in_use", usage.bytes_in_use.now},
+          {"bytes_in_use_peak", usage.bytes_in_use.peak},
+          {"bytes_reserved", usage.bytes_reserved.now},
+          {"bytes_spilled", usage.bytes_spilled.now},
+          {"bytes_spilled_peak", usage.bytes_spilled.peak},
+          {"requests", usage.requests},
+          {"refusals", usage.refusals},
+          {"requests_per_second", history.requests_per_second()},
+          {"history", history.in_use()}};
+}
+
+Json json_of(const Process& process) {
+  std::vector<std::string> command;
+  size_t room = longest_command;
+  for (size_t at = 0; at < process.command.size() && room > 0; ++at) {
+    room = saturating_sub(room, command.emplace_back(process.command[at], 0, room).size() + 1);
+  }
+  return {{"rank", process.rank ? Json(*process.rank) : Json()},
+          {"job", process.job.substr(0, longest_command)},
+          {"command", command}};
+}
+
+}  // namespace
+
+void publish_live_page(const Process& process,
+                       std::function<std::vector<DeviceSnapshot>()> devices) {
+  Page* page = map_page();
+  if (page == nullptr) return log(LogLevel::info, "`spillway top` can't see this process");
+  const auto update = [page, &process, devices = std::move(devices), who = json_of(process),
+                       histories = std::make_shared<std::map<int, History>>()] {
+    try {
+      Json json = who;
+      json["seconds"] = process.seconds();
+      json["devices"] = Json::array();
+      for (const DeviceSnapshot& device : devices()) {
+        History& history = (*histories)[device.identity.ordinal];
+        history.add(process.seconds(), device.usage);
+        json["devices"].push_back(json_of(device, history));
+      }
+      write(*page, json.dump(-1, ' ', true, Json::error_handler_t::replace));
+    } catch (const std::exception&) {
+      // The page keeps its last figures.
+    }
+  };
+  background::repeat(std::chrono::milliseconds(1000 / updates_a_second), update,
+                     "no figures for `spillway top`");
+}
+
+void close_live_page() noexcept { descriptor.close(); }
+
+}  // namespace spillway

@@ -1,0 +1,51 @@
+#include "report/stacks/python_layout.h"
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+
+namespace spillway {
+namespace {
+
+/// These have no table of their own. Their structs are the same in every patch release.
+constexpr std::array<PythonLayout, 3> fixed_layouts{{
+    {10, 24, std::nullopt, 24, 32, 96, 0, 104, 112, 120, 40, 0, 48, 72},
+    {11, 56, 8, 48, 32, 56, 68, 112, 128, 136, 72, 184, 48, 72},
+    {12, 56, 0, 8, 0, 56, 70, 112, 128, 136, 68, 192, 40, 56},
+}};
+
+/// From 3.13 on, `_PyRuntime` starts with `_Py_DebugOffsets`. These are indices of its words.
+struct DebugOffsets {
+  size_t current_frame;
+  size_t frame_group;  ///< `interpreter_frame.previous`
+  size_t code_group;   ///< `code_object.filename`
+  size_t ascii_size;
+};
+constexpr std::array<DebugOffsets, 2> debug_offsets{{{23, 29, 35, 70}, {26, 32, 40, 80}}};
+
+}  // namespace
+
+std::optional<PythonLayout> PythonLayout::of(unsigned minor, const void* runtime) {
+  if (minor < 10 || minor > 14 || runtime == nullptr) return std::nullopt;
+  if (minor < 13) return fixed_layouts[minor - 10];
+
+  const auto* word = static_cast<const std::uint64_t*>(runtime);
+  const bool is_free_threaded = word[2] != 0;
+  if (std::memcmp(runtime, "xdebugpy", 8) != 0 || is_free_threaded) return std::nullopt;
+  const DebugOffsets& at = debug_offsets[minor - 13];
+  return PythonLayout{.minor = minor,
+                      .current_frame = word[at.current_frame],
+                      .previous = word[at.frame_group],
+                      .code = word[at.frame_group + 1],
+                      .instruction = word[at.frame_group + 2],
+                      .owner = word[at.frame_group + 4],
+                      .file = word[at.code_group],
+                      .name = word[at.code_group + 2],
+                      .line_table = word[at.code_group + 3],
+                      .first_line = word[at.code_group + 4],
+                      .instructions = word[at.code_group + 8],
+                      .ascii_characters = word[at.ascii_size],
+                      .other_characters = word[at.ascii_size] + 16};
+}
+
+}  // namespace spillway
