@@ -9,7 +9,7 @@ if __name__ == "__main__":
     if sys.version_info < OLDEST_PYTHON:
         sys.exit(f"spillway: this needs Python 3.9 or later, and {sys.executable} is older")
     lib = Path(sys.argv[0]).resolve().parent.parent / "lib"
-    # lib/python may go on a program's PYTHONPATH, so the command's copy of rich lies apart.
+    # lib/python may go on a program's PYTHONPATH, so the command's packages lie apart.
     sys.path[:0] = [str(lib / "python"), str(lib / "spillway")]
     from spillway.cli import main
 

@@ -8,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from . import examination, symbols, terminal
+from . import as_json, examination, symbols, terminal
 from .errors import CommandError
 from .examination import OLDEST_DRIVER, Failure, NoDriver
 from .findings import Finding
@@ -22,7 +22,7 @@ LONGEST_TIMEOUT = 1_000_000  # The kernel takes milliseconds in 31 bits.
 ON_A_GPU = (
     "No GPU can be reached from here. Run `spillway doctor` again where the program will run: "
     "under `srun`, or in a container that has the GPU (docker --gpus all, apptainer --nv). "
-    "`spillway show`, `diff`, `html`, `export` and `replay` work without one."
+    "`spillway show`, `diff`, `check`, `html`, `export` and `replay` work without one."
 )
 ASK_NVIDIA_SMI = "See what nvidia-smi says. No CUDA program can run until that is mended."
 # By the error that the driver starts with.
@@ -49,49 +49,66 @@ def main(arguments: list[str]) -> None:
         metavar="SECONDS",
         help="how long to wait for the driver, and for each device (default: 60)",
     )
-    doctor = Doctor(min(parser.parse_args(arguments).timeout, LONGEST_TIMEOUT))
-    _line("Spillway", VERSION)
+    terminal.add_json_option(parser)
+    options = parser.parse_args(arguments)
+    doctor = Doctor(min(options.timeout, LONGEST_TIMEOUT), is_quiet=options.json)
+    doctor.say("Spillway", VERSION)
     library_works = doctor.check_library()
     devices = doctor.check_driver()
     for ordinal, (name, total) in enumerate(devices):
-        _line(f"Device {ordinal}", f"{name}, {size(total)}")
+        doctor.say(f"Device {ordinal}", f"{name}, {size(total)}")
         if library_works:
             doctor.check_device(ordinal)
 
     steps = [*doctor.remedies, *doctor.hints]
     if devices and not doctor.remedies:
         steps.append("Run your program with: spillway run -- ./program")
-    terminal.paragraphs([Finding("Next:", list(dict.fromkeys(steps)))])
+    if options.json:
+        described = [
+            {"ordinal": at, "name": name, "bytes_total": total, "spills_to": doctor.tiers.get(at)}
+            for at, (name, total) in enumerate(devices)
+        ]
+        as_json.print_document(
+            {"ok": not doctor.remedies, "devices": described, "checks": doctor.checks}
+            | {"remedies": doctor.remedies, "hints": doctor.hints}
+        )
+    else:
+        terminal.paragraphs([Finding("Next:", list(dict.fromkeys(steps)))])
     if doctor.remedies:
         raise CommandError(status=1)
-
-
-def _line(label: str, text: str) -> None:
-    print(f"{label:<11}{printable(text)}", flush=True)
 
 
 class Doctor:
     """Prints each finding as it comes. A remedy is for a fault, and a hint for what is optional."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, is_quiet: bool) -> None:
         self._seconds = seconds
+        self._is_quiet = is_quiet
+        self.checks: list[dict[str, str]] = []
+        self.tiers: dict[int, str] = {}  # by device
         self.remedies: list[str] = []
         self.hints: list[str] = []
+
+    def say(self, subject: str, result: str) -> None:
+        """With no subject, it goes on from the line before."""
+        self.checks.append({"subject": subject.strip() or self.checks[-1]["subject"], "result": result})
+        if not self._is_quiet:
+            print(f"{subject:<11}{printable(result)}", flush=True)
 
     def check_library(self) -> bool:
         try:
             found = examination.of_library(self._seconds)
         except (Failure, CommandError) as failure:
-            _line("Library", f"{LIBRARY} doesn't load: {failure}")
+            self.say("Library", f"{LIBRARY} doesn't load: {failure}")
             self.remedies.append(
                 "Install Spillway again. Built from source here, it suits this processor and glibc."
             )
             return False
-        _line("Library", f"{LIBRARY} loads")
+        self.say("Library", f"{LIBRARY} loads")
         self._check_settings(found["problems"])
         host = found["host"]
         who = "a process" if host["ranks"] == 1 else f"each of {counted(host['ranks'], 'rank')}"
-        _line(
+        self.say(
             "Host", f"{size(host['bytes'])}, of which {who} may spill {size(host['spill_limit'])}"
         )
         self._check_reports(host["report"])
@@ -103,30 +120,30 @@ class Doctor:
     def _check_settings(self, problems: list[str]) -> None:
         ours = sorted(each for each in os.environ.items() if each[0].startswith("SPILLWAY_"))
         given = " ".join(f"{name}={value}" for name, value in ours if value.strip())
-        _line("Settings", given or "all at their defaults")
+        self.say("Settings", given or "all at their defaults")
         self.remedies += [f"{problem}." for problem in problems]
 
     def _check_reports(self, report: str) -> None:
         if not report:
-            _line("Reports", "are off")
+            self.say("Reports", "are off")
             return
         path = Path(report)
         is_stream = os.path.exists(path) and not path.is_file()
         place = path if is_stream else path.parent
         nearest = next(each for each in (place, *place.parents) if os.path.exists(each))
         if os.access(nearest, os.W_OK) and (is_stream or nearest.is_dir()):
-            _line("Reports", f"go to {place}")
+            self.say("Reports", f"go to {place}")
         else:
-            _line("Reports", f"can't be written to {place}")
+            self.say("Reports", f"can't be written to {place}")
             self.remedies.append(
                 "Set SPILLWAY_REPORT to a folder that you can write to, or to off."
             )
 
     def _check_stacks(self, frames: int, why_slow: str) -> None:
         if frames == 0:
-            _line("Stacks", "can't be recorded: the unwinder found no frame")
+            self.say("Stacks", "can't be recorded: the unwinder found no frame")
             return
-        _line("Stacks", f"can be recorded{f', but slowly, as {why_slow}' if why_slow else ''}")
+        self.say("Stacks", f"can be recorded{f', but slowly, as {why_slow}' if why_slow else ''}")
         if why_slow:
             self.hints.append("For quicker stacks, install libunwind (Debian: libunwind8).")
         if not all(map(shutil.which, symbols.TOOLS)):
@@ -137,16 +154,16 @@ class Doctor:
         try:
             found = examination.of_driver(self._seconds)
         except NoDriver:
-            _line("Driver", "none: the loader finds no libcuda.so.1")
+            self.say("Driver", "none: the loader finds no libcuda.so.1")
             self.hints.append(ON_A_GPU)
             return []
         except Failure as failure:
-            _line("Driver", f"doesn't work: {failure}")
+            self.say("Driver", f"doesn't work: {failure}")
             self.remedies.append(ASK_NVIDIA_SMI)
             return []
         version = found["version"]
         known = f", for CUDA {version // 1000}.{version % 1000 // 10}" if version else ""
-        _line("Driver", found["path"] + known)
+        self.say("Driver", found["path"] + known)
         if 0 < version < OLDEST_DRIVER:
             self.remedies.append("Update the driver: Spillway needs one for CUDA 11.8 or later.")
         if found["refusal"] or not found["devices"]:
@@ -155,7 +172,7 @@ class Doctor:
         return list(found["devices"])
 
     def _explain_lack_of_devices(self, why: str, code: int) -> None:
-        _line("Devices", f"none: {why}")
+        self.say("Devices", f"none: {why}")
         if code != NO_DEVICE:
             self.remedies.append(DRIVER_REMEDIES.get(code, ASK_NVIDIA_SMI))
             return
@@ -167,22 +184,24 @@ class Doctor:
         try:
             found = examination.of_device(ordinal, self._seconds)
         except Failure as failure:
-            _line("", f"can't be used: {failure}")
+            self.say("", f"can't be used: {failure}")
             self.remedies.append(
                 f"See whether nvidia-smi shows device {ordinal} faulty, full or taken by another "
                 "process. If it doesn't, try without anything else in LD_PRELOAD."
             )
             return
         for tier in found["tiers"]:
-            _line(f"  {tier['name']}", _verdict_on(tier))
+            self.say(f"  {tier['name']}", _verdict_on(tier))
         for pool, obstacle in found["pools"].items():
             if obstacle:
-                _line("  pools", f"SPILLWAY_POOL={pool} doesn't work: {obstacle}")
+                self.say("  pools", f"SPILLWAY_POOL={pool} doesn't work: {obstacle}")
         if found["spills_to"]:
-            _line("  spills", f"go to {found['spills_to']} memory, and one read back intact")
+            self.tiers[ordinal] = found["spills_to"]
+            tier = found["spills_to"].replace("sam", "system-allocated")
+            self.say("  spills", f"go to host memory ({tier}), and one read back intact")
             self._check_other_calls(found["others"])
             return
-        _line("  spills", f"are refused: {found['why_not']}")
+        self.say("  spills", f"are refused: {found['why_not']}")
         if os.environ.get("SPILLWAY_SPILL", "").strip().lower() == "off":
             return
         if all(tier["obstacle"] for tier in found["tiers"]):
@@ -195,7 +214,7 @@ class Doctor:
 
     def _check_other_calls(self, obstacles: dict[str, str]) -> None:
         for call, obstacle in obstacles.items():
-            _line("", f"{call} " + (f"can't spill: {obstacle}" if obstacle else "spills too"))
+            self.say("", f"{call} " + (f"can't spill: {obstacle}" if obstacle else "spills too"))
         if obstacles["cuMemCreate"]:
             self.hints.append(
                 "PyTorch's expandable segments, JAX and llama.cpp use cuMemCreate, which spills "

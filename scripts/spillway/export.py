@@ -10,11 +10,12 @@ from typing import Any
 
 from .errors import CommandError
 from .output import write_output
-from .report_file import Report, read_report
-from .sites import OTHER_SITES, Sites, add_binaries_option, describe, name_of
+from .report import DEVICE, LAYERS, PINNED, Held, Layer, Report
+from .report_file import read_report
+from .sites import NO_RANGE, OTHER_SITES, Site, Sites, add_naming_options, name_of
 from .text import printable
 
-WEIGHTS = {"peak": "at_peak", "live": "in_use", "leaked": "leaked", "requests": "requests"}
+WEIGHTS = {"peak": "at_peak", "live": "in_use", "leaked": "leaked", "grown": "grown", "requests": "requests"}
 SITES_AT_A_PEAK = 10
 
 
@@ -22,7 +23,7 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway export", description="Convert a report for other tools."
     )
-    parser.add_argument("report", metavar="REPORT", help="a JSON report")
+    parser.add_argument("report", metavar="REPORT", help="a report, or a memory snapshot of PyTorch's")
     parser.add_argument(
         "--format",
         required=True,
@@ -36,30 +37,47 @@ def main(arguments: list[str]) -> None:
         help="what a folded stack's number is (default: its bytes at the peak)",
     )
     parser.add_argument("-o", "--output", default="-", metavar="FILE", help="(default: stdout)")
-    add_binaries_option(parser)
+    parser.add_argument(
+        "--layer",
+        choices=LAYERS,
+        help="whose stacks to fold (default: tensors if there are any, and else device)",
+    )
+    add_naming_options(parser)
     options = parser.parse_args(arguments)
 
     report = read_report(options.report, pictures=options.format == "perfetto")
-    sites = Sites([report], options.binaries)
+    sites = Sites([report], options)
+    # No tensor counts as leaked, so that weight is of the device's layer.
+    layers = report.layers(options.layer or (DEVICE if options.weight == "leaked" else report.main_layer))
     if options.format == "perfetto":
         text = json.dumps({"traceEvents": list(_trace_events(report, sites))}) + "\n"
-    elif report.sites:
-        text = "".join(sorted(_folded(report, sites, WEIGHTS[options.weight])))
+    elif any(layer.sites for layer in layers):
+        text = "".join(sorted(_folded(layers, sites, WEIGHTS[options.weight])))
     else:
+        which = f" of the {options.layer} layer" if options.layer else ""
         raise CommandError(
-            f"{options.report} has no call sites; record them with SPILLWAY_STACKS=16"
+            f"{options.report} has no call sites{which}; `spillway run --stacks 32` records them"
         )
     write_output(text, options.output, [options.report])
-    for note in [*sites.notes(sites.held([report])), *report.notes]:
+    for note in [*sites.notes(sites.held(layers, sites.by_stack)), *report.notes]:
         print(f"spillway: {printable(note)}", file=sys.stderr)
 
 
-def _folded(report: Report, sites: Sites, field: str) -> Iterator[str]:
+def _folded(layers: list[Layer], sites: Sites, field: str) -> Iterator[str]:
     """The format has no way to quote its separator."""
-    for site, held in sites.held([report]).items():
-        names = [printable(describe(place)).replace(";", r"\x3b") for place in reversed(site)]
+    for site, held in sites.held(layers, sites.by_path).items():
+        names = [printable(str(place)).replace(";", r"\x3b") for place in reversed(site)]
         if weight := getattr(held, field):
             yield f"{';'.join(names) or OTHER_SITES} {weight}\n"
+
+
+def _top_at_the_peak(held: dict[Site, Held], what: str) -> list[dict[str, object]]:
+    ranked = sorted(held.items(), key=lambda pair: -pair[1].at_peak)[:SITES_AT_A_PEAK]
+    return [
+        {"bytes": each.at_peak, what: printable(" in ".join(map(str, site)) if what == "range" else name_of(site))}
+        for site, each in ranked
+        if each.at_peak and site != (NO_RANGE,)
+    ]
 
 
 def _trace_events(report: Report, sites: Sites) -> Iterator[dict[str, Any]]:
@@ -69,36 +87,28 @@ def _trace_events(report: Report, sites: Sites) -> Iterator[dict[str, Any]]:
         return {"ph": phase, "name": name, **where, **scope, "args": arguments}
 
     yield event("M", "process_name", 0) | {"args": {"name": printable(report.command)}}
-    for device in report.devices:
-        if not device.timeline:
+    for layer in report.layers():
+        if not layer.timeline:
             continue
+        name = f"device {layer.device}" if layer.name == DEVICE else layer.title
         # A counter holds its value until the next, so a sample's goes where its stretch starts.
-        ends = [sample.seconds for sample in device.timeline]
+        ends = [sample.seconds for sample in layer.timeline]
         starts = [ends[0], *ends]
-        for start, sample in zip(starts, [*device.timeline, device.timeline[-1]]):
-            figures = {
-                "live": sample.in_use,
-                "reserved": sample.reserved,
-                "spilled": sample.spilled,
-            }
-            yield event("C", f"device {device.ordinal} bytes", start, **figures)
-        start, peak = max(zip(starts, device.timeline), key=lambda pair: pair[1].in_use)
-        held = sorted(
-            sites.held([report], device.ordinal).items(), key=lambda pair: -pair[1].at_peak
-        )
-        top = [
-            {"bytes": each.at_peak, "site": printable(name_of(site))}
-            for site, each in held
-            if each.at_peak
-        ]
+        for start, sample in zip(starts, [*layer.timeline, layer.timeline[-1]]):
+            figures = {"live": sample.in_use}
+            figures |= {"reserved": sample.reserved} if layer.name != PINNED else {}
+            figures |= {"spilled": sample.spilled} if layer.name == DEVICE else {}
+            yield event("C", f"{name} bytes", start, **figures)
+        start, peak = max(zip(starts, layer.timeline), key=lambda pair: pair[1].in_use)
         yield event(
             "i",
-            f"peak of device {device.ordinal}",
+            f"peak of {name}",
             start,
             bytes=peak.in_use,
-            sites=top[:SITES_AT_A_PEAK],
+            sites=_top_at_the_peak(sites.held([layer]), "site"),
+            ranges=_top_at_the_peak(sites.held([layer], sites.by_range), "range"),
         )
     for each in report.events:
-        site = {"site": printable(name_of(sites.of_stack(each.stack)))} if each.stack else {}
+        site = {"site": printable(name_of(sites.by_stack(each.stack)))} if each.stack else {}
         lines = [printable(line) for line in [each.message, *each.explanation]]
         yield event("i", printable(each.kind), each.seconds, explanation=lines, **site)

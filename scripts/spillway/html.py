@@ -16,8 +16,9 @@ from .findings import Finding, findings
 from .installation import PACKAGE
 from .output import write_output
 from .progress import Progress
-from .report_file import Report, read_report
-from .sites import ONLY_THE_RUNTIME, Site, Sites, add_binaries_option
+from .report import LAYERS, Report
+from .report_set import read_all
+from .sites import Site, Sites, add_naming_options
 from .text import printable
 
 
@@ -25,16 +26,15 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway html", description="Draw reports as one page that works offline."
     )
-    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a JSON report")
+    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a report, a folder of them, or a memory snapshot of PyTorch's")
     parser.add_argument("-o", "--output", required=True, metavar="PAGE", help="the file to write")
-    add_binaries_option(parser)
+    add_naming_options(parser)
     options = parser.parse_args(arguments)
 
     if (plotly := find_plotly()) is None:
         raise CommandError("the page needs Plotly; get it with: python3 -m pip install plotly")
-    with Progress("reading reports") as progress:
-        reports = [read_report(file, pictures=True) for file in progress.over(options.reports)]
-    views = Views(Sites(reports, options.binaries))
+    reports = read_all(options.reports, pictures=True)
+    views = Views(Sites(reports, options))
     in_order = sorted(reports, key=lambda each: (each.rank or 0, each.process, -each.seconds))
     with Progress("drawing reports") as progress:
         if ranks.are_one_job(reports):
@@ -51,7 +51,7 @@ def main(arguments: list[str]) -> None:
     }
     template = (PACKAGE / "page.html").read_text(encoding="utf-8")
     page = re.sub(r"@([A-Z]+)@", lambda match: parts[match[1]], template)
-    write_output(page, options.output, options.reports)
+    write_output(page, options.output, [report.file for report in reports])
 
 
 class Views:
@@ -64,10 +64,7 @@ class Views:
 
     def data(self) -> dict[str, Any]:
         stacks = [
-            [
-                [place.function, "" if place is ONLY_THE_RUNTIME else place.where]
-                for place in reversed(site)
-            ]
+            [[place.function, place.where] for place in reversed(site)]
             for site in self._numbers
         ]
         return {"stacks": stacks, "views": self._views}
@@ -77,7 +74,10 @@ class Views:
         for device in report.devices:
             name = f"device {device.ordinal}"
             on = f" on {name}" * (len(report.devices) > 1)
-            view["timelines"].append({"name": name, "samples": device.timeline})
+            tensors = device.tensors.timeline if device.tensors else []
+            view["timelines"].append(
+                {"name": name, "samples": device.memory.timeline or tensors, "tensors": tensors if device.memory.timeline else []}
+            )
             view["pages"] += [[page.pool + on, *page[1:]] for page in device.pages]
             view["pagesInAll"] += sum(pool.pages for pool in device.pools.values())
             view["streams"] += [[f"{each}{on}", *stream] for each, stream in device.streams]
@@ -88,28 +88,33 @@ class Views:
         view = self._view(reports, ranks.summary(reports), ranks.job_findings(reports, self._sites))
         view["isJob"] = True
         view["timelines"] = [
-            {"name": f"{report.label}, device {device.ordinal}", "samples": device.timeline}
+            {"name": f"{report.label}, device {device.ordinal}", "samples": device.memory.timeline, "tensors": []}
             for report in reports
             for device in report.devices
         ]
 
     def _view(self, reports: Sequence[Report], title: str, found: list[Finding]) -> dict[str, Any]:
-        held = self._sites.held(reports)
+        held = {
+            name: self._sites.held(ranks.layers_of(reports, name), self._sites.by_path)
+            for name in LAYERS
+        }
         view = {
             "title": title,
             "command": reports[0].command,
             "findings": found,
-            "notes": self._sites.notes(held),
+            "notes": self._sites.notes(site for each in held.values() for site in each),
             "hasEnded": all(report.reason == "exit" for report in reports),
-            "sites": [
-                [
-                    self._numbers.setdefault(site, len(self._numbers)),
-                    each.at_peak,
-                    each.leaked,
-                    each.in_use,
+            "isSnapshot": reports[0].is_snapshot,
+            "sites": {
+                name: [
+                    [
+                        self._numbers.setdefault(site, len(self._numbers)),
+                        *(each.at_peak, each.leaked, each.in_use, each.grown),
+                    ]
+                    for site, each in its_own.items()
                 ]
-                for site, each in held.items()
-            ],
+                for name, its_own in held.items()
+            },
             **{name: [] for name in ("timelines", "events", "pages", "streams")},
             "pagesInAll": 0,
         }

@@ -47,20 +47,34 @@ def parse_size(text: str) -> int | None:
     return count.value if parse(text.encode(errors="replace"), ctypes.byref(count)) else None
 
 
+def size_option(word: str) -> int:
+    """The type of an option that takes a size."""
+    if (count := parse_size(word)) is None:
+        raise argparse.ArgumentTypeError(f"{word!r} isn't a size such as 24G")
+    return count
+
+
 class WhatIf(ctypes.Structure):
     _fields_ = (
         ("fits", ctypes.c_bool),
         ("peak_held", ctypes.c_size_t),
         ("driver_allocs", ctypes.c_uint64),
+        ("peak_spilled", ctypes.c_size_t),
     )
 
 
-def what_if(steps: array[int], device_bytes: int) -> WhatIf:
-    """Runs a trace's steps through the pools, with the settings of this process's environment."""
+def what_if(steps: array[int], pool: str, device_bytes: int, may_spill: bool = False) -> WhatIf:
+    """Runs a trace's steps through the pools, with the environment's other settings."""
     ask, answer = load().spillway_internal_what_if, WhatIf()
-    ask.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_void_p]
     ask.restype = ctypes.c_bool
-    if not ask(steps.buffer_info()[0], len(steps) // 2, device_bytes, ctypes.byref(answer)):
+    if not ask(
+        ctypes.c_void_p(steps.buffer_info()[0]),
+        ctypes.c_size_t(len(steps) // 2),
+        f"SPILLWAY_POOL={pool}".encode(),
+        ctypes.c_size_t(device_bytes),
+        ctypes.c_bool(may_spill),
+        ctypes.byref(answer),
+    ):
         raise CommandError("this host has too little memory to replay the trace", status=1)
     return answer
 

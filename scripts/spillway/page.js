@@ -1,7 +1,7 @@
 // Draws the page of `spillway html` from the data that html.py has gathered.
 
 const { stacks, views } = JSON.parse(document.getElementById("data").textContent);
-const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", free: "#f5d9a8" };
+const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", tensors: "#009e73", free: "#f5d9a8" };
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const MOST_STREAMS = 20;
 
@@ -65,7 +65,7 @@ function drawTimeline(view) {
     const line = { color: isHighest ? COLOURS.spilled : `${COLOURS.live}66`, width: isHighest ? 2 : 1 };
     return [series(each.samples, 2, plain(each.name), line, { showlegend: false })];
   };
-  const ofDevice = ({ name, samples }, index) => {
+  const ofDevice = ({ name, samples, tensors }, index) => {
     const on = timelines.length > 1 ? `, ${name}` : "";
     const dash = ["solid", "dash", "dot", "dashdot"][index % 4];
     return [
@@ -73,6 +73,7 @@ function drawTimeline(view) {
       series(samples, 1, `live, least${on}`, { color: COLOURS.live, dash, width: 0.7 }),
       series(samples, 2, `live, most${on}`, { color: COLOURS.live, dash }, { fill: "tonexty", fillcolor: `${COLOURS.live}26` }),
       series(samples, 4, `spilled${on}`, { color: COLOURS.spilled, dash }),
+      ...(tensors.length ? [series(tensors, 2, `tensors, most${on}`, { color: COLOURS.tensors, dash })] : []),
     ];
   };
   const traces = timelines.flatMap(view.isJob ? ofRank : ofDevice);
@@ -102,11 +103,10 @@ function warmColour(name) {
   return `hsl(${12 + (hash % 38)}, 85%, ${66 + (hash % 13)}%)`;
 }
 
-function drawFlames(id, view, column, whenEmpty) {
-  if (!view.sites.length) return draw(id, id === "peak" ? "SPILLWAY_STACKS=16 records call sites." : "");
+function drawFlames(id, sites, column, whenEmpty) {
   const nodes = [{ name: "all", where: "", parent: "", bytes: 0, children: new Map() }];
   let depth = 0;
-  for (const site of view.sites.filter((each) => each[column])) {
+  for (const site of sites.filter((each) => each[column])) {
     const stack = stacks[site[0]].length ? stacks[site[0]] : [["(other sites)", ""]];
     depth = Math.max(depth, stack.length);
     let at = 0;
@@ -148,7 +148,7 @@ function drawFlames(id, view, column, whenEmpty) {
 }
 
 function drawPages(view) {
-  if (!view.pages.length) return draw("pages", view.isJob ? "" : "This report lists no pages.");
+  if (!view.pages.length) return draw("pages", view.isJob || view.isSnapshot ? "" : "This report lists no pages.");
   const parts = 64;
   const pages = [...view.pages].sort((one, other) => one[0].localeCompare(other[0]));
   const edges = [0];
@@ -232,10 +232,15 @@ function show(view) {
     }),
   );
   drawTimeline(view);
-  drawFlames("peak", view, 1, "Nothing was ever live.");
-  drawFlames("leaks", view, 2, view.hasEnded ? "Nothing leaked." : "");
-  if (view.hasEnded) draw("live", "");
-  else drawFlames("live", view, 3, "Nothing is live.");
+  const { tensors, device, pinned } = view.sites;
+  const main = tensors.length ? tensors : device;
+  const ifAny = (hint) => (device.length ? hint : "");
+  drawFlames("grown", main, 4, "");
+  drawFlames("tensors", tensors, 1, "");
+  drawFlames("peak", device, 1, view.isSnapshot ? "" : ifAny("Nothing was ever live.") || "`spillway run --stacks 32` records call sites.");
+  drawFlames("leaks", device, 2, view.hasEnded ? ifAny("Nothing leaked.") : "");
+  drawFlames("live", view.hasEnded ? [] : main, 3, view.hasEnded ? "" : ifAny("Nothing is live."));
+  drawFlames("pinned", pinned, 1, "");
   drawPages(view);
   drawStreams(view);
 }

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from .findings import Finding, explained, sentence
-from .report_file import Held, Report
+from .findings import Finding, explained, layers_to_judge, sentence, verdict
+from .report import DEVICE, Held, Layer, Report
 from .sites import Sites, name_of
 from .text import counted, size
 
@@ -34,14 +34,38 @@ def are_one_job(reports: Sequence[Report]) -> bool:
     return len(processes) > 1 and (ranked or (len(runs) == 1 and "" not in runs))
 
 
+def layers_of(reports: Sequence[Report], name: str) -> list[Layer]:
+    return [layer for report in reports for layer in report.layers(name)]
+
+
+def missing(ranks: Sequence[Report]) -> list[range]:
+    """Without the job's size from its launcher, only gaps below the highest rank show."""
+    present = sorted({report.rank for report in ranks if report.rank is not None})
+    ends = [*present, max(report.ranks or 0 for report in ranks)] if present else []
+    gaps = (range(before + 1, end) for before, end in zip([-1, *present], ends))
+    return [gap for gap in gaps if gap.start < gap.stop]
+
+
+def name_the_missing(gaps: Sequence[range]) -> str:
+    names = [f"{gap.start}" + f"-{gap.stop - 1}" * (gap.stop - gap.start > 1) for gap in gaps]
+    is_one = sum(gap.stop - gap.start for gap in gaps) == 1
+    more = f" and {len(names) - 10} more" * (len(names) > 10)
+    return f"there is no report of rank{'' if is_one else 's'} {', '.join(names[:10])}{more}"
+
+
 def summary(ranks: Sequence[Report]) -> str:
     hosts = counted(len({report.host for report in ranks}), "host")
-    return f"{counted(len(ranks), 'rank')} on {hosts}, each by its latest report"
+    lacking = sum(gap.stop - gap.start for gap in missing(ranks))
+    of_all = f"{len(ranks):,} of {len(ranks) + lacking:,} ranks"
+    return f"{of_all if lacking else counted(len(ranks), 'rank')} on {hosts}, each by its latest report"
 
 
 def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:
     found = [each for measure in MEASURES for each in _outlier(ranks, sites, *measure)]
     found = found or [Finding("No rank stands out from the others.")]
+    if gaps := missing(ranks):
+        why = "A rank writes none if it is killed outright, or never starts CUDA."
+        found.insert(0, Finding(sentence(name_the_missing(gaps)), [why]))
     for kind, what in ("oom", "ran out of memory"), ("spill", "spilled"):
         events = [(report, each) for report in ranks for each in report.events if each.kind == kind]
         if events:
@@ -53,16 +77,29 @@ def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:
                     f"{count} {what}. The first was {report.label}:", [first.text, *first.details]
                 )
             )
-    if rising := [report for report in ranks if report.total("risen")]:
-        worst = max(rising, key=lambda report: report.total("risen"))
-        text = f"Live bytes have risen steadily on {counted(len(rising), 'rank')}, as with a leak."
-        found.append(
-            Finding(text, [f"It rose most on {worst.label}, by {size(worst.total('risen'))}."])
-        )
+    found += _leaks(ranks, sites)
     signals = Counter(report.ended_by for report in ranks if report.reason == "term")
     found += [Finding(f"{name} ended {counted(ended, 'rank')}.") for name, ended in signals.items()]
     notes = dict.fromkeys(itertools.chain.from_iterable(report.notes for report in ranks))
     return found + [Finding(sentence(note)) for note in notes]
+
+
+def _leaks(ranks: Sequence[Report], sites: Sites) -> Iterator[Finding]:
+    leaks = [
+        (report, layer)
+        for report in ranks
+        for layer in layers_to_judge(report)
+        if layer.growth.verdict == "leak"
+    ]
+    if leaks:
+        report, layer = max(leaks, key=lambda pair: pair[1].growth.bytes)
+        worst, count = verdict(layer, report, sites), len({each.process for each, _ in leaks})
+        text = f"Memory leaks on {counted(count, 'rank')}, and most on {report.label}:"
+        yield Finding(text, [worst.text, *worst.details])
+    elif rising := [report for report in ranks if report.total("risen") and not report.frameworks]:
+        report = max(rising, key=lambda each: each.total("risen"))
+        text = f"Live bytes have risen steadily on {counted(len(rising), 'rank')}, as with a leak."
+        yield Finding(text, [f"It rose most on {report.label}, by {size(report.total('risen'))}."])
 
 
 def _outlier(
@@ -78,8 +115,9 @@ def _outlier(
     if worst.total(field) <= bar:
         return
     details = []
-    if of_sites and (its_own := sites.held([worst])):
-        theirs = sites.held(others)
+    layer = worst.main_layer if of_sites == "at_peak" else DEVICE
+    if of_sites and (its_own := sites.held(worst.layers(layer))):
+        theirs = sites.held(layers_of(others, layer))
         excess = {
             site: getattr(held, of_sites)
             - getattr(theirs.get(site, Held()), of_sites) // len(others)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from . import library, terminal, text, trace
+from . import as_json, library, terminal, text, trace
 from .errors import CommandError
 from .progress import Progress
 
@@ -29,8 +29,10 @@ def main(arguments: list[str]) -> None:
 
     device = options.device_size or max(USUAL_DEVICE, _in_granules(recorded.peak_live * 3 // 2))
     device = min(device, LARGEST_DEVICE)
-    with Progress("replaying each policy") as progress:
-        policies = {each: _try_policy(each, recorded, device) for each in progress.over(POLICIES)}
+    # The library works without Python's lock, so each policy gets a thread.
+    with Progress("replaying each policy") as progress, ThreadPoolExecutor() as threads:
+        tried = {each: threads.submit(_try_policy, each, recorded, device) for each in POLICIES}
+        policies = {each: tried[each].result() for each in progress.over(POLICIES)}
     answers = {
         "requests": recorded.requests,
         "bytes_in_use_peak": recorded.peak_live,
@@ -38,7 +40,7 @@ def main(arguments: list[str]) -> None:
         "policies": policies,
     }
     if options.json:
-        print(json.dumps(answers, indent=1))
+        as_json.print_document(answers)
     elif recorded.requests == 0:
         print("The trace has no requests.")
     else:
@@ -67,12 +69,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway replay",
         description="Say what each value of SPILLWAY_POOL but async would have held for a recorded "
-        "run, and the smallest device on which nothing would spill. Needs no GPU.",
+        "run, how much would spill, and the smallest device on which nothing would. Needs no GPU.",
     )
     parser.add_argument(
         "trace",
         metavar="TRACE",
-        help="from SPILLWAY_TRACE or RMM's logging adaptor, plain or compressed; - for stdin",
+        help="from SPILLWAY_TRACE, RMM's log or a memory snapshot of PyTorch's; - for stdin",
     )
     parser.add_argument(
         "--device-size",
@@ -80,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="such as 24G (default: 80G, or 1.5 times the live bytes where that is more)",
     )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON")
+    terminal.add_json_option(parser)
     for setting in library.settings_table():
         if setting.variable in SETTINGS:
             setting.add_option_to(parser)
@@ -104,14 +106,14 @@ def _apply_settings(options: dict[str, Any]) -> None:
 
 
 def _try_policy(policy: str, recorded: trace.Trace, device: int) -> dict[str, Any]:
-    os.environ["SPILLWAY_POOL"] = policy
-    answer = library.what_if(recorded.steps, device)
+    answer = library.what_if(recorded.steps, policy, device, may_spill=True)
     return {
         "spills": not answer.fits,
+        "bytes_spilled_peak": answer.peak_spilled,
         "bytes_reserved_peak": answer.peak_held if answer.fits else None,
         "driver_allocs": answer.driver_allocs if answer.fits else None,
         "smallest_device": smallest_device(
-            lambda size: library.what_if(recorded.steps, size).fits, recorded.peak_live
+            lambda size: library.what_if(recorded.steps, policy, size).fits, recorded.peak_live
         ),
     }
 
@@ -128,7 +130,7 @@ def _print_table(answers: dict[str, Any]) -> None:
         rows.append(
             [
                 policy,
-                *beside_live(figures["bytes_reserved_peak"], "spills"),
+                *beside_live(figures["bytes_reserved_peak"], f"spills {text.size(figures['bytes_spilled_peak'])}"),
                 *(["", ""] if calls is None else [f"{calls:,}", f"{calls / requests:.2%}"]),
                 *beside_live(figures["smallest_device"], "none"),
             ]

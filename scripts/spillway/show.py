@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import gc
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median_low
 
-from . import ranks, terminal
+from . import as_json, ranks, terminal
 from .errors import CommandError
 from .findings import Finding, findings
-from .progress import Progress
-from .report_file import GAUGES, Call, Device, Pool, Report, Stream, read_report, summed
-from .sites import Sites
-from .text import counted, size
+from .report import GAUGES, LAYERS, PINNED, TENSORS, Call, Device, Pool, Report, Stream, summed
+from .report_set import by_process, read_each
+from .site_rows import site_tables, title_of
+from .sites import NO_RANGE, Sites
+from .text import change, counted, size
 
 MEMORY = {
     "in_use": "in use",
@@ -32,23 +32,22 @@ ONLY_IF_ANY = {"idle", "stranded", "native"}
 
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
-    gc.disable()  # Its passes over the many reports already read would double the time.
-    reports: list[Report] = []
-    failures: list[str] = []
-    with Progress("reading reports") as progress:
-        for file in progress.over(options.reports):
-            try:
-                reports.append(read_report(file))
-            except CommandError as error:
-                failures += error.args
-    if reports and (options.merge or (not options.each and ranks.are_one_job(reports))):
-        reports = ranks.latest_of_each(reports)
-        _show_job(reports, Sites(reports, options.binaries), options)
+    reports, failures = read_each(options.reports)
+    is_job = bool(reports) and (options.merge or (not options.each and ranks.are_one_job(reports)))
+    if is_job:
+        series = [[report] for report in ranks.latest_of_each(reports)]
     else:
-        sites = Sites(reports, options.binaries)
-        for index, report in enumerate(reports):
+        series = [[report] for report in reports] if options.each else by_process(reports)
+    latest = [each[-1] for each in series]
+    sites = Sites(latest, options)
+    if options.json and reports:
+        as_json.print_document(as_json.of_show(series, is_job, sites, options))
+    elif is_job:
+        _show_job(latest, sites, options)
+    else:
+        for index, each in enumerate(series):
             print(end="\n" if index else "")
-            _show_report(report, sites, options)
+            _show_process(each, sites, options)
     if failures:
         raise CommandError(*failures)
 
@@ -56,28 +55,78 @@ def main(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway show",
-        description="Print reports as tables and findings. Those of one job's ranks are merged.",
+        description="Print reports as tables and findings. Those of one job's ranks are merged, "
+        "and those of one process are a trend.",
     )
-    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a JSON report")
+    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a report, a folder of them, or a memory snapshot of PyTorch's")
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--each", action="store_true", help="print each in turn, even a job's")
     how.add_argument("--merge", action="store_true", help="merge them, even if they aren't a job's")
+    parser.add_argument(
+        "--by",
+        choices=["line", "range"],
+        default="line",
+        help="group memory by the line that allocated it (the default), or by NVTX range",
+    )
+    parser.add_argument("--layer", choices=LAYERS, help="list all the sites of this layer alone")
     terminal.add_table_options(parser)
     return parser
 
 
-def _show_report(report: Report, sites: Sites, options: argparse.Namespace) -> None:
+def _show_process(series: Sequence[Report], sites: Sites, options: argparse.Namespace) -> None:
+    report = series[-1]
     terminal.line(report.command)
     terminal.line(report.summary)
+    if len(series) > 1:
+        _show_trend(series, options.top)
     if not report.devices:
         print("\nThe program allocated no device memory through Spillway.")
     for device in report.devices:
-        _show_device(device)
+        if not report.is_snapshot:
+            _show_device(device)
         _show_calls([device])
         _show_pools([device])
-        _show_streams((str(name), stream) for name, stream in device.streams)
+        _show_streams(((str(name), stream) for name, stream in device.streams), options.top)
+        _show_tensors(device)
+    if pinned := report.pinned:
+        row = [pinned.title, f"{pinned.requests:,}", *map(size, [pinned.in_use, pinned.peak])]
+        terminal.table(["Host", "Requests", "Now", "Peak"], [row])
     notes = _show_sites([report], sites, options)
     terminal.paragraphs(findings(report, sites) + notes)
+
+
+def _show_trend(series: Sequence[Report], top: int) -> None:
+    """Of a long series, evenly spaced reports from the first to the last."""
+    count = min(max(top, 2), len(series))
+    chosen = [series[at * (len(series) - 1) // (count - 1)] for at in range(count)]
+    layer = series[-1].main_layer
+    live = [sum(each.in_use for each in report.layers(layer)) for report in chosen]
+    rows = [
+        [
+            f"{report.reason} after {report.seconds:.1f} s",
+            size(now),
+            change(now - before),
+            *(size(report.total(name)) for name in ("reserved", "spilled")),
+        ]
+        for report, now, before in zip(chosen, live, [live[0], *live])
+    ]
+    in_use = "Tensors" if layer == TENSORS else "In use"
+    terminal.table(["Report", in_use, "Change", "Reserved", "Spilled"], rows)
+    terminal.count_the_rest(len(series), count, "report")
+
+
+def _show_tensors(device: Device) -> None:
+    if device.tensors and (cache := device.tensor_cache):
+        rows = [
+            ["live tensors", size(device.tensors.in_use), size(device.tensors.peak)],
+            ["cached, and free to go", size(cache.cached), ""],
+            ["fragmented between tensors", size(cache.fragmented), ""],
+        ]
+        terminal.table([f"PyTorch's cache on device {device.ordinal}", "Now", "Peak"], rows)
+
+
+def _spread(label: str, values: list[int]) -> list[str]:
+    return [label, *map(size, [min(values), median_low(values), max(values), sum(values)])]
 
 
 def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespace) -> None:
@@ -88,8 +137,10 @@ def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespa
         field = f"{name}_peak" if name in GAUGES else name
         values = [report.total(field) for report in reports]
         if name not in ONLY_IF_ANY or any(values):
-            spread = min(values), median_low(values), max(values), sum(values)
-            rows.append([label + ", peak" * (field != name), *map(size, spread)])
+            rows.append(_spread(label + ", peak" * (field != name), values))
+    for layer, label in (TENSORS, "PyTorch's tensors, peak"), (PINNED, "pinned on the host, peak"):
+        if any(values := [sum(each.peak for each in report.layers(layer)) for report in reports]):
+            rows.append(_spread(label, values))
     terminal.table(["Memory of a rank", "Least", "Median", "Most", "All"], rows)
 
     fields = ["in_use_peak", "in_use", "spilled_peak", "outside", "leaked"]
@@ -101,6 +152,7 @@ def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespa
             for each in largest
         ],
     )
+    terminal.count_the_rest(len(reports), options.top, "rank")
     devices = [device for report in reports for device in report.devices]
     _show_calls(devices)
     _show_pools(devices)
@@ -168,32 +220,40 @@ def _show_pools(devices: Sequence[Device]) -> None:
     terminal.table(header, rows)
 
 
-def _show_streams(streams: Iterable[tuple[str, Stream]], top: int | None = None) -> None:
+def _show_streams(streams: Iterable[tuple[str, Stream]], top: int) -> None:
     rows = [
         [name, f"{each.requests:,}", f"{each.blocks:,}", size(each.in_use), size(each.peak)]
-        for name, each in sorted(streams, key=lambda pair: -pair[1].peak)[:top]
+        for name, each in sorted(streams, key=lambda pair: -pair[1].peak)
     ]
-    terminal.table(["Stream", "Requests", "Live", "In use", "Peak"], rows)
+    terminal.table(["Stream", "Requests", "Live", "In use", "Peak"], rows[:top])
+    terminal.count_the_rest(len(rows), top, "stream")
 
 
 def _show_sites(
     reports: Sequence[Report], sites: Sites, options: argparse.Namespace
 ) -> list[Finding]:
     """Returns the notes that go with the table."""
-    ranked = sorted(
-        sites.held(reports).items(),
-        key=lambda pair: (-max(pair[1].in_use, pair[1].at_peak, pair[1].leaked), -pair[1].peak),
-    )
-    rows = [
-        (
-            [
-                *map(size, [held.at_peak, held.in_use, held.leaked]),
-                f"{held.blocks:,}",
-                f"{held.requests:,}",
-            ],
-            site,
-        )
-        for site, held in ranked
-    ]
-    shown = terminal.site_table(["At peak", "In use", "Leaked", "Live", "Requests"], rows, options)
-    return [Finding(f"{note}.") for note in sites.notes(shown)]
+    shown = []
+    for table in site_tables(reports, sites, options):
+        columns = {"at_peak": "At peak", "in_use": "In use", "leaked": "Leaked"}
+        if table.layer == TENSORS:
+            del columns["leaked"]
+        if table.grows:
+            columns = {"grown": "Grown"} | columns
+        rows = [
+            (
+                [
+                    *(size(getattr(held, field)) for field in columns),
+                    f"{held.blocks:,}",
+                    f"{held.requests:,}",
+                ],
+                site,
+            )
+            for site, held in table.rows
+        ]
+        header = [*columns.values(), "Live", "Requests", title_of(table.layer, options.by)]
+        shown += terminal.site_table(header, rows, options, min(each.started for each in reports))
+    notes = [f"{note}." for note in sites.notes(shown)]
+    if options.by == "range" and all(site == (NO_RANGE,) for site in shown):
+        notes.append("There are no NVTX ranges here. They are recorded with `--stacks`.")
+    return [Finding(note) for note in notes]

@@ -23,30 +23,51 @@ PATIENCE_SECONDS = 30
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway snapshot",
-        description="Ask a running process of yours for a report, and print its path.",
+        description="Ask running processes of yours for a report each, and print the paths.",
     )
-    parser.add_argument("pid", type=int, metavar="PID", help="the process that uses CUDA")
+    parser.add_argument("pids", type=int, nargs="+", metavar="PID", help="a process that uses CUDA")
     parser.add_argument(
         "-o",
         "--output",
         metavar="FILE",
-        help="write it here, or for - to stdout, and not beside the process's others",
+        help="write it here, or for - to stdout, and not beside the process's others; "
+        "for several processes, a folder",
     )
     options = parser.parse_args(arguments)
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # The process may hang up.
-    if options.output is None:
-        path = os.fsdecode(_ask(options.pid, WRITE_A_FILE))
-        if not path:
-            raise CommandError(
-                f"process {options.pid} wrote no report, as it is ending or SPILLWAY_REPORT is off "
-                "or unwritable; -o FILE has this command write it"
-            )
-        print(printable(path))
-        return
-    report = _ask(options.pid, SEND_THE_TEXT)
+    pids = list(dict.fromkeys(options.pids))
+    if len(pids) > 1 and options.output == "-":
+        raise CommandError("stdout takes one report; for several, -o names a folder")
+    failures: list[str] = []
+    for pid in pids:
+        try:
+            if options.output is None:
+                _have_it_write(pid)
+            elif len(pids) == 1:
+                _write(pid, options.output)
+            else:
+                _write(pid, path := os.path.join(options.output, f"spillway-{pid}.json"))
+                print(printable(path))
+        except CommandError as error:
+            failures += error.args
+    if failures:
+        raise CommandError(*failures)
+
+
+def _have_it_write(pid: int) -> None:
+    if not (path := os.fsdecode(_ask(pid, WRITE_A_FILE))):
+        raise CommandError(
+            f"process {pid} wrote no report, as it is ending or SPILLWAY_REPORT is off or "
+            "unwritable; -o FILE has this command write it"
+        )
+    print(printable(path))
+
+
+def _write(pid: int, output: str) -> None:
+    report = _ask(pid, SEND_THE_TEXT)
     if not report.endswith(b"\n}\n"):
-        raise CommandError(f"process {options.pid} sent no whole report; it may have ended")
-    write_output(report.decode(errors="replace"), options.output)
+        raise CommandError(f"process {pid} sent no whole report; it may have ended")
+    write_output(report.decode(errors="replace"), output)
 
 
 def _ask(pid: int, request: bytes) -> bytes:

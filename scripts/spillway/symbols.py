@@ -13,9 +13,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .progress import Progress
-from .report_file import Frame
+from .report import Frame
 
 TOOLS = ["addr2line", "c++filt", "nm", "readelf"]
+LABELS = {
+    "backward": "(the backward pass)",
+    "unrecorded": "(no Python frames: the backward pass, or before the history began)",
+}
 
 
 class Place(NamedTuple):
@@ -26,15 +30,18 @@ class Place(NamedTuple):
     file: str = ""
     line: int = 0
     offset: int = 0
+    is_label: bool = False  # It has only a name, as a range does.
 
     @property
     def where(self) -> str:
-        if self.line:
+        if self.is_label:
+            return ""
+        if self.file:
             return f"{self.file}:{self.line}"
         return f"{os.path.basename(self.module) or 'generated code'}+{self.offset:#x}"
 
     def __str__(self) -> str:
-        return f"{self.function} at {self.where}" if self.function else self.where
+        return " at ".join(filter(None, [self.function, self.where]))
 
 
 class Symbols:
@@ -47,7 +54,13 @@ class Symbols:
         self._has_tools = all(map(shutil.which, TOOLS))
         by_build: defaultdict[tuple[str, ...], list[Frame]] = defaultdict(list)
         for frame in set(frames):
-            by_build[frame.module, frame.build_id, frame.stamp].append(frame)
+            if frame.kind == "native":
+                by_build[frame.module, frame.build_id, frame.stamp].append(frame)
+            elif frame.kind == "python":
+                self.places[frame] = [Place(frame.symbol, "", frame.module, frame.offset)]
+            else:
+                label = LABELS.get(frame.kind, f"[{frame.symbol or frame.kind}]")
+                self.places[frame] = [Place(label, "", is_label=True)]
         with Progress("naming call sites in binaries") as progress:
             for build in progress.over(sorted(by_build)):
                 self._resolve(by_build[build])

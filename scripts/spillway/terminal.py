@@ -8,11 +8,12 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from . import text
+from . import source, text
 from .findings import Finding
-from .sites import OTHER_SITES, Site, add_binaries_option, describe
+from .sites import OTHER_SITES, Site, add_naming_options
 
 LONGEST_FUNCTION = 120
+USUAL_FRAMES = 4
 
 
 def positive(word: str) -> int:
@@ -23,14 +24,21 @@ def positive(word: str) -> int:
 
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
-    for option, default, what in (
-        ("--top", 10, "sites or ranks to list"),
-        ("--frames", 4, "frames of each site"),
-    ):
-        parser.add_argument(
-            option, type=positive, default=default, metavar="N", help=f"{what} (default: {default})"
-        )
-    add_binaries_option(parser)
+    parser.add_argument(
+        "--top", type=positive, default=10, metavar="N", help="rows of a long list (default: 10)"
+    )
+    parser.add_argument(
+        "--frames",
+        type=positive,
+        metavar="N",
+        help=f"frames of each site (default: {USUAL_FRAMES}, or all with --all-frames)",
+    )
+    add_naming_options(parser)
+    add_json_option(parser)
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document instead")
 
 
 def line(words: str = "") -> None:
@@ -64,23 +72,34 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], words: int = 0) 
     print("", *map(str.rstrip, captured.get().splitlines()), sep="\n")
 
 
+def count_the_rest(listed: int, top: int, noun: str) -> None:
+    if listed > top:
+        print(f"  and {text.counted(listed - top, f'more {noun}')}; --top lists more")
+
+
 def site_table(
-    header: Sequence[str], ranked: Sequence[tuple[Sequence[str], Site]], options: argparse.Namespace
+    header: Sequence[str],
+    ranked: Sequence[tuple[Sequence[str], Site]],
+    options: argparse.Namespace,
+    started: float,
 ) -> list[Site]:
-    """Each of the top sites has its figures, and a line for each frame. Returns what it showed."""
-    shown = [(figures, site[: options.frames]) for figures, site in ranked[: options.top]]
+    """Each of the top sites has its figures, its line's text and its callers. Returns those shown."""
+    depth = options.frames or (None if options.all_frames else USUAL_FRAMES)
+    shown = [(figures, site[:depth]) for figures, site in ranked[: options.top]]
+    link = "in" if header[-1].startswith("Range") else "from"
     rows = []
     for figures, site in shown:
         first, *callers = [
-            describe(place._replace(function=place.function[: LONGEST_FUNCTION - 3] + "..."))
-            if len(place.function) > LONGEST_FUNCTION
-            else describe(place)
+            str(place._replace(function=place.function[: LONGEST_FUNCTION - 3] + "..."))
+            if len(place.function) > LONGEST_FUNCTION and not place.is_label
+            else str(place)
             for place in site
         ] or [OTHER_SITES]
-        rows += [[*figures, first], *([*[""] * len(figures), f"  from {each}"] for each in callers)]
-    table([*header, "Call site"], rows, words=len(header))
-    if len(ranked) > len(shown):
-        print(f"  and {text.counted(len(ranked) - len(shown), 'more site')}; --top lists more")
+        below = [f"    {code}" for code in [source.line_at(site, started)] if code]
+        below += [f"  {link} {each}" for each in callers]
+        rows += [[*figures, first], *([*[""] * len(figures), each] for each in below)]
+    table(header, rows, words=len(header) - 1)
+    count_the_rest(len(ranked), options.top, "range" if link == "in" else "site")
     return [site for _, site in shown]
 
 

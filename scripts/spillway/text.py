@@ -19,5 +19,5 @@ def change(count: int) -> str:
     return f"{'+' if count > 0 else '-' if count else ''}{size(abs(count))}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -1,4 +1,4 @@
-"""Opens a text file that may be compressed, or be saved in one of Windows's encodings."""
+"""Opens a file that may be compressed, and text that may be saved in one of Windows's encodings."""
 
 from __future__ import annotations
 
@@ -18,16 +18,19 @@ from .errors import CommandError
 
 
 @contextlib.contextmanager
-def open_text(path: str) -> Iterator[io.TextIOWrapper]:
+def open_unpacked(path: str) -> Iterator[io.BufferedReader]:
     """`-` is stdin. A file that turns out unreadable, at any point, gives a `CommandError`."""
     try:
         with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            content = _unpacked(file, path)
-            yield io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), errors="replace")
+            yield _unpacked(file, path)
     except OSError as error:
         raise CommandError(f"can't read {path}: {error.strerror or error}") from None
     except (EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile) as error:
         raise CommandError(f"can't read {path}: it is damaged or cut short ({error})") from None
+
+
+def as_text(content: io.BufferedReader) -> io.TextIOWrapper:
+    return io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), errors="replace")
 
 
 def _unpacked(file: Any, path: str) -> Any:

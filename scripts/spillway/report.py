@@ -1,0 +1,252 @@
+"""A report's figures, as the commands use them. docs/reports.md defines them."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+Figures = TypeVar("Figures", "Pool", "Stream", "Held", "Call")
+
+# The three layers of memory. Tensors lie inside the device's, and are never added to it.
+TENSORS, DEVICE, PINNED = LAYERS = "tensors", "device", "pinned"
+GAUGES = ["in_use", "reserved", "spilled"]
+
+
+class Frame(NamedTuple):
+    """For Python, `module` is the file and `offset` the line. For a range, `symbol` is its name."""
+
+    module: str = ""
+    build_id: str = ""
+    stamp: str = ""
+    offset: int = 0
+    symbol: str = ""
+    kind: str = "native"  # or python, backward, unrecorded or range
+
+
+Stack = tuple[Frame, ...]
+
+
+class Held(NamedTuple):
+    """What a call site has asked for and holds."""
+
+    requests: int = 0
+    blocks: int = 0
+    in_use: int = 0
+    peak: int = 0
+    at_peak: int = 0
+    leaked: int = 0
+    grown: int = 0
+
+
+class SiteTable:
+    """The call sites of one layer. A job has so many that their figures share one array."""
+
+    WIDTH = len(Held._fields)
+
+    def __init__(self, stacks: Iterable[Stack] = (), figures: Iterable[int] = ()) -> None:
+        self.stacks = list(stacks)
+        self._figures = array("Q", figures)
+
+    @classmethod
+    def of(cls, sites: Sequence[tuple[Stack, tuple[int, ...]]]) -> SiteTable:
+        return cls((stack for stack, _ in sites), [each for _, row in sites for each in row])
+
+    def __len__(self) -> int:
+        return len(self.stacks)
+
+    def rows(self) -> Iterator[tuple[int, ...]]:
+        """The fields of `Held`, for each stack."""
+        return zip(*[iter(self._figures)] * self.WIDTH)
+
+    def __iter__(self) -> Iterator[tuple[Stack, Held]]:
+        return zip(self.stacks, map(Held._make, self.rows()))
+
+
+class Pool(NamedTuple):
+    blocks: int = 0
+    in_use: int = 0
+    padding: int = 0
+    reserved: int = 0
+    pages: int = 0
+    pages_peak: int = 0
+    largest: int = 0
+
+
+class Stream(NamedTuple):
+    requests: int = 0
+    blocks: int = 0
+    in_use: int = 0
+    peak: int = 0
+
+
+class Call(NamedTuple):
+    """What one family of the driver's calls has allocated."""
+
+    requests: int = 0
+    in_use: int = 0
+    spilled: int = 0
+    spilled_peak: int = 0
+
+
+def summed(figures: Iterable[tuple[int, ...]], kind: type[Figures]) -> Figures:
+    return kind(*map(sum, zip(*figures)))
+
+
+class StreamName(NamedTuple):
+    kind: str
+    id: int
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.id} ({self.name})"
+
+
+class Sample(NamedTuple):
+    """The three figures after `low` are the most within the sample."""
+
+    seconds: float
+    low: int
+    in_use: int
+    reserved: int
+    spilled: int
+
+
+class Page(NamedTuple):
+    pool: str
+    size: int
+    used: int
+    map: str
+
+
+class Traffic(NamedTuple):
+    """Estimates, as shares of the bytes that the device has used of late."""
+
+    on_host: float
+    by_use: float
+    sites: list[tuple[Stack, float]]
+
+
+class Growth(NamedTuple):
+    verdict: str = ""  # too_short, level, growing or leak. Empty if the file has none.
+    bytes: int = 0
+    stack: Stack = ()
+
+
+class Layer(NamedTuple):
+    """What one device holds in one layer, or the process's pinned memory."""
+
+    name: str
+    device: int | None
+    requests: int
+    blocks: int
+    in_use: int
+    peak: int
+    leaked: int  # without what a framework's cache holds
+    growth: Growth
+    sites: SiteTable
+    timeline: list[Sample]
+    cache: int = 0  # of `in_use`, what a framework's cache holds
+
+    @property
+    def title(self) -> str:
+        if self.name == PINNED:
+            return "pinned host memory"
+        return f"{'tensors' if self.name == TENSORS else 'memory'} on device {self.device}"
+
+
+class TensorCache(NamedTuple):
+    """PyTorch's. What is neither cached nor fragmented is live."""
+
+    reserved: int
+    cached: int
+    fragmented: int
+    is_expandable: bool
+
+
+class Device(NamedTuple):
+    ordinal: int
+    name: str
+    spill_tier: str
+    requests: int
+    refusals: int
+    driver_allocs: int
+    bytes: dict[str, int]  # by the field's name, less its prefix
+    pools: dict[str, Pool]
+    calls: dict[str, Call]
+    streams: list[tuple[StreamName, Stream]]
+    pages: list[Page]
+    traffic: Traffic | None
+    memory: Layer
+    tensors: Layer | None
+    tensor_cache: TensorCache | None
+
+
+class Event(NamedTuple):
+    seconds: float
+    kind: str
+    device: int
+    message: str
+    cause: str
+    explanation: list[str]
+    stack: Stack
+
+
+class Report(NamedTuple):
+    file: str
+    reason: str  # "snapshot" for one of PyTorch's
+    ended_by: str  # a call or a signal, if the report is of the program's end
+    command: str
+    host: str
+    pid: int
+    rank: int | None
+    ranks: int | None  # of the whole job
+    run: str
+    seconds: float
+    started: float
+    frameworks: list[str]
+    notes: list[str]
+    devices: list[Device]
+    pinned: Layer | None
+    events: list[Event]
+
+    @property
+    def is_snapshot(self) -> bool:
+        return self.reason == "snapshot"
+
+    def layers(self, name: str | None = None) -> list[Layer]:
+        """In the order of `LAYERS`."""
+        found = [
+            *(device.tensors for device in self.devices),
+            *(device.memory for device in self.devices),
+            self.pinned,
+        ]
+        return [each for each in found if each is not None and name in (None, each.name)]
+
+    @property
+    def main_layer(self) -> str:
+        """The one that is nearest to the program's own code."""
+        return TENSORS if self.layers(TENSORS) else DEVICE
+
+    @property
+    def process(self) -> tuple[str, int, str]:
+        return self.host, self.pid, self.run
+
+    @property
+    def label(self) -> str:
+        if self.is_snapshot:
+            return self.file
+        where = f"pid {self.pid} on {self.host}"
+        return where if self.rank is None else f"rank {self.rank} ({where})"
+
+    @property
+    def summary(self) -> str:
+        if self.is_snapshot:
+            return f"PyTorch's memory snapshot, with {self.seconds:.1f} s of history"
+        rank = "" if self.rank is None else f", rank {self.rank}"
+        return (
+            f"pid {self.pid} on {self.host}{rank}; {self.reason} report after {self.seconds:.1f} s"
+        )
+
+    def total(self, field: str) -> int:
+        return sum(device.bytes[field] for device in self.devices)
