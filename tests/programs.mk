@@ -12,9 +12,9 @@ DEMO_PROGRAMS := $(SIM) $(TEST_BUILD)/outgrow
 HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so look_ups \
     plugins/liblook_ups.so libnext_link1.so libnext_link2.so libdlsym_from_next.so \
     libdlsym_from_default.so)
-C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_plugin.so)
+C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_plugin.so libnvtx_tool.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(C_LIBRARIES) $(call built,outgrow-for-gprof unit differential lifecycle replay warm_path \
-    placement_model windows solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
+    placement_model windows server weights weights-unoptimised solver solver-without-id uses_header real_runtime liblate_free.so libcaller.so)
 
 LINK = mkdir -p $(@D) && echo "  LINK $@" && \
     $(CXX) $(CXXFLAGS) $(LDFLAGS) -pthread $(filter %.o %.so.1,$^) -o $@
@@ -45,9 +45,12 @@ $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp))
 $(call built,outgrow replay routes warm_path lifecycle windows): $(TEST_BUILD)/%: $(CLIENTS)/%.o
 	@$(LINK) -rdynamic -ldl
 # Its frames must have lines, and one copy a build id, whatever the flags and the linker's default.
-$(CLIENTS)/solver.o: OBJECT_FLAGS := -O2 -g
-$(TEST_BUILD)/solver: $(CLIENTS)/solver.o
+$(CLIENTS)/solver.o $(CLIENTS)/server.o: OBJECT_FLAGS := -O2 -g
+$(call built,solver server): $(TEST_BUILD)/%: $(CLIENTS)/%.o
 	@$(LINK) -ldl -Wl,--build-id
+# RMM's wheel has NVTX's own headers.
+$(call built,weights weights-unoptimised): tests/clients/weights.cpp tests/clients/thin_runtime.h
+	@$(LINK) $(COMMON_FLAGS) -isystem $(DEPS)/rmm/librmm/include -g $(if $(findstring unopt,$(@F)),-O0,-O2) $< -ldl
 $(TEST_BUILD)/solver-without-id: $(CLIENTS)/solver.o
 	@$(LINK) -ldl -no-pie -Wl,--build-id=none
 $(call built,libroutes.so liblate_free.so libcaller.so): $(TEST_BUILD)/lib%.so: $(CLIENTS)/%.o

@@ -16,6 +16,7 @@ import measure
 import placement
 import reporting
 import scaling
+import tensors
 import workloads
 from measure import (
     ASYNC,
@@ -200,7 +201,10 @@ def main() -> None:
         scaling.print_table(options.rounds)
         placement.print_launches(options.rounds)
         placement.print_shares(*(4, None) if options.rounds > 1 else (0.5, 1))
-        reporting.print_table(options.rounds, options.ranks)
+        more = [*tensors.events(options.rounds), *tensors.watching(options.rounds)]
+        if options.rounds > 1:
+            more += tensors.under_pytorch(options.rounds)
+        reporting.print_table(options.rounds, options.ranks, more)
     else:
         title = "Times on the installed driver, with no kernel running"
         if not (figures := on_the_installed_driver(traces, options.installed_driver)):

@@ -5,7 +5,7 @@ CONTEST := $(BUILD)/gpu/contest
 RMM := $(DEPS)/rmm
 PEER_FLAGS := -isystem $(RMM)/librmm/include/rapids -isystem $(RMM)/librmm/include \
     -isystem $(RMM)/rapids_logger/include -DNDEBUG -DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
-BENCH_PROGRAMS := $(CONTEST) $(BENCH_BUILD)/reporting $(BENCH_BUILD)/scaling $(SIM) \
+BENCH_PROGRAMS := $(CONTEST) $(BENCH_BUILD)/reporting $(BENCH_BUILD)/scaling $(BENCH_BUILD)/tensor_events $(SIM) \
     $(SIM_CUDA11) $(SIM_INSTANT)
 TEST_PROGRAMS += $(BENCH_PROGRAMS)
 
@@ -27,3 +27,8 @@ $(CONTEST): $(call objects,$(addprefix tests/bench/,main.cpp peers.cpp runtime.c
 
 $(BENCH_BUILD)/reporting $(BENCH_BUILD)/scaling: $(BENCH_BUILD)/%: $(BUILD)/obj/tests/bench/%.o
 	@$(LINK) -ldl
+
+$(BENCH_BUILD)/libprofiler.so: tests/bench/tensor_events.cpp
+	@$(LINK) -DPROFILER -fPIC -shared $<
+$(BENCH_BUILD)/tensor_events: $(BUILD)/obj/tests/bench/tensor_events.o $(BENCH_BUILD)/libprofiler.so
+	@$(LINK) -L$(@D) -lprofiler -ldl -Wl,-rpath,'$$ORIGIN'

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -24,7 +24,7 @@ PARSE = "import gc, json, sys; gc.disable()\nfor name in sys.argv[1:]: json.load
 Row = tuple[str, float, str, float]
 
 
-def print_table(rounds: int, ranks: int) -> None:
+def print_table(rounds: int, ranks: int, more: Iterable[Row]) -> None:
     rows = [
         [what, f"{figure:.2f}", f"{other:.2f}", f"{figure / other:.2f}", beside]
         for what, figure, beside, other in (
@@ -32,6 +32,7 @@ def print_table(rounds: int, ranks: int) -> None:
             *_growth(),
             *_stalls(rounds),
             *_showing(ranks),
+            *more,
         )
     ]
     terminal.table(["Reporting", "figure", "other", "ratio", "the other is"], rows)

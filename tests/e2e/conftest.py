@@ -1,10 +1,11 @@
 """Fixtures that several files share."""
 
 import json
+import shutil
 
 import pytest
 
-from harness import ON_INSTALLED_DRIVER, real_driver_path
+from harness import ON_INSTALLED_DRIVER, lacking, real_driver_path
 from schema import faults_in
 
 # Tests give the files that they spoil on purpose this name.
@@ -26,3 +27,12 @@ def every_report_keeps_to_the_schema(tmp_path):
 @pytest.fixture
 def driver_path(tmp_path):
     return real_driver_path(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("google-chrome") or lacking("no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

@@ -5,14 +5,14 @@ import re
 from harness import PROGRAMS, ROOT, run
 
 SOLVER = PROGRAMS / "solver"
-SOURCE = ROOT / "tests" / "clients" / "solver.cpp"
 
 
-def place(function):
+def place(function, program="solver"):
     """A pattern for that function at its marked line."""
-    lines = SOURCE.read_text().splitlines()
+    source = ROOT / "tests" / "clients" / f"{program}.cpp"
+    lines = source.read_text().splitlines()
     (number,) = (at for at, line in enumerate(lines, 1) if line.endswith(f"// site: {function}"))
-    return rf"{function}(\([^)]*\))? at {re.escape(str(SOURCE))}:{number}\b"
+    return rf"{function}(\(.*\))? at {re.escape(str(source))}:{number}\b"
 
 
 def run_ranks(folder, steps_of_each, **options):

@@ -16,7 +16,7 @@ def test_a_jobs_ranks_are_merged_and_the_outlier_is_named_with_its_site(tmp_path
     shown = spillway(tmp_path, "show", *files).stdout
     assert "5 ranks on 1 host" in shown and shown.count("Pool ") == 1
     assert re.search(r"leaked +2\.2 MiB +2\.5 MiB +125\.0 MiB +135\.0 MiB", shown)
-    assert re.search(rf"135\.0 MiB +540 +540 +{place('device_array')}", shown)
+    assert re.search(rf"135\.0 MiB +540 +540 +{place('record_residual')}", shown)
     assert re.search(
         r"The outlier is rank 2 \(pid \d+ on .*\): 125\.0 MiB leaked, "
         r"where the others' median is 2\.5 MiB\.\n"
@@ -57,7 +57,7 @@ def test_findings_come_before_the_device_is_short(tmp_path):
     assert exit_report(tmp_path)["events"] == []
     assert re.search(r"\n10\d\.0 MiB of the .* is stranded between 51 live blocks", shown)
     assert "400.0 MiB of device 0 is held outside the pools" in shown
-    assert "200.0 MiB on device 0 was never freed.\n  SPILLWAY_STACKS=16" in shown
+    assert "200.0 MiB on device 0 was never freed.\n  Run it with `spillway run --stacks" in shown
 
 
 def test_show_lists_as_many_sites_and_frames_as_it_is_asked_to(tmp_path):
@@ -113,7 +113,7 @@ def test_diff_compares_two_runs_and_does_without_stacks(tmp_path):
     said = spillway(tmp_path, "diff", "bare.json", "r1.json").stdout
     assert (
         "from 256.0 KiB to 5.0 MiB" in said
-        and "SPILLWAY_STACKS" in said
+        and "--stacks" in said
         and "Call site" not in said
     )
     assert re.search(r"small on device 0 +\+4\.8 MiB", said)
@@ -132,7 +132,7 @@ def test_folded_stacks_start_at_main_and_add_up(weight, field, tmp_path):
     run_ranks(tmp_path, [80])
     spillway(tmp_path, "export", "r0.json", "--format=folded", f"--weight={weight}", "-o", "stacks")
     lines = (tmp_path / "stacks").read_text().splitlines()
-    assert all(re.fullmatch(rf"main at .*;{place('device_array')} \d+", line) for line in lines)
+    assert all(re.fullmatch(r"main at .*solver\.cpp:\d+ \d+", line) for line in lines)
     assert (
         sum(int(line.split()[-1]) for line in lines) == exit_report(tmp_path)["devices"][0][field]
     )

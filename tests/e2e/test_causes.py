@@ -1,4 +1,4 @@
-"""A leak, fragmentation, a neighbour and plain size each get their own explanation."""
+"""A leak, fragmentation, a neighbour and sheer size each get their own explanation."""
 
 import contextlib
 import re
@@ -11,11 +11,12 @@ from solver import SOLVER, place
 from test_sharing import unpooled_calls
 
 WORDS = {
-    "leak": "looks like a leak",
+    "leak": "is a leak",
     "fragmentation": "is fragmentation",
     "neighbour": "neighbour has the room",
-    "size": "is plain size",
+    "size": "at once and has room for",
 }
+IN_SHORT = WORDS | {"leak": "is leaking", "fragmentation": "fragmented", "neighbour": "something else"}
 CLOSE_GAPS = "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive"
 
 
@@ -68,10 +69,17 @@ def test_each_cause_is_told_from_the_others(program, spill, reason, tmp_path):
     done = play(program, tmp_path, mib=256, spill=spill, report="r.json")
     event = first_shortage(tmp_path)
     assert (event["kind"], event["cause"]) == (reason, program.__name__)
-    assert done.stderr.splitlines()[1:4] == [f"spillway:   {line}" for line in event["explanation"]]
     assert "SPILLWAY_" in event["explanation"][2]
-    for text in done.stderr, spillway(tmp_path, "show", "r.1.json").stdout:
-        assert [cause for cause, words in WORDS.items() if words in text] == [program.__name__]
+    lines, shown = done.stderr.splitlines(), spillway(tmp_path, "show", "r.1.json").stdout
+    assert [cause for cause, words in WORDS.items() if words in shown] == [program.__name__]
+    if reason == "oom":
+        assert lines[1:4] == [f"spillway:   {line}" for line in event["explanation"]]
+        return
+    what, cost, next_step = (line.replace(f"{tmp_path}/", "") for line in lines)
+    assert "spills to host memory" in what and "slower" in cost
+    assert IN_SHORT[program.__name__] in next_step and next_step.endswith("spillway show r.1.json")
+    assert max(map(len, [what, cost, next_step])) <= 110
+    assert ("takes a spill for success" in shown) == (program is size)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +137,9 @@ def test_a_setting_that_may_not_be_enough_is_named_with_its_price(tmp_path):
 def test_a_program_that_never_frees_is_told_that_it_may_leak(tmp_path):
     play(load_more_than_fits, tmp_path, mib=256, report="r.json")
     event = first_shortage(tmp_path)
-    assert event["cause"] == "size" and "unless it leaks fast" in event["explanation"][1]
+    assert event["cause"] == "size" and "loads its data or leaks" in event["explanation"][2]
+    shown = spillway(tmp_path, "show", "r.1.json").stdout
+    assert "This may be a leak" in shown and "Run it twice as long" in shown
 
 
 def test_one_report_names_the_request_and_the_likely_leak(tmp_path):
@@ -139,7 +149,7 @@ def test_one_report_names_the_request_and_the_likely_leak(tmp_path):
     assert re.search(
         rf"The request came from .*({place('assemble_matrix')}|{place('precondition')})", shown
     )
-    assert re.search(rf"has the most blocks: .*{place('record_residual')}", shown)
+    assert re.search(rf"This is a leak: .*\n  Most of that is from {place('record_residual')}", shown)
 
 
 def fail_in_a_call_that_cannot_spill(cuda):

@@ -55,7 +55,7 @@ def test_it_says_why_a_tier_fails_and_names_the_one_that_a_run_takes(
     assert found["sam"].startswith(sam) and found["managed"].startswith(managed)
     run([PROGRAMS / "outgrow"], tmp_path, mib=64, features=features)
     tier = exit_report(tmp_path)["devices"][0]["spill_tier"]
-    assert found["spills"].startswith(f"go to {tier} memory")
+    assert found["spills"].startswith(f"go to host memory ({tier})")
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,7 @@ def test_the_library_needs_only_libc_and_exports_only_its_own_names(tmp_path):
     ours = r"cu\w+@SPILLWAY_|spillway_|dlsym@|GLIBC_|SPILLWAY_"
     assert {name for name in symbols if not re.match(ours, name)} == {
         *("sigaction", "signal", "__gmon_start__", "_exit", "_Exit", "quick_exit"),
+        "InitializeInjectionNvtx2",
         *("execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "fexecve"),
         "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE@@SPILLWAY_TENSORS",
     }

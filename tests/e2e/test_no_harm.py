@@ -13,7 +13,7 @@ from driver import NOT_SUPPORTED, OUT_OF_MEMORY, RELAXED, IpcHandle, device_repo
 from harness import TIERS, MiB, exit_report, play, reasons_in, warnings_in
 
 SEEDS = range(int(os.environ.get("NO_HARM_SEEDS", 3)))
-STRANDED = "but for space stranded around live blocks, which SPILLWAY_POOL=off avoids"
+STRANDED = "SPILLWAY_POOL=off avoids"
 UNPOOLED = {
     "PyTorch": (PYTORCH, {}),
     "CuPy": (CUPY, {}),
@@ -99,7 +99,7 @@ def test_pooled_it_does_too_or_is_told_of_stranded_space(tier, seed, tmp_path):
     done = compare(tmp_path, seed + 1000 * TIERS.index(tier), "libother.so", spill=tier)
     if not done.stderr:
         return assert_unharmed(done, tmp_path)
-    assert all(STRANDED in line for line in warnings_in(done))
+    assert done.stderr.count(STRANDED) == len(warnings_in(done))
     assert bool(done.stdout) == ("cuModuleLoadData ran out" in done.stderr)
 
 

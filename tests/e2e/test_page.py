@@ -1,65 +1,20 @@
 """The page of `spillway html`, in headless Chromium."""
 
-import contextlib
 import json
-import shutil
 
 import pytest
 
-from harness import SAMPLES, lacking, play, spillway
+from harness import SAMPLES, play
+from page import expect, frame, hover, opened, plot_of, point_in
 from solver import run_ranks
 from test_causes import fragmentation
 from test_reading import hostile_report
-
-# A GPU's machine collects these tests, and needn't have it.
-with contextlib.suppress(ImportError):
-    from playwright.sync_api import expect, sync_playwright
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("google-chrome") or lacking("no Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@contextlib.contextmanager
-def opened(browser, folder, *reports):
-    """Requires that nothing is said on the console, and that nothing but the page is asked for."""
-    spillway(folder, "html", *reports, "-o", "page.html")
-    address, said, requests = (folder / "page.html").as_uri(), [], []
-    with browser.new_page(viewport={"width": 1200, "height": 2400}) as page:
-        page.on("console", lambda message: said.append(message.text))
-        page.on("pageerror", said.append)
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(address)
-        yield page
-    assert said == [] and requests == [address]
-
-
-def point_in(element, across, down):
-    box = element.bounding_box()
-    return box["x"] + across * box["width"], box["y"] + down * box["height"]
-
-
-def hover(page, chart, element, across=0.5, down=0.5):
-    """Gives the chart's label."""
-    page.mouse.move(*point_in(element, across, down), steps=3)
-    return page.locator(f"#{chart} .hoverlayer")
-
-
-def plot_of(page, chart):
-    return page.locator(f"#{chart} .nsewdrag")
-
-
-def frame(page, chart, name):
-    return page.locator(f"#{chart} .slice", has_text=name).first.locator("path")
 
 
 def test_each_chart_answers_a_hover_and_zooms(browser, tmp_path):
     run_ranks(tmp_path, [4000], mib=250)
     with opened(browser, tmp_path, "r0.json") as page:
-        expect(page.locator("#findings")).to_contain_text("looks like a leak")
+        expect(page.locator("#findings")).to_contain_text("This is a leak")
         label = hover(page, "timeline", plot_of(page, "timeline"))
         for series in "live, most", "reserved", "spilled":
             expect(label).to_contain_text(series)
@@ -105,7 +60,7 @@ def test_the_page_map_shows_fragmentation(browser, tmp_path):
         )
         rows = page.evaluate("document.getElementById('pages').data[0].z")
         assert rows == [[0] * 32 + [9] * 32] * 50
-        expect(page.get_by_text("SPILLWAY_STACKS=16 records call sites")).to_be_visible()
+        expect(page.get_by_text("--stacks 32` records call sites")).to_be_visible()
 
 
 def test_a_job_has_a_view_of_all_its_ranks_and_one_of_each_report(browser, tmp_path):
@@ -131,7 +86,7 @@ def test_hostile_names_stay_text(browser, tmp_path):
         for part in "#command", "#findings", "#view", "#peak":
             expect(page.locator(part)).to_contain_text(start)
         expect(page.locator("#streams")).to_contain_text(r"</script>\x1b[2J")
-        label = hover(page, "peak", frame(page, "peak", "onerror"))
+        label = hover(page, "peak", page.locator("#peak .slice path").last)
         for text in start, r"%{x} @DATA@\x1b[2J", r"<b>\x1b[2J;":
             expect(label).to_contain_text(text)
         assert page.title() == "Spillway report" and page.locator("img, b").count() == 0

@@ -65,8 +65,8 @@ def assert_it_is_rescued(folder, expected, *arguments):
     assert "torch.OutOfMemoryError" in alone.stderr
     done = job(folder, *arguments, mib=SMALL)
     (line,) = warnings_in(done)
-    assert done.stdout == expected and "spills to managed memory" in line
-    assert reasons_in(folder) == ["exit", "spill"]
+    assert done.stdout == expected and "spills to host memory (managed)" in line
+    assert reasons_in(folder) == ["exit", "spill"] and "leak" not in done.stderr
     (device,) = exit_report(folder)["devices"]
     assert device["bytes_in_use_peak"] >= 2 * SMALL * MiB
     assert 0 < device["refusals"] < 30

@@ -32,7 +32,7 @@ def read_with(reader, folder, file, **options):
     )
 
 
-@pytest.mark.parametrize("sample", [FIRST, WITH_SITES], ids=lambda path: path.stem)
+@pytest.mark.parametrize("sample", [FIRST, WITH_SITES, SAMPLES / "report-format-1-tensors.json"], ids=lambda path: path.stem)
 def test_each_sample_keeps_to_the_schema_and_reads_as_it_did(sample, tmp_path):
     assert faults_in(json.loads(sample.read_text())) == []
     assert spillway(tmp_path, "show", sample).stdout == sample.with_suffix(".txt").read_text()
@@ -189,8 +189,11 @@ def hostile_report(folder):
     report["process"]["host"] = report["devices"][0]["name"] = HOSTILE + "\ud800"
     report["events"][0]["message"] = report["events"][0]["explanation"][0] = HOSTILE
     report["notes"] = [HOSTILE]
+    for frame in report["frame_table"]:
+        frame["function" if "kind" in frame else "symbol"] = HOSTILE
+    report["frame_table"].append({"kind": "range", "name": HOSTILE})
     for site in report["sites"]:
-        site["frames"][0]["symbol"] = HOSTILE
+        site["stack"].append(len(report["frame_table"]) - 1)
     (folder / "r.json").write_bytes(json.dumps(report).encode().replace(b"\\ufffd", b"\xff"))
     return folder / "r.json"
 
@@ -209,13 +212,15 @@ def test_hostile_names_stay_text_in_every_output(tmp_path):
         reader: read_with(reader, tmp_path, report) for reader in READERS if reader != "html"
     }
     outputs["diff"] = spillway(tmp_path, "diff", WITH_SITES, report)
+    outputs["ranges"] = spillway(tmp_path, "show", "--by=range", report)
+    outputs["check"] = spillway(tmp_path, "check", report, status=1)
     outputs["merged"] = spillway(tmp_path, "show", "--merge", WITH_SITES, report)
     for name, done in outputs.items():
         text = "\n".join(strings_in(json.loads(done.stdout))) if name == "perfetto" else done.stdout
         assert (text + done.stderr).replace("\n", "").isprintable()
         assert spelt in text.replace(r"\x3b", ";"), name
     (line,) = outputs["folded"].stdout.splitlines()
-    assert line.count(";") == 1
+    assert line.count(";") == 3  # between a range, two Python frames and the library's
     assert r"(</script>\x1b[2J" + "\ufffd)" in outputs["show"].stdout
 
     styled = on_a_terminal("show", report, columns=400)

@@ -62,6 +62,7 @@ FORMS = {
     + SAMPLE.replace("\n", ",,\n,,\n").encode(),
     "quoted": "\n".join('"' + line.replace(",", '", "') + '"' for line in LINES),
     "columns reversed": "\n".join(",".join(reversed(line.split(","))) for line in LINES),
+    "no header": "\n".join(LINES[1:]),
     "capitals": SAMPLE.upper(),
     "repeated header": "\n".join([*LINES[:3], LINES[0], *LINES[3:]]),
     "thousands": with_cells(lambda size: f'"{size:,}"'),
@@ -107,7 +108,7 @@ def test_a_broken_line_is_named_by_its_number(line, complaint, tmp_path):
     [
         (b"", "starts with Thread,Time"),
         (bytes(range(256)) * 4, "starts with Thread,Time"),
-        ("\n".join(LINES[1:]), "line 1: no header"),
+        ("0x1,allocate,5,0", "line 1: no header"),
         (FORMS["xz"][:-20], "cut short"),
         (FORMS["gzip"][:30] + b"\xff" * 99, "can't read t"),
         (b"\x28\xb5\x2f\xfd", "zstd"),
@@ -125,6 +126,22 @@ def test_the_end_of_a_log_is_replayed_with_a_note(tmp_path):
     done = spillway(tmp_path, "replay", "-", stdin="\n".join([LINES[0], *LINES[-2:]]).encode())
     assert "line 2 and 1 more: a free of something" in done.stderr
     assert done.stdout == "The trace has no requests.\n"
+
+
+EARLY_LOG = """\
+Event Type,Device ID,Address,Stream,Size (bytes),Free Memory,Total Memory,Current Allocs,Location
+Alloc,0,0x7f0000000000,0,7000,0,0,1,a.cu:1
+Alloc,1,0x7e0000000000,0,99999,0,0,2,a.cu:2
+Free,0,0x7f0000000000,0,0,0,0,1,a.cu:3
+Alloc,0,0x7f0000000000,0,5000,0,0,2,a.cu:4
+Alloc,0,0x7f0000200000,0,3000,0,0,3,a.cu:5
+"""
+
+
+def test_an_early_log_of_rmms_is_replayed_for_one_device(tmp_path):
+    done = replay(tmp_path, EARLY_LOG, "--json")
+    assert json.loads(done.stdout)["bytes_in_use_peak"] == 8000
+    assert "line 3: a row of another device" in done.stderr
 
 
 def test_options_are_checked_and_applied(tmp_path):
@@ -158,3 +175,9 @@ def test_it_says_what_the_library_does_with_a_log_that_rmm_wrote(pool, tmp_path)
     assert all(said[name] == device[name] for name in ("bytes_reserved_peak", "driver_allocs"))
     assert device_after_running(said["smallest_device"])["pools"]["spill"]["pages_peak"] == 0
     assert device_after_running(said["smallest_device"] - 16 * MiB)["pools"]["spill"]["pages_peak"]
+
+    small = said["smallest_device"] * 3 // 4 // (2 * MiB) * 2 * MiB
+    short = answers(tmp_path, log, f"--device-size={small}")["policies"][pool]
+    assert short["spills"] and short["bytes_spilled_peak"] == pytest.approx(
+        device_after_running(small)["bytes_spilled_peak"], rel=0.1
+    )

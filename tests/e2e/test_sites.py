@@ -49,12 +49,12 @@ def test_two_snapshots_and_diff_name_a_slow_leak_first(symboliser, tmp_path):
     assert paths == [str(tmp_path / "r.1.json"), str(tmp_path / "r.2.json")]
 
     lines = spillway(tmp_path, "diff", *paths, **symboliser).stdout.splitlines()
-    leak = f"{place('device_array')}, called from {place('record_residual')}"
+    leak = f"{place('record_residual')}, called from {place('solve')}"
     assert re.fullmatch(rf"The most growth, 1\.2 MiB, is from {leak}\.", lines[3])
-    assert re.match(rf" +\+1\.2 MiB +\+1\.2 MiB +\+5 +\+5  {place('device_array')}", lines[6])
-    assert re.search(place("record_residual"), lines[7]) and re.search(place("solve"), lines[8])
+    assert re.match(rf" +\+1\.2 MiB +\+1\.2 MiB +\+5 +\+5  {place('record_residual')}", lines[6])
+    assert "device_array(MiB / 4);" in lines[7] and re.search(place("solve"), lines[8])
     # A busy site grew sixteen times as much, but only for the moment.
-    assert re.match(r" +0 B +\+20\.0 MiB", lines[10]) and "assemble_matrix" in lines[11]
+    assert re.match(r" +0 B +\+20\.0 MiB .*assemble_matrix", lines[10])
 
 
 def test_each_site_has_its_figures(tmp_path):
@@ -90,7 +90,7 @@ def test_the_depth_is_kept_and_none_loads_no_unwinder(tmp_path):
     assert [len(site["frames"]) for site in exit_report(tmp_path)["sites"]] == [3] * 4
     done = run([SOLVER, "tree", "6"], tmp_path, LD_DEBUG="files", report="r.json")
     assert exit_report(tmp_path)["sites"] == [] and "libunwind" not in done.stderr
-    assert "SPILLWAY_STACKS=16" in folded(tmp_path, status=2)[1]
+    assert "--stacks 32" in folded(tmp_path, status=2)[1]
 
 
 def test_without_libunwind_the_stacks_are_the_same_and_it_says_so(tmp_path):
@@ -243,7 +243,7 @@ def test_the_frames_of_spillway_and_of_nvidias_runtime_are_hidden(tmp_path):
         frame_in(static, name, tmp_path) for name in ("libcudart_static_", "cudaMalloc$", "main$")
     )
     shared = {"module": "/absent/libcudart.so.12.9.79", "build_id": "00", "offset": 1, "symbol": ""}
-    wrapper = shared | {"module": "/absent/libmine.so", "symbol": "cudaMallocChecked"}
+    wrapper = shared | {"module": "/absent/libmine.so", "symbol": "cudaMallocMesh"}
     stacks = [own, inner, entry, main], [shared, shared, wrapper, main], [inner], [own, inner, main]
     for site, frames in zip(report["sites"], stacks):
         site |= {"frames": frames, "requests": 1}
@@ -253,5 +253,5 @@ def test_the_frames_of_spillway_and_of_nvidias_runtime_are_hidden(tmp_path):
     ).splitlines() == [
         "(the CUDA runtime: a larger SPILLWAY_STACKS reaches its caller) 1",
         "main 2",
-        "main;cudaMallocChecked 1",
+        "main;cudaMallocMesh 1",
     ]

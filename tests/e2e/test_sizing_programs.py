@@ -93,4 +93,4 @@ def allocate_around_a_window(cuda):
 
 def test_a_window_reaches_other_threads_only_for_pytorch_and_ends_with_its_own(tmp_path):
     done = play(allocate_around_a_window, tmp_path, mib=100, refuse_first="off")
-    assert "takes a spill for success" in warnings_in(done)[0]
+    assert "spills to" in warnings_in(done)[0]

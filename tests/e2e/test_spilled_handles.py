@@ -89,7 +89,7 @@ def export(cuda, expected):
 @pytest.mark.parametrize(
     ("place", "features", "result", "words"),
     [
-        ("host", "", 0, "spills to pinned memory"),
+        ("host", "", 0, "spills to host memory (pinned)"),
         ("split", "", NOT_SUPPORTED, "can't take a handle that has partly spilled"),
         ("host", "no-host-export", INVALID_VALUE, "can't export a handle that has spilled"),
     ],

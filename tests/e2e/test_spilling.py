@@ -44,7 +44,8 @@ def fill_and_check(cuda, total):
 def test_three_times_the_device_reads_back_and_a_module_still_loads(tier, pool, tmp_path):
     done = play(fill_and_check, tmp_path, 3 * 128 * MiB, mib=128, spill=tier, pool=pool)
     (line,) = warnings_in(done)
-    assert line.startswith("spillway: device 0 is full") and f"spills to {tier} memory" in line
+    kind = "system-allocated" if tier == "sam" else tier
+    assert line.startswith("spillway: device 0 is full") and f"to host memory ({kind})" in line
     assert "slower" in line and "SPILLWAY_SPILL=off refuses instead" in line
     (device,) = exit_report(tmp_path)["devices"]
     assert device["spill_tier"] == tier and device["bytes_spilled_peak"] >= 2 * 128 * MiB
