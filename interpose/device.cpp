@@ -101,7 +101,8 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
 }
 
 DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_stream) {
-  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), options_.limit, allocator_.usage(wanted_stream), tensors_.describe()};
+  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), options_.limit,
+                          allocator_.usage(wanted_stream), tensors_.describe()};
   if (detail == Detail::full) snapshot.segments = map_fragmentation(allocator_.arena());
   if (snapshot.usage.bytes_spilled.peak > 0) snapshot.traffic = uses_.traffic();
   return snapshot;

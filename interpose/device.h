@@ -39,7 +39,9 @@ class Device {
   Device* next() const noexcept { return next_; }
 
   DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_stream);
-  DeviceSnapshot totals() { return {.identity = identity_, .bytes_limit = options_.limit, .usage = allocator_.totals()}; }
+  DeviceSnapshot totals() {
+    return {.identity = identity_, .bytes_limit = options_.limit, .usage = allocator_.totals()};
+  }
 
   /// For the end of the process: says so if SPILLWAY_PLACEMENT=use would have done much better.
   void suggest_placement();

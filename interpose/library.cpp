@@ -169,9 +169,10 @@ void Library::add_notes(Snapshot& snapshot) {
       });
   for (const std::string& framework : snapshot.frameworks) {
     if (framework == "PyTorch" && sees_tensors) continue;
-    snapshot.notes.push_back(framework +
-                             " is loaded and doesn't tell Spillway of its arrays or tensors, so its "
-                             "sites are where its cache took a segment, and not where each was made");
+    snapshot.notes.push_back(
+        framework +
+        " is loaded and doesn't tell Spillway of its arrays or tensors, so its "
+        "sites are where its cache took a segment, and not where each was made");
   }
   if (!other_nvtx_tool.empty()) {
     snapshot.notes.push_back("there are no NVTX ranges or names here, as " +

@@ -46,14 +46,18 @@ void OomReporter::report_first_spill(const OomEvent& oom, const AllocOptions& op
   const std::string so = ", so " + request_of(oom, options.call) + " spills to host memory (" +
                          (std::string_view(tier) == "sam" ? "system-allocated" : tier) + ')';
   const std::string stranding = note_on_stranding(0);
-  Event spill = event("spill", oom.request, options.site, full + " (" + state(usage) + ')' + so + stranding);
+  Event spill =
+      event("spill", oom.request, options.site, full + " (" + state(usage) + ')' + so + stranding);
   spill.diagnosis = explain(oom, usage, options_);
   reporter_.record(spill);
   const std::string report = reporter_.write(Reason::spill);
 
-  const std::string cause = stranding.empty() ? spill.diagnosis.in_short : "free memory is fragmented, which SPILLWAY_POOL=off avoids";
+  const std::string cause = stranding.empty()
+                                ? spill.diagnosis.in_short
+                                : "free memory is fragmented, which SPILLWAY_POOL=off avoids";
   log(LogLevel::warn, "%s%s", full.c_str(), so.c_str());
-  log(LogLevel::warn, "  work on that memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
+  log(LogLevel::warn,
+      "  work on that memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
   if (report.empty()) return log(LogLevel::warn, "  %s", cause.c_str());
   log(LogLevel::warn, "  %s; next: spillway show %s", cause.c_str(), report.c_str());
 }
@@ -121,7 +125,8 @@ Diagnosis OomReporter::explain(OomEvent oom, const DeviceUsage& usage,
 void OomReporter::publish_failure(const Event& event) {
   reporter_.record(event);
   const std::string report = reporter_.write(Reason::oom);
-  log(LogLevel::warn, "%s%s%s", event.message.c_str(), report.empty() ? "" : "; see ", report.c_str());
+  log(LogLevel::warn, "%s%s%s", event.message.c_str(), report.empty() ? "" : "; see ",
+      report.c_str());
   for (const std::string& line : event.diagnosis.lines) log(LogLevel::warn, "  %s", line.c_str());
 }
 

@@ -12,8 +12,8 @@ namespace spillway {
 
 class OomReporter {
  public:
-  OomReporter(int device, DeviceAllocator& allocator, Tensors& tensors, const AllocatorOptions& options,
-              TierChoice& tiers, Reporter& reporter)
+  OomReporter(int device, DeviceAllocator& allocator, Tensors& tensors,
+              const AllocatorOptions& options, TierChoice& tiers, Reporter& reporter)
       : device_(device),
         allocator_(allocator),
         tensors_(tensors),

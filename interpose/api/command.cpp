@@ -95,8 +95,9 @@ SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
 
 /// Uses the environment's settings, except the device limit, and `setting` of the form NAME=VALUE.
 /// False if the host runs out of memory.
-SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, char* setting, size_t device_bytes,
-                                               bool may_spill, WhatIf* answer) {
+SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, char* setting,
+                                               size_t device_bytes, bool may_spill,
+                                               WhatIf* answer) {
   return guarded([&] {
            std::vector<char*> variables{setting};
            for (char** each = environ; *each != nullptr; ++each) variables.push_back(*each);

@@ -52,12 +52,12 @@
   X(cuMemAllocFromPoolAsync)                \
   X(cuMemAllocFromPoolAsync_ptsz)           \
   X(cuMemAllocManaged)                      \
-  X(cuMemAllocHost_v2) \
-  X(cuMemHostAlloc) \
-  X(cuMemFreeHost) \
-  X(cuMemHostRegister) \
-  X(cuMemHostRegister_v2) \
-  X(cuMemHostUnregister) \
+  X(cuMemAllocHost_v2)                      \
+  X(cuMemHostAlloc)                         \
+  X(cuMemFreeHost)                          \
+  X(cuMemHostRegister)                      \
+  X(cuMemHostRegister_v2)                   \
+  X(cuMemHostUnregister)                    \
   X(cuArrayCreate_v2)                       \
   X(cuArray3DCreate_v2)                     \
   X(cuArrayDestroy)                         \

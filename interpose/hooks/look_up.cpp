@@ -15,7 +15,7 @@ int first_version_of(std::string_view symbol) {
   constexpr std::pair<std::string_view, int> later[] = {{"cuCtxDestroy_v2", 4000},
                                                         {"cuStreamDestroy_v2", 4000},
                                                         {"cuMemHostRegister_v2", 6050},
-{"cuStreamBeginCapture_v2", 10010},
+                                                        {"cuStreamBeginCapture_v2", 10010},
                                                         {"cuDevicePrimaryCtxRelease_v2", 11000},
                                                         {"cuDevicePrimaryCtxReset_v2", 11000},
                                                         {"cuIpcOpenMemHandle_v2", 11000},

@@ -15,7 +15,11 @@ namespace {
 
 /// As `nvtxEventAttributes_t`.
 struct Attributes {
-  enum Type : std::int32_t { ascii = 1, wide = 2, registered = 3 };  // NOLINT(performance-enum-size)
+  enum Type : std::int32_t {
+    ascii = 1,
+    wide = 2,
+    registered = 3
+  };  // NOLINT(performance-enum-size)
 
   std::array<std::uint64_t, 4> unused;
   Type type;

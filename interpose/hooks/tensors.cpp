@@ -67,7 +67,9 @@ void report_memory_usage(void* pointer, std::int64_t bytes, size_t allocated, si
   static constinit std::atomic<Report*> next{nullptr};
   if (Library* library = Library::running();
       library != nullptr && device.type == TorchDevice::cuda) {
-    guarded([&] { count(*library, device.index, reinterpret_cast<Address>(pointer), bytes, reserved); });
+    guarded([&] {
+      count(*library, device.index, reinterpret_cast<Address>(pointer), bytes, reserved);
+    });
   }
   if (next == nullptr) next = find_next();
   if (Report* report = next) report(pointer, bytes, allocated, reserved, device);

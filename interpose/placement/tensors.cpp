@@ -55,7 +55,8 @@ std::optional<TensorUsage> Tensors::describe() {
   std::map<Address, Piece> unused = pieces_;
   ledger_->for_each([&](Address address, size_t bytes) {
     auto first = unused.upper_bound(address);
-    if (first != unused.begin() && address - std::prev(first)->first < std::prev(first)->second.size)
+    if (first != unused.begin() &&
+        address - std::prev(first)->first < std::prev(first)->second.size)
       --first;
     unused.erase(first, unused.lower_bound(address + bytes));
   });

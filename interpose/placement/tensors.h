@@ -33,7 +33,8 @@ class Tensors {
     }
     const LockGuard locked(lock_);
     ledger_->add(address, bytes, site);
-    if (UseLog::is_watching()) log({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
+    if (UseLog::is_watching())
+      log({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
   }
 
   void remove(Address address) {

@@ -13,7 +13,16 @@
 namespace spillway {
 
 struct UseEvent {
-  enum class Kind : std::uint8_t { launch, range, tensor, tensor_freed, added, removed, moved, tensors_void };
+  enum class Kind : std::uint8_t {
+    launch,
+    range,
+    tensor,
+    tensor_freed,
+    added,
+    removed,
+    moved,
+    tensors_void
+  };
 
   Kind kind{};
   Region::Kind region_kind{};

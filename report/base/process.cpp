@@ -99,7 +99,8 @@ void find_rank(Process& process) {
     process.rank = whole_number(first_set({rank}));
     process.ranks = whole_number(first_set({size}));
     // Under `srun --mpi=pmix`, only Slurm gives the size.
-    if (!process.ranks && rank == std::string_view("PMIX_RANK") && first_set({rank}) == first_set({"SLURM_PROCID"}))
+    if (!process.ranks && rank == std::string_view("PMIX_RANK") &&
+        first_set({rank}) == first_set({"SLURM_PROCID"}))
       process.ranks = whole_number(first_set({"SLURM_STEP_NUM_TASKS"}));
     return;
   }

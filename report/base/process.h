@@ -14,7 +14,7 @@ struct Process {
 
   int pid = 0;
   std::string host;
-  std::optional<std::uint64_t> rank;  ///< From MPI, Slurm or torchrun.
+  std::optional<std::uint64_t> rank;   ///< From MPI, Slurm or torchrun.
   std::optional<std::uint64_t> ranks;  ///< How many the job has.
   std::string job;
   std::vector<std::string> command;

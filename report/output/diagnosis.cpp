@@ -29,7 +29,9 @@ class Case {
            readable_size(usage_.bytes_idle) + " cached, " + readable_size(usage_.bytes_stranded) +
            " stranded between slices and " + readable_size(usage_.bytes_outside) +
            " held outside the pools" +
-           (oom_.tensors != nullptr ? part(oom_.tensors->bytes_in_use.now, " of what was live held PyTorch's tensors") : "");
+           (oom_.tensors != nullptr
+                ? part(oom_.tensors->bytes_in_use.now, " of what was live held PyTorch's tensors")
+                : "");
   }
 
   /// If the request would have fitted but for what looks avoidable, the largest part of that is
@@ -40,8 +42,10 @@ class Case {
     const auto if_over = [room](size_t bytes, size_t percent) {
       return bytes >= room / 100 * percent ? bytes : 0;
     };
-    const size_t leaked = oom_.growth.verdict == Growth::Verdict::leak ? if_over(oom_.growth.bytes, 2) : 0;
-    const size_t wasted = if_over(usage_.bytes_stranded + avoidable_padding() + gaps_between_tensors(), 10);
+    const size_t leaked =
+        oom_.growth.verdict == Growth::Verdict::leak ? if_over(oom_.growth.bytes, 2) : 0;
+    const size_t wasted =
+        if_over(usage_.bytes_stranded + avoidable_padding() + gaps_between_tensors(), 10);
     const size_t taken = if_over(room_beside(0) - room_beside(usage_.bytes_outside), 10);
     // Growth is measured over half of the run or more, so the leak may be twice as large.
     if (2 * leaked + wasted + taken < oom_.lacking + spilled_) return size();
@@ -75,29 +79,35 @@ class Case {
   }
 
   Diagnosis leak() const {
-    return {"leak",
-            "memory is leaking",
-            {"this is a leak, unless the program means to keep it all: " + how_it_grew(),
-             oom_.has_stacks ? "`spillway show` names the line that grows"
-                             : "run it with `--stacks 32` (SPILLWAY_STACKS=32), and `spillway show` "
-                               "names the line that grows"}};
+    return {
+        "leak",
+        "memory is leaking",
+        {"this is a leak, unless the program means to keep it all: " + how_it_grew(),
+         oom_.has_stacks ? "`spillway show` names the line that grows"
+                         : "run it with `--stacks 32` (SPILLWAY_STACKS=32), and `spillway show` "
+                           "names the line that grows"}};
   }
 
   Diagnosis fragmentation() const {
     const auto because = [](const std::string& reason, const std::string& remedy) {
-      return Diagnosis{"fragmentation", "free memory is fragmented", {"this is fragmentation: " + reason, remedy}};
+      return Diagnosis{"fragmentation",
+                       "free memory is fragmented",
+                       {"this is fragmentation: " + reason, remedy}};
     };
     if (gaps_between_tensors() > usage_.bytes_stranded + avoidable_padding()) {
-      return because(readable_size(gaps_between_tensors()) + " of PyTorch's cache is free, but in gaps between live tensors",
+      return because(readable_size(gaps_between_tensors()) +
+                         " of PyTorch's cache is free, but in gaps between live tensors",
                      "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets it reuse such gaps");
     }
     if (avoidable_padding() > usage_.bytes_stranded) {
-      return because("rounding each block up to a page wastes " + readable_size(avoidable_padding()),
-               avoidable_padding() == padding_in_modes()
-                   ? "blocks share pages only in auto mode; see SPILLWAY_MODE and SPILLWAY_RULES"
-                   : "SPILLWAY_POOL=adaptive lets blocks share pages");
+      return because(
+          "rounding each block up to a page wastes " + readable_size(avoidable_padding()),
+          avoidable_padding() == padding_in_modes()
+              ? "blocks share pages only in auto mode; see SPILLWAY_MODE and SPILLWAY_RULES"
+              : "SPILLWAY_POOL=adaptive lets blocks share pages");
     }
-    return because("there is room enough, but in gaps between live blocks, which can't move", how_to_close_gaps());
+    return because("there is room enough, but in gaps between live blocks, which can't move",
+                   how_to_close_gaps());
   }
 
   std::string how_to_close_gaps() const {
@@ -122,7 +132,8 @@ class Case {
   }
 
   Diagnosis neighbour() const {
-    return {"neighbour", "something else holds " + readable_size(usage_.bytes_outside) + " of the device",
+    return {"neighbour",
+            "something else holds " + readable_size(usage_.bytes_outside) + " of the device",
             {"a neighbour has the room: another process on the device, or else this one's own "
              "contexts, modules and graphs",
              "nvidia-smi lists the processes, and SPILLWAY_DEVICE_LIMIT in each divides the device "
@@ -132,10 +143,16 @@ class Case {
   Diagnosis size() const {
     const size_t needed = live_ + oom_.request;
     const size_t room = saturating_sub(needed, oom_.lacking + spilled_);
-    const std::string in_short = "the program needs " + readable_size(needed) + " at once and has room for " + readable_size(room);
-    if (2 * oom_.growth.bytes < oom_.lacking + spilled_) return {"size", in_short, {in_short, how_to_make_room()}};
-    return {"size", in_short, {in_short, how_it_grew() + ", as it does while a program loads its data or leaks; "
-                 "`spillway show` of a later report tells which", how_to_make_room()}};
+    const std::string in_short = "the program needs " + readable_size(needed) +
+                                 " at once and has room for " + readable_size(room);
+    if (2 * oom_.growth.bytes < oom_.lacking + spilled_)
+      return {"size", in_short, {in_short, how_to_make_room()}};
+    return {"size",
+            in_short,
+            {in_short,
+             how_it_grew() + ", as it does while a program loads its data or leaks; "
+                             "`spillway show` of a later report tells which",
+             how_to_make_room()}};
   }
 
   std::string how_to_make_room() const {
@@ -151,7 +168,8 @@ class Case {
   }
 
   static Diagnosis unknown() {
-    return {"unknown", "the driver refused it",
+    return {"unknown",
+            "the driver refused it",
             {"these figures don't show why the driver refused",
              "nvidia-smi shows what else is on the device"}};
   }

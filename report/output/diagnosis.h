@@ -16,7 +16,7 @@ struct OomEvent {
   size_t lacking = 0;  ///< 0 if it is unknown, or if there seemed to be room.
   size_t spilled = 0;  ///< What it placed on the host. 0 if it was refused.
   bool has_stacks = false;
-  Growth growth;                         ///< Of the tensors, if there are any.
+  Growth growth;  ///< Of the tensors, if there are any.
   const TensorUsage* tensors = nullptr;
 };
 

@@ -25,7 +25,8 @@ void update_names(std::vector<StreamUsage>& streams) {
 void rank_sites(std::vector<SiteUsage>& sites) {
   std::ranges::stable_sort(sites, std::greater(), [](const SiteUsage& site) {
     return std::tuple(site.site != CallSites::other_sites,
-                      std::max({site.bytes_in_use.now + site.bytes_leaked, site.bytes_at_peak, bytes_grown(site)}),
+                      std::max({site.bytes_in_use.now + site.bytes_leaked, site.bytes_at_peak,
+                                bytes_grown(site)}),
                       site.bytes_in_use.peak);
   });
   if (sites.size() <= Reporter::most_sites) return;

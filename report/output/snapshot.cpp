@@ -110,7 +110,10 @@ Json json_of(const Frame& frame) {
   if (frame.kind == Frame::Kind::backward) return {{"kind", "backward"}};
   if (frame.kind == Frame::Kind::range) return {{"kind", "range"}, {"name", frame.symbol}};
   if (frame.kind == Frame::Kind::python) {
-    return {{"kind", "python"}, {"file", frame.module->path}, {"line", frame.offset}, {"function", frame.symbol}};
+    return {{"kind", "python"},
+            {"file", frame.module->path},
+            {"line", frame.offset},
+            {"function", frame.symbol}};
   }
   const ModuleFile generated_code;
   const ModuleFile& module = frame.module != nullptr ? *frame.module : generated_code;
@@ -218,7 +221,8 @@ Json json_of(const LedgerUsage& usage, const Growth& growth, const Snapshot& sna
     json["sites"].emplace_back(figures_of(site, snapshot.reason))["stack"] =
         table.indices_of(snapshot.stacks.at(site.site));
   }
-  for (const Sample& sample : usage.timeline) json["timeline"].push_back(figures_of(sample, snapshot));
+  for (const Sample& sample : usage.timeline)
+    json["timeline"].push_back(figures_of(sample, snapshot));
   return json;
 }
 
@@ -258,7 +262,7 @@ Json json_of(const Process& process, double seconds) {
   return {{"pid", process.pid},         {"host", process.host},
           {"run", process.run},         {"rank", process.rank ? Json(*process.rank) : Json()},
           {"command", process.command}, {"seconds", seconds},
-          {"started", started}, {"ranks", process.ranks ? Json(*process.ranks) : Json()}};
+          {"started", started},         {"ranks", process.ranks ? Json(*process.ranks) : Json()}};
 }
 
 }  // namespace
@@ -269,7 +273,7 @@ std::string to_json(const Snapshot& snapshot) {
               {"process", json_of(snapshot.process, snapshot.seconds)},
               {"settings", Json::object()},
               {"frameworks", snapshot.frameworks},
-{"notes", snapshot.notes}};
+              {"notes", snapshot.notes}};
   FrameTable table;
   if (snapshot.ended_by != nullptr) report["ended_by"] = snapshot.ended_by;
   for (const char* list : {"events", "devices", "streams", "sites", "timeline", "pages"}) {

@@ -1,4 +1,4 @@
-// One device's requests, as the CSV of RMM's logging adaptor. docs/traces.md defines it.
+// One device's requests, as the CSV of RMM's logging adaptor. docs/reports.md defines it.
 #pragma once
 
 #include <optional>

@@ -170,7 +170,8 @@ PythonText PythonInterpreter::text_of(const char* string) const noexcept {
   const auto state = field<unsigned char>(string, state_in_string);
   if ((state & is_compact) == 0) return {};
   const unsigned width = state >> 2 & 7;
-  const size_t start = (state & is_ascii) != 0 ? layout_->ascii_characters : layout_->other_characters;
+  const size_t start =
+      (state & is_ascii) != 0 ? layout_->ascii_characters : layout_->other_characters;
   return {{string + start, width * field<size_t>(string, length_in_object)}, width};
 }
 

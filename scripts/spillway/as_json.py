@@ -100,7 +100,9 @@ def _of_growth(layer: Layer, sites: Sites) -> Object:
 
 
 def _of_held(held: Held) -> Object:
-    figures = {f"bytes_{name}": getattr(held, name) for name in ("in_use", "at_peak", "leaked", "grown")}
+    figures = {
+        f"bytes_{name}": getattr(held, name) for name in ("in_use", "at_peak", "leaked", "grown")
+    }
     return {"requests": held.requests, "number_allocs": held.blocks} | figures
 
 

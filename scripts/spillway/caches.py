@@ -44,7 +44,9 @@ def _of_device(device: Device, report: Report) -> Device:
     # What Python leaves at exit is PyTorch's own, such as workspaces. A leak shows as growth.
     tensors = device.tensors and device.tensors._replace(
         leaked=0,
-        sites=SiteTable.of([(each, held._replace(leaked=0)) for each, held in device.tensors.sites]),
+        sites=SiteTable.of(
+            [(each, held._replace(leaked=0)) for each, held in device.tensors.sites]
+        ),
     )
     figures = device.bytes | {"leaked": memory.leaked}
     return device._replace(memory=memory, tensors=tensors, bytes=figures)

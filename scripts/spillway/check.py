@@ -70,10 +70,15 @@ def _parser() -> argparse.ArgumentParser:
         description="Hold each device of each process to budgets. With none given, nothing may leak.",
         epilog="The status is 0 within the budgets, 1 beyond one, and 2 for bad or missing input.",
     )
-    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a report, or a folder of them")
+    parser.add_argument(
+        "reports", nargs="+", metavar="REPORT", help="a report, or a folder of them"
+    )
     for measure, meaning in MEASURES.items():
         parser.add_argument(
-            f"--max-{measure}", type=library.size_option, metavar="SIZE", help=f"the most bytes {meaning}"
+            f"--max-{measure}",
+            type=library.size_option,
+            metavar="SIZE",
+            help=f"the most bytes {meaning}",
         )
     parser.add_argument(
         "--baseline", metavar="REPORT", help="a report or folder whose figures are budgets too"
@@ -86,7 +91,9 @@ def _parser() -> argparse.ArgumentParser:
         help="by how much a figure may exceed the baseline's (default: 5)",
     )
     parser.add_argument(
-        "--allow-missing-ranks", action="store_true", help="pass a job of which some ranks have no report"
+        "--allow-missing-ranks",
+        action="store_true",
+        help="pass a job of which some ranks have no report",
     )
     add_naming_options(parser)
     terminal.add_json_option(parser)
@@ -107,7 +114,11 @@ def _budgets(options: argparse.Namespace) -> list[Budget]:
     ]
     if options.baseline is not None:
         # A budget that is given outright takes the place of the baseline's.
-        rest = [Budget(each, 0, "--baseline") for each in MEASURES if getattr(options, f"max_{each}") is None]
+        rest = [
+            Budget(each, 0, "--baseline")
+            for each in MEASURES
+            if getattr(options, f"max_{each}") is None
+        ]
         baseline = _latest([options.baseline], rest)
         for budget in rest:
             usual = max((each.bytes for each in _figures(budget.measure, baseline)), default=0)
@@ -168,7 +179,9 @@ def _print(budgets: list[Budget], reports: list[Report], breaches: list[Breach])
     rows = []
     for measure, most, source in budgets:
         worst = max((each.bytes for each in _figures(measure, reports)), default=0)
-        rows.append([MEASURES[measure], size(worst), size(most), source, "FAILED" if worst > most else "ok"])
+        rows.append(
+            [MEASURES[measure], size(worst), size(most), source, "FAILED" if worst > most else "ok"]
+        )
     terminal.table(["Figure", "Worst", "Budget", "From", ""], rows)
     terminal.paragraphs([_explained(each) for each in breaches[:MOST_LISTED]])
     if len(breaches) > MOST_LISTED:
@@ -188,7 +201,9 @@ def _explained(breach: Breach) -> Finding:
     )
 
 
-def _document(budgets: list[Budget], reports: list[Report], breaches: list[Breach]) -> as_json.Object:
+def _document(
+    budgets: list[Budget], reports: list[Report], breaches: list[Breach]
+) -> as_json.Object:
     def of_budget(budget: Budget) -> as_json.Object:
         return {"measure": budget.measure, "bytes_allowed": budget.bytes, "option": budget.source}
 

@@ -35,7 +35,9 @@ def main(arguments: list[str]) -> None:
     old, new = read_report(options.old), read_report(options.new)
 
     sites = Sites([old, new], options)
-    grown = {name: _site_growth(old, new, name, sites) for name in LAYERS if _has_sites(old, new, name)}
+    grown = {
+        name: _site_growth(old, new, name, sites) for name in LAYERS if _has_sites(old, new, name)
+    }
     verdict = _verdict(old, new, grown)
     if options.json:
         return as_json.print_document(_document(old, new, verdict, grown, options.top))
@@ -47,7 +49,12 @@ def main(arguments: list[str]) -> None:
     for layer, growths in grown.items():
         rows = [
             (
-                [change(each.lasting), change(each.in_use), f"{each.blocks:+,}", f"{each.requests:+,}"],
+                [
+                    change(each.lasting),
+                    change(each.in_use),
+                    f"{each.blocks:+,}",
+                    f"{each.requests:+,}",
+                ],
                 each.site,
             )
             for each in growths
@@ -61,7 +68,10 @@ def main(arguments: list[str]) -> None:
         )
         terminal.table(
             [title, "Change", "Old", "New"],
-            [[name, change(now - was), size(was), size(now)] for _, name, was, now in changed[: options.top]],
+            [
+                [name, change(now - was), size(was), size(now)]
+                for _, name, was, now in changed[: options.top]
+            ],
         )
         terminal.count_the_rest(len(changed), options.top, "row")
     terminal.paragraphs([Finding(f"{note}.") for note in [*sites.notes(shown), *new.notes]])
@@ -119,7 +129,9 @@ def _verdict(old: Report, new: Report, grown: dict[str, list[Growth]]) -> Findin
         details.append("NEW is the earlier report, so growth shows here as shrinking.")
     if not grown:
         details.append("With `--stacks 32` for both reports, this would name call sites.")
-        before, after = (sum(each.in_use for each in report.layers(new.main_layer)) for report in (old, new))
+        before, after = (
+            sum(each.in_use for each in report.layers(new.main_layer)) for report in (old, new)
+        )
         return Finding(f"Live bytes went from {size(before)} to {size(after)}.", details)
     most = max((each[0] for each in grown.values() if each), default=None)
     if most is None or not most.lasting:

@@ -91,7 +91,9 @@ class Doctor:
 
     def say(self, subject: str, result: str) -> None:
         """With no subject, it goes on from the line before."""
-        self.checks.append({"subject": subject.strip() or self.checks[-1]["subject"], "result": result})
+        self.checks.append(
+            {"subject": subject.strip() or self.checks[-1]["subject"], "result": result}
+        )
         if not self._is_quiet:
             print(f"{subject:<11}{printable(result)}", flush=True)
 

@@ -15,7 +15,13 @@ from .report_file import read_report
 from .sites import NO_RANGE, OTHER_SITES, Site, Sites, add_naming_options, name_of
 from .text import printable
 
-WEIGHTS = {"peak": "at_peak", "live": "in_use", "leaked": "leaked", "grown": "grown", "requests": "requests"}
+WEIGHTS = {
+    "peak": "at_peak",
+    "live": "in_use",
+    "leaked": "leaked",
+    "grown": "grown",
+    "requests": "requests",
+}
 SITES_AT_A_PEAK = 10
 
 
@@ -23,7 +29,9 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway export", description="Convert a report for other tools."
     )
-    parser.add_argument("report", metavar="REPORT", help="a report, or a memory snapshot of PyTorch's")
+    parser.add_argument(
+        "report", metavar="REPORT", help="a report, or a memory snapshot of PyTorch's"
+    )
     parser.add_argument(
         "--format",
         required=True,
@@ -48,7 +56,9 @@ def main(arguments: list[str]) -> None:
     report = read_report(options.report, pictures=options.format == "perfetto")
     sites = Sites([report], options)
     # No tensor counts as leaked, so that weight is of the device's layer.
-    layers = report.layers(options.layer or (DEVICE if options.weight == "leaked" else report.main_layer))
+    layers = report.layers(
+        options.layer or (DEVICE if options.weight == "leaked" else report.main_layer)
+    )
     if options.format == "perfetto":
         text = json.dumps({"traceEvents": list(_trace_events(report, sites))}) + "\n"
     elif any(layer.sites for layer in layers):
@@ -74,7 +84,10 @@ def _folded(layers: list[Layer], sites: Sites, field: str) -> Iterator[str]:
 def _top_at_the_peak(held: dict[Site, Held], what: str) -> list[dict[str, object]]:
     ranked = sorted(held.items(), key=lambda pair: -pair[1].at_peak)[:SITES_AT_A_PEAK]
     return [
-        {"bytes": each.at_peak, what: printable(" in ".join(map(str, site)) if what == "range" else name_of(site))}
+        {
+            "bytes": each.at_peak,
+            what: printable(" in ".join(map(str, site)) if what == "range" else name_of(site)),
+        }
         for site, each in ranked
         if each.at_peak and site != (NO_RANGE,)
     ]

@@ -150,7 +150,9 @@ def _of_device(device: Device, report: Report, sites: Sites) -> Iterator[Finding
     yield from _never_freed(device.memory, sites)
     if device.memory.cache and report.reason == "exit" and not device.tensors:
         whose = " or ".join(report.frameworks)
-        text = f"{size(device.memory.cache)} on {it} was still held at exit, as the cache of {whose}"
+        text = (
+            f"{size(device.memory.cache)} on {it} was still held at exit, as the cache of {whose}"
+        )
         if device.memory.sites:
             yield Finding(f"{text}. That is no leak.")
         else:

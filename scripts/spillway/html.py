@@ -26,7 +26,12 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway html", description="Draw reports as one page that works offline."
     )
-    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a report, a folder of them, or a memory snapshot of PyTorch's")
+    parser.add_argument(
+        "reports",
+        nargs="+",
+        metavar="REPORT",
+        help="a report, a folder of them, or a memory snapshot of PyTorch's",
+    )
     parser.add_argument("-o", "--output", required=True, metavar="PAGE", help="the file to write")
     add_naming_options(parser)
     options = parser.parse_args(arguments)
@@ -64,8 +69,7 @@ class Views:
 
     def data(self) -> dict[str, Any]:
         stacks = [
-            [[place.function, place.where] for place in reversed(site)]
-            for site in self._numbers
+            [[place.function, place.where] for place in reversed(site)] for site in self._numbers
         ]
         return {"stacks": stacks, "views": self._views}
 
@@ -76,7 +80,11 @@ class Views:
             on = f" on {name}" * (len(report.devices) > 1)
             tensors = device.tensors.timeline if device.tensors else []
             view["timelines"].append(
-                {"name": name, "samples": device.memory.timeline or tensors, "tensors": tensors if device.memory.timeline else []}
+                {
+                    "name": name,
+                    "samples": device.memory.timeline or tensors,
+                    "tensors": tensors if device.memory.timeline else [],
+                }
             )
             view["pages"] += [[page.pool + on, *page[1:]] for page in device.pages]
             view["pagesInAll"] += sum(pool.pages for pool in device.pools.values())
@@ -88,7 +96,11 @@ class Views:
         view = self._view(reports, ranks.summary(reports), ranks.job_findings(reports, self._sites))
         view["isJob"] = True
         view["timelines"] = [
-            {"name": f"{report.label}, device {device.ordinal}", "samples": device.memory.timeline, "tensors": []}
+            {
+                "name": f"{report.label}, device {device.ordinal}",
+                "samples": device.memory.timeline,
+                "tensors": [],
+            }
             for report in reports
             for device in report.devices
         ]

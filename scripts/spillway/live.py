@@ -1,4 +1,4 @@
-"""Reads the pages in which running processes keep their figures. docs/watching.md has the layout."""
+"""Reads the pages in which running processes keep their figures. docs/reports.md has the layout."""
 
 from __future__ import annotations
 

@@ -43,9 +43,15 @@ class RunningProcesses(Collector):
         )
         series = []
         for process in processes:
-            who = [str(process.pid), "" if process.rank is None else str(process.rank), printable(process.job)]
+            who = [
+                str(process.pid),
+                "" if process.rank is None else str(process.rank),
+                printable(process.job),
+            ]
             info.add_metric([*who, printable(process.command)], 1)
-            series += [([*who, str(each.ordinal), printable(each.uuid)], each) for each in process.devices]
+            series += [
+                ([*who, str(each.ordinal), printable(each.uuid)], each) for each in process.devices
+            ]
         yield info
         for field, (name, meaning) in FIGURES.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily

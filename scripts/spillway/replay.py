@@ -130,7 +130,10 @@ def _print_table(answers: dict[str, Any]) -> None:
         rows.append(
             [
                 policy,
-                *beside_live(figures["bytes_reserved_peak"], f"spills {text.size(figures['bytes_spilled_peak'])}"),
+                *beside_live(
+                    figures["bytes_reserved_peak"],
+                    f"spills {text.size(figures['bytes_spilled_peak'])}",
+                ),
                 *(["", ""] if calls is None else [f"{calls:,}", f"{calls / requests:.2%}"]),
                 *beside_live(figures["smallest_device"], "none"),
             ]

@@ -13,7 +13,9 @@ from .report import Report
 from .report_file import read_report
 from .report_json import NotAReport
 
-REPORT_NAME = re.compile(r"[^.].*\.(json|pickle|pkl)(\.(gz|xz|bz2|zip))?", re.IGNORECASE | re.DOTALL)
+REPORT_NAME = re.compile(
+    r"[^.].*\.(json|pickle|pkl)(\.(gz|xz|bz2|zip))?", re.IGNORECASE | re.DOTALL
+)
 
 
 def read_each(names: Sequence[str], pictures: bool = False) -> tuple[list[Report], list[str]]:
@@ -51,7 +53,9 @@ def by_process(reports: Sequence[Report]) -> list[list[Report]]:
 
 def _files_in(folder: str) -> list[str]:
     try:
-        paths = (os.path.join(folder, each) for each in os.listdir(folder) if REPORT_NAME.fullmatch(each))
+        paths = (
+            os.path.join(folder, each) for each in os.listdir(folder) if REPORT_NAME.fullmatch(each)
+        )
         return sorted(filter(os.path.isfile, paths))
     except OSError as error:
         raise CommandError(f"can't read {folder}: {error.strerror}") from None

@@ -58,7 +58,12 @@ def _parser() -> argparse.ArgumentParser:
         description="Print reports as tables and findings. Those of one job's ranks are merged, "
         "and those of one process are a trend.",
     )
-    parser.add_argument("reports", nargs="+", metavar="REPORT", help="a report, a folder of them, or a memory snapshot of PyTorch's")
+    parser.add_argument(
+        "reports",
+        nargs="+",
+        metavar="REPORT",
+        help="a report, a folder of them, or a memory snapshot of PyTorch's",
+    )
     how = parser.add_mutually_exclusive_group()
     how.add_argument("--each", action="store_true", help="print each in turn, even a job's")
     how.add_argument("--merge", action="store_true", help="merge them, even if they aren't a job's")

@@ -35,9 +35,13 @@ def layers_to_list(reports: Sequence[Report], name: str) -> list[Layer]:
     return layers
 
 
-def site_tables(reports: Sequence[Report], sites: Sites, options: argparse.Namespace) -> list[Table]:
+def site_tables(
+    reports: Sequence[Report], sites: Sites, options: argparse.Namespace
+) -> list[Table]:
     """In a layer that grows, what has grown most comes first."""
-    growing = {each.name for report in reports for each in layers_to_judge(report) if each.growth.bytes}
+    growing = {
+        each.name for report in reports for each in layers_to_judge(report) if each.growth.bytes
+    }
     tables = []
     for name in [options.layer] if options.layer else LAYERS:
         if options.layer:

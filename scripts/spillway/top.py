@@ -13,7 +13,18 @@ from .errors import CommandError
 from .live import LiveDevice, LiveProcess
 from .text import printable, size
 
-COLUMNS = ["PID", "Rank", "GPU", "In use", "Peak", "Reserved", "Spilled", "Limit", "Req/s", "History"]
+COLUMNS = [
+    "PID",
+    "Rank",
+    "GPU",
+    "In use",
+    "Peak",
+    "Reserved",
+    "Spilled",
+    "Limit",
+    "Req/s",
+    "History",
+]
 # A narrow terminal loses them in this order.
 SPARE_COLUMNS = ["Rank", "Limit", "Reserved", "Req/s", "History", "Peak", "GPU"]
 SHORTEST_COMMAND = 12
@@ -81,7 +92,9 @@ def _lines(processes: Sequence[LiveProcess], width: int | None = None) -> list[s
     pairs: list[tuple[LiveProcess, LiveDevice | None]] = []
     for process in processes:
         pairs += [(process, device) for device in process.devices] or [(process, None)]
-    pairs.sort(key=lambda pair: (-pair[1].bytes_spilled, -pair[1].bytes_in_use) if pair[1] else (0, 0))
+    pairs.sort(
+        key=lambda pair: (-pair[1].bytes_spilled, -pair[1].bytes_in_use) if pair[1] else (0, 0)
+    )
     if not pairs:
         return [NOBODY]
     rows = [dict(zip(COLUMNS, COLUMNS)), *(_cells(*pair) for pair in pairs)]
@@ -92,7 +105,9 @@ def _lines(processes: Sequence[LiveProcess], width: int | None = None) -> list[s
             del widths[name]
     lines = []
     for row, command in zip(rows, ["Command", *(process.command for process, _ in pairs)]):
-        figures = "".join(f"{row.get(name, ''):>{its_width}}  " for name, its_width in widths.items())
+        figures = "".join(
+            f"{row.get(name, ''):>{its_width}}  " for name, its_width in widths.items()
+        )
         command = printable(command)
         command = set_cell_size(command, max(width - len(figures), 0)) if width else command
         lines.append((figures + command).rstrip())
@@ -120,4 +135,6 @@ def _cells(process: LiveProcess, device: LiveDevice | None) -> dict[str, str]:
 def _bars(history: list[int], peak: int) -> str:
     """One for each second, as a share of the peak."""
     levels = "▁▂▃▄▅▆▇█" if sys.stdout.encoding.lower().startswith("utf") else "_.-=+*#@"
-    return "".join(levels[min(each * len(levels) // max(peak, 1), len(levels) - 1)] for each in history)
+    return "".join(
+        levels[min(each * len(levels) // max(peak, 1), len(levels) - 1)] for each in history
+    )

@@ -51,7 +51,9 @@ def report_of_snapshot(histories: list[History], file: str) -> Report:
         notes=[] if all(each.is_whole for each in histories) else [PART_OF_THE_RUN],
         devices=devices,
         pinned=None,
-        events=[_failure(one, each.device, start) for each in histories for one in each.failures[:3]],
+        events=[
+            _failure(one, each.device, start) for each in histories for one in each.failures[:3]
+        ],
     )
 
 

@@ -47,7 +47,9 @@ class Trace:
     def notes(self) -> list[str]:
         """What a reader should know of lines that were not replayed just as they stand."""
         return [
-            f"line {first}{f' and {count - 1:,} more' if count > 1 else ''}: {what}" if first else what
+            f"line {first}{f' and {count - 1:,} more' if count > 1 else ''}: {what}"
+            if first
+            else what
             for what, (count, first) in self._oddities.items()
         ]
 
@@ -108,10 +110,14 @@ def _add_tensors(trace: Trace, histories: list[History], path: str) -> None:
             try:
                 trace.allocate(address, min(change, LARGEST_REQUEST), number)
             except ValueError:
-                raise CommandError(f"{path}: a damaged snapshot: a live tensor is made again") from None
+                raise CommandError(
+                    f"{path}: a damaged snapshot: a live tensor is made again"
+                ) from None
 
 
-def _add_lines(trace: Trace, lines: Iterator[tuple[int, str]], path: str, progress: Progress) -> None:
+def _add_lines(
+    trace: Trace, lines: Iterator[tuple[int, str]], path: str, progress: Progress
+) -> None:
     delimiter, header, first_rows = _find_header(lines, path)
     places = [header.index(column) for column in COLUMNS]
     is_usual = (delimiter, header) == (",", USUAL_HEADER)
@@ -128,7 +134,9 @@ def _add_lines(trace: Trace, lines: Iterator[tuple[int, str]], path: str, progre
                     trace.allocate(int(row[2], 16), int(row[3]), number)
             elif any(cells := _cells(line, delimiter)) and _as_header(cells) != header:
                 _check_width(cells, header)
-                if device is not None and cells[device] != (first_device := first_device or cells[device]):
+                if device is not None and cells[device] != (
+                    first_device := first_device or cells[device]
+                ):
                     trace.note("a row of another device than the first is left out", number)
                 else:
                     _add_row(trace, number, *(cells[place] for place in places))
@@ -173,7 +181,11 @@ def _find_header(
             cells = _cells(line.replace("\0", ""), delimiter)
             if set(COLUMNS) <= set(_as_header(cells)):
                 return delimiter, _as_header(cells), []
-            if len(cells) == len(USUAL_HEADER) and cells[2] in ACTIONS and cells[3].startswith(("0x", "(nil)")):
+            if (
+                len(cells) == len(USUAL_HEADER)
+                and cells[2] in ACTIONS
+                and cells[3].startswith(("0x", "(nil)"))
+            ):
                 return delimiter, USUAL_HEADER, [(number, line)]
             if len(cells) > 3 and {"allocate", "free"} & set(cells):
                 raise CommandError(
@@ -186,7 +198,9 @@ def _find_header(
 
 def _check_width(cells: list[str], header: list[str]) -> None:
     """A line that was cut short may have lost digits, and one with more cells has slipped."""
-    known = [place for place, name in enumerate(header) if name in (*COLUMNS, "stream", "device id")]
+    known = [
+        place for place, name in enumerate(header) if name in (*COLUMNS, "stream", "device id")
+    ]
     if not known[-1] < len(cells) <= len(header):
         raise ValueError(
             f"it has {counted(len(cells), 'column')}, and the header has {len(header)}"

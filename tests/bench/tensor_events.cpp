@@ -10,7 +10,8 @@ struct Device {
   std::int8_t type = 1;
   std::int8_t index = 0;
 };
-[[gnu::visibility("default")]] void reportMemoryUsageToProfiler(  // NOLINT(readability-identifier-naming)
+[[gnu::visibility("default")]] void
+reportMemoryUsageToProfiler(  // NOLINT(readability-identifier-naming)
     void* pointer, std::int64_t bytes, std::size_t allocated, std::size_t reserved, Device device);
 }  // namespace c10
 
@@ -34,8 +35,8 @@ int main(int count, char** words) try {
   CUdeviceptr segment = 0;
   cuda.check(cuda.malloc(&segment, live * size));
   const auto tell = [&](size_t slot, std::int64_t bytes) {
-    c10::reportMemoryUsageToProfiler(reinterpret_cast<void*>(segment + slot % live * size), bytes, 0,
-                                     live * size, {});
+    c10::reportMemoryUsageToProfiler(reinterpret_cast<void*>(segment + slot % live * size), bytes,
+                                     0, live * size, {});
   };
   for (size_t slot = 0; slot < live; ++slot) tell(slot, size);
 

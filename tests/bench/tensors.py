@@ -43,7 +43,10 @@ def under_pytorch(rounds: int) -> Iterator[Row]:
         return
     ways = [(None, []), (32, []), (None, ["all"]), (None, ["python"])]
     times = [
-        [float(_output([PYTORCH, SCRIPT, *history], ["pytorch", "sim"], stacks)) for stacks, history in ways]
+        [
+            float(_output([PYTORCH, SCRIPT, *history], ["pytorch", "sim"], stacks))
+            for stacks, history in ways
+        ]
         for _ in range(rounds)
     ]
     alone, ours, by_default, python_only = (min(each) / 1000 for each in zip(*times))
@@ -57,9 +60,13 @@ def watching(rounds: int) -> Iterator[Row]:
         with contextlib.ExitStack() as running:
             if is_watched:
                 command = [sys.executable, str(BUILD / "bin/spillway"), "top"]
-                watcher = running.enter_context(subprocess.Popen(command, stdout=subprocess.DEVNULL))
+                watcher = running.enter_context(
+                    subprocess.Popen(command, stdout=subprocess.DEVNULL)
+                )
                 running.callback(watcher.terminate)
-            figures = _output([BUILD / "bench/reporting", "stacks", 1, 6_000_000 * rounds], [INSTANT], 0)
+            figures = _output(
+                [BUILD / "bench/reporting", "stacks", 1, 6_000_000 * rounds], [INSTANT], 0
+            )
         return float(json.loads(figures)["nanoseconds"])
 
     watched, unwatched = zip(*((nanoseconds(True), nanoseconds(False)) for _ in range(rounds)))

@@ -67,7 +67,10 @@ def churn(driver, depth):
     if depth:
         return next(churn(driver, depth - 1) for _ in "1")
     address = ctypes.c_uint64()
-    eval(compile("d.cuMemAlloc_v2(a, 64)", "<new>", "eval"), {"d": driver, "a": ctypes.byref(address)})
+    eval(
+        compile("d.cuMemAlloc_v2(a, 64)", "<new>", "eval"),
+        {"d": driver, "a": ctypes.byref(address)},
+    )
     return driver.cuMemFree_v2(address)
 
 

@@ -111,11 +111,7 @@ def test_diff_compares_two_runs_and_does_without_stacks(tmp_path):
 
     run([SOLVER, "leak", "8"], tmp_path, report="bare.json")
     said = spillway(tmp_path, "diff", "bare.json", "r1.json").stdout
-    assert (
-        "from 256.0 KiB to 5.0 MiB" in said
-        and "--stacks" in said
-        and "Call site" not in said
-    )
+    assert "from 256.0 KiB to 5.0 MiB" in said and "--stacks" in said and "Call site" not in said
     assert re.search(r"small on device 0 +\+4\.8 MiB", said)
 
 

@@ -16,7 +16,11 @@ WORDS = {
     "neighbour": "neighbour has the room",
     "size": "at once and has room for",
 }
-IN_SHORT = WORDS | {"leak": "is leaking", "fragmentation": "fragmented", "neighbour": "something else"}
+IN_SHORT = WORDS | {
+    "leak": "is leaking",
+    "fragmentation": "fragmented",
+    "neighbour": "something else",
+}
 CLOSE_GAPS = "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive"
 
 
@@ -149,7 +153,9 @@ def test_one_report_names_the_request_and_the_likely_leak(tmp_path):
     assert re.search(
         rf"The request came from .*({place('assemble_matrix')}|{place('precondition')})", shown
     )
-    assert re.search(rf"This is a leak: .*\n  Most of that is from {place('record_residual')}", shown)
+    assert re.search(
+        rf"This is a leak: .*\n  Most of that is from {place('record_residual')}", shown
+    )
 
 
 def fail_in_a_call_that_cannot_spill(cuda):

@@ -28,7 +28,9 @@ def test_it_fails_the_leaking_server_at_sigterm_and_passes_the_tidy_one(tmp_path
     check(tmp_path, "leak", status=1)
     check(tmp_path, "leak", "--max-leaked=108M")
 
-    document = json.loads(check(tmp_path, "leak", "--json", "--max-peak=1G", "--max-leaked=0", status=1))
+    document = json.loads(
+        check(tmp_path, "leak", "--json", "--max-peak=1G", "--max-leaked=0", status=1)
+    )
     (breach,) = document["breaches"]
     assert (document["ok"], breach["measure"], breach["bytes"]) == (False, "leaked", 108 * MiB)
     assert breach["frames"][0]["function"].startswith("handle_request")

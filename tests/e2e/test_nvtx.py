@@ -47,7 +47,9 @@ def test_memory_is_grouped_by_range_and_threads_and_streams_have_their_names(tmp
     assert r"(solver \x1b[2J)" in spillway(tmp_path, "show", "r.json").stdout
 
     folded = spillway(tmp_path, "export", "r.json", "--format=folded").stdout
-    assert re.search(r"(?m)^\[set-up\];\[Gewichte für <b>\];main at [^;]*;load_weights[^;]*$", folded)
+    assert re.search(
+        r"(?m)^\[set-up\];\[Gewichte für <b>\];main at [^;]*;load_weights[^;]*$", folded
+    )
     trace = json.loads(spillway(tmp_path, "export", "r.json", "--format=perfetto").stdout)
     (peak,) = (each["args"] for each in trace["traceEvents"] if each["ph"] == "i")
     assert {"bytes": 12 * MiB, "range": "[mesh: halos]"} in peak["ranges"]

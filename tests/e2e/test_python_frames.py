@@ -24,7 +24,9 @@ def first_frames(folder):
     """By the bytes that each site holds."""
     shown = json.loads(spillway(folder, "show", "r.json", "--json", "--top=99").stdout)
     return {
-        site["bytes_in_use"]: tuple(site["frames"][0][name] for name in ("file", "line", "function"))
+        site["bytes_in_use"]: tuple(
+            site["frames"][0][name] for name in ("file", "line", "function")
+        )
         for site in shown["processes"][0]["sites"]["device"]
     }
 
@@ -79,7 +81,9 @@ def test_through_cuda_bindings_the_first_row_is_the_scripts_line(bindings_script
 
 def test_all_frames_shows_them_woven_into_the_native_ones(bindings_script, tmp_path):
     stack = spillway(tmp_path, "export", "r.json", "--format=folded", "--all-frames").stdout
-    assert re.search(r"_PyEval_EvalFrameDefault[^;]*;<module> at [^;]*;.*load at [^;]*;.*driver", stack)
+    assert re.search(
+        r"_PyEval_EvalFrameDefault[^;]*;<module> at [^;]*;.*load at [^;]*;.*driver", stack
+    )
     (site,) = exit_report(tmp_path)["sites"]
     assert all("kind" not in frame for frame in site["frames"])  # as scripts have always had them
 
@@ -94,5 +98,7 @@ def test_an_unknown_version_gets_native_frames_and_one_line(tmp_path):
     paths = {"PYTHONHOME": home, "LD_LIBRARY_PATH": f"{ROOT}/build/tests/sim:{home}/lib"}
     (line,) = run([program, SCRIPT, "once"], tmp_path, **paths, **RECORDING).stderr.splitlines()
     report = exit_report(tmp_path)
-    assert "no frames of Python 3.99" in line and report["notes"] == [line.removeprefix("spillway: ")]
+    assert "no frames of Python 3.99" in line and report["notes"] == [
+        line.removeprefix("spillway: ")
+    ]
     assert all(site["frames"] and "stack" not in site for site in report["sites"])

@@ -32,7 +32,11 @@ def read_with(reader, folder, file, **options):
     )
 
 
-@pytest.mark.parametrize("sample", [FIRST, WITH_SITES, SAMPLES / "report-format-1-tensors.json"], ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "sample",
+    [FIRST, WITH_SITES, SAMPLES / "report-format-1-tensors.json"],
+    ids=lambda path: path.stem,
+)
 def test_each_sample_keeps_to_the_schema_and_reads_as_it_did(sample, tmp_path):
     assert faults_in(json.loads(sample.read_text())) == []
     assert spillway(tmp_path, "show", sample).stdout == sample.with_suffix(".txt").read_text()

@@ -86,7 +86,9 @@ def test_the_same_loop_without_the_leak_is_not_called_one(stacks, tmp_path):
     assert_figures_are_pytorchs(tmp_path, run_loop(tmp_path, "tidy", stacks=stacks))
     for file in "early.json", "r.json":
         shown = spillway(tmp_path, "show", file).stdout
-        assert "No growth: tensors" in shown and "a leak" not in shown and "never freed" not in shown
+        assert (
+            "No growth: tensors" in shown and "a leak" not in shown and "never freed" not in shown
+        )
     assert exit_report(tmp_path)["devices"][0]["bytes_leaked"] > 200 * MiB  # the cache, as released
     spillway(tmp_path, "check", "r.json")
 

@@ -20,7 +20,19 @@ from pathlib import Path
 
 import pytest
 
-from harness import BUILD, COMMAND, DEPS, MiB, environment, lacking, play, run, spillway, started, wait_until
+from harness import (
+    BUILD,
+    COMMAND,
+    DEPS,
+    MiB,
+    environment,
+    lacking,
+    play,
+    run,
+    spillway,
+    started,
+    wait_until,
+)
 from server import serving
 from test_reading import HOSTILE
 
@@ -30,7 +42,9 @@ SPELT = r"\x1b[2J\x9b\n"
 
 def top(folder, *jobs, **options):
     pids = [str(job.pid) for job in jobs]
-    return json.loads(spillway(folder, "top", "--once", "--json", *pids, **options).stdout)["processes"]
+    return json.loads(spillway(folder, "top", "--once", "--json", *pids, **options).stdout)[
+        "processes"
+    ]
 
 
 @pytest.fixture
@@ -52,7 +66,9 @@ def jobs(tmp_path):
 
 
 def test_its_figures_are_those_of_a_report(jobs, tmp_path):
-    paths = spillway(tmp_path, "snapshot", *(str(job.pid) for job in jobs), "-o", "now").stdout.split()
+    paths = spillway(
+        tmp_path, "snapshot", *(str(job.pid) for job in jobs), "-o", "now"
+    ).stdout.split()
     seen = {each["pid"]: each for each in top(tmp_path)}
     for job, path in zip(jobs, paths):
         (reported,) = json.loads((tmp_path / path).read_text())["devices"]
@@ -64,7 +80,9 @@ def test_its_figures_are_those_of_a_report(jobs, tmp_path):
     assert spilling["rank"] == 3 and spilling["devices"][0]["bytes_spilled"] > 40 * MiB
     assert limited["devices"][0]["bytes_limit"] == 64 * MiB
 
-    header, *rows = spillway(tmp_path, "top", "--once", *(str(job.pid) for job in jobs)).stdout.splitlines()
+    header, *rows = spillway(
+        tmp_path, "top", "--once", *(str(job.pid) for job in jobs)
+    ).stdout.splitlines()
     assert header.split()[:4] == ["PID", "Rank", "GPU", "In"] and len(rows) == 3
     assert re.match(rf" *{jobs[0].pid} +3 +0 +300\.0 MiB", rows[0]) and SPELT in rows[0]
 
@@ -78,7 +96,9 @@ def allocate_and_watch(cuda):
     assert 0 < seen["devices"][0]["requests_per_second"] < 2000
 
     if (child := os.fork()) == 0:
-        os._exit(any("spillway" in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir()))
+        os._exit(
+            any("spillway" in os.path.realpath(each) for each in Path("/proc/self/fd").iterdir())
+        )
     assert os.waitpid(child, 0)[1] == 0
 
 
@@ -140,7 +160,11 @@ print(live.running(), live.why_unseen({jobs[0].pid}))"""
 
 
 def prometheus_program(name):
-    return shutil.which(name, path=DEPS / "prometheus/usr/bin") or shutil.which(name) or lacking(f"no {name}")
+    return (
+        shutil.which(name, path=DEPS / "prometheus/usr/bin")
+        or shutil.which(name)
+        or lacking(f"no {name}")
+    )
 
 
 def test_promtool_accepts_the_output_and_the_alert(jobs, tmp_path):
@@ -156,7 +180,11 @@ def prometheus_scraping(target, folder):
     """Gives a function that answers a query with its series."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    scraping = {"job_name": "spillway", "honor_labels": True, "static_configs": [{"targets": [target]}]}
+    scraping = {
+        "job_name": "spillway",
+        "honor_labels": True,
+        "static_configs": [{"targets": [target]}],
+    }
     intervals = {"scrape_interval": "500ms", "evaluation_interval": "500ms"}
     settings = {"global": intervals, "rule_files": [str(ALERTS)], "scrape_configs": [scraping]}
     (folder / "prometheus.yml").write_text(json.dumps(settings))
@@ -186,8 +214,12 @@ def test_prometheus_scrapes_it_and_forgets_a_job_that_has_ended(jobs, tmp_path):
             (device,) = top(tmp_path, jobs[0])[0]["devices"]
             assert int(series["value"][1]) == device["bytes_spilled"] > 0
             labels = series["metric"]
-            assert (labels["rank"], labels["uuid"]) == ("3", device["uuid"]) and SPELT in labels["job"]
-            assert '"document.title=1"' in query("spillway_process_info" + its)[0]["metric"]["command"]
+            assert (labels["rank"], labels["uuid"]) == ("3", device["uuid"]) and SPELT in labels[
+                "job"
+            ]
+            assert (
+                '"document.title=1"' in query("spillway_process_info" + its)[0]["metric"]["command"]
+            )
 
             jobs[0].kill()
             wait_until(lambda: query("spillway_spilled_bytes" + its) == [])

@@ -22,7 +22,8 @@ SIM_CALL(cuMemHostRegister_v2, 6050, (void* pointer, size_t size, unsigned /*fla
 });
 
 SIM_CALL(cuMemHostUnregister, 4000, (void* pointer), {
-  require(registered.erase(static_cast<const char*>(pointer)) > 0, CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+  require(registered.erase(static_cast<const char*>(pointer)) > 0,
+          CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
 });
 
 extern "C" [[gnu::used]] CUresult free_pinned(void* base) {
