@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway check",
-        description="Hold each device of each process to budgets. With none given, nothing may leak.",
+        description="Hold each device of each process to budgets. With none, nothing may leak.",
         epilog="The status is 0 within the budgets, 1 beyond one, and 2 for bad or missing input.",
     )
     parser.add_argument(

@@ -11,6 +11,7 @@ from .report import DEVICE, PINNED, TENSORS, Device, Event, Layer, Report, Traff
 from .sites import Sites, name_of
 from .text import counted, size
 
+SHOW_NAMES_IT = "`spillway show` names the line that grows"
 STACKS_HINT = "Run it with `spillway run --stacks 32` to see the call sites."
 
 
@@ -102,7 +103,8 @@ def _never_freed(layer: Layer, sites: Sites) -> Iterator[Finding]:
 
 
 def explained(event: Event, sites: Sites) -> Finding:
-    details = [sentence(line) for line in event.explanation]
+    # Whoever reads this has already taken the advice to run `show`.
+    details = [sentence(line) for line in event.explanation if line != SHOW_NAMES_IT]
     if event.kind == "spill" and event.cause == "size":
         details.append(
             "A search for the largest size that fits takes a spill for success. For that, "

@@ -21,9 +21,12 @@ MEASURES = [
 
 
 def latest_of_each(reports: Sequence[Report]) -> list[Report]:
-    """In the order of their ranks."""
+    """In the order of their ranks. A launcher that only started CUDA, as torchrun does, is none."""
     latest = {report.process: report for report in sorted(reports, key=lambda each: each.seconds)}
-    return sorted(latest.values(), key=lambda report: (report.rank or 0, report.process))
+    processes = list(latest.values())
+    if any(each.rank is not None for each in processes):
+        processes = [each for each in processes if each.rank is not None or each.devices]
+    return sorted(processes, key=lambda report: (report.rank or 0, report.process))
 
 
 def are_one_job(reports: Sequence[Report]) -> bool:
@@ -57,7 +60,8 @@ def summary(ranks: Sequence[Report]) -> str:
     hosts = counted(len({report.host for report in ranks}), "host")
     lacking = sum(gap.stop - gap.start for gap in missing(ranks))
     of_all = f"{len(ranks):,} of {len(ranks) + lacking:,} ranks"
-    return f"{of_all if lacking else counted(len(ranks), 'rank')} on {hosts}, each by its latest report"
+    who = of_all if lacking else counted(len(ranks), "rank")
+    return f"{who} on {hosts}, each by its latest report"
 
 
 def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:

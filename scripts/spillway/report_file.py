@@ -54,7 +54,7 @@ def _ended_by(report: Record) -> str:
 
 
 def read_report(file: str, pictures: bool = False) -> Report:
-    """It may be a snapshot of PyTorch's. Without `pictures`, timelines and pages are left unread."""
+    """It may be a snapshot of PyTorch's. Without `pictures`, timelines and pages go unread."""
     with open_unpacked(file) as stream:
         if is_snapshot(stream):
             return report_of_snapshot(read_snapshot(stream, file), file)

@@ -83,7 +83,7 @@ def site_table(
     options: argparse.Namespace,
     started: float,
 ) -> list[Site]:
-    """Each of the top sites has its figures, its line's text and its callers. Returns those shown."""
+    """Each top site has its figures, its line's text and its callers. Returns those shown."""
     depth = options.frames or (None if options.all_frames else USUAL_FRAMES)
     shown = [(figures, site[:depth]) for figures, site in ranked[: options.top]]
     link = "in" if header[-1].startswith("Range") else "from"

@@ -1,7 +1,8 @@
 // A server that handles requests until it is ended. With `leak` it keeps a block of each request,
-// and takes no note of SIGTERM. With `tidy` it frees all that it has, and exits.
+// and takes no note of SIGTERM. With `tidy` it frees all that it has, and exits. Both fall idle
+// after 100 requests, where `busy` leaks and goes on with ten a second.
 //
-// usage: server leak|tidy MEBIBYTES
+// usage: server leak|tidy|busy MEBIBYTES
 #include <unistd.h>
 
 #include <csignal>
@@ -25,7 +26,7 @@ volatile std::sig_atomic_t is_ending = 0;
 
 int main(int count, char** words) try {
   const std::vector<std::string> arguments(words + 1, words + count);
-  const bool leaks = arguments.at(0) == "leak";
+  const bool leaks = arguments.at(0) != "tidy";
   if (!leaks) std::signal(SIGTERM, [](int) { is_ending = 1; });
   const ThinRuntime cuda;
   CUdeviceptr model = 0;
@@ -33,7 +34,10 @@ int main(int count, char** words) try {
   for (int request = 0; request < 100; ++request) handle_request(cuda, leaks);
   std::puts("ready");
   std::fflush(stdout);
-  while (is_ending == 0) usleep(10'000);
+  while (is_ending == 0) {
+    usleep(100'000);
+    if (arguments[0] == "busy") handle_request(cuda, leaks);
+  }
   cuda.check(cuda.free(model));
 } catch (const std::exception& error) {
   std::fprintf(stderr, "server: %s\n", error.what());

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 
 import pytest
 
@@ -10,6 +11,12 @@ from schema import faults_in
 
 # Tests give the files that they spoil on purpose this name.
 SPOILT = "bad.json"
+
+# `nohup` and a shell's `&` ignore these, and the tests' programs would inherit that. A handler that
+# does nothing isn't inherited.
+for number in signal.SIGHUP, signal.SIGINT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,38 +1,70 @@
-"""The README's session is what a user sees, and the manual's links lead somewhere."""
+"""The manual's commands print what it shows, and its links lead somewhere."""
 
 import re
-import shutil
-import sys
-from pathlib import Path
 
 import pytest
 
-from harness import BUILD, PROGRAMS, ROOT, run
+from harness import BUILD, ROOT, run, wait_until
+from reader import pattern_for, shell_in, steps_in
 
 README = (ROOT / "README.md").read_text()
-PAGES = [ROOT / "README.md", ROOT / "tests/sim/README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *ROOT.glob("tests/*/README.md"), *sorted(ROOT.glob("docs/*.md"))]
+
+# With the mebibytes of each one's device.
+TASK_PAGES = {
+    "README.md": 512,
+    "docs/pytorch.md": 512,
+    "docs/leaks.md": 1024,
+    "docs/sharing.md": 1024,
+    "docs/clusters.md": 1024,
+    "docs/watching.md": 256,
+}
+# Their figures lag behind the job's by up to a second.
+LIVE_COMMANDS = "spillway top", "spillway metrics |"
 
 
-def pattern_for(shown):
-    """`...` stands for any lines, or for any part of one."""
-    lines = [
-        r"(.*\n)*"
-        if line == "..."
-        else ".*".join(map(re.escape, re.split(r" *\.\.\. *", line))) + "\n"
-        for line in shown.splitlines()
-    ]
-    return "".join(lines)
+@pytest.mark.parametrize("page", TASK_PAGES)
+def test_each_command_prints_what_its_page_shows(page, tmp_path):
+    steps = steps_in(ROOT / page)
+    commands = "\n".join(command for command, _ in steps)
+    assert "spillway " in commands
+    with shell_in(tmp_path, commands, TASK_PAGES[page]) as shell:
+        for command, shown in steps:
+
+            def is_as_shown(command=command, shown=shown):
+                print(output := shell.type(command, shown))
+                return re.fullmatch(pattern_for(shown), output)
+
+            if command.startswith(LIVE_COMMANDS):
+                wait_until(is_as_shown)
+            else:
+                assert is_as_shown(), command
 
 
-def test_the_readmes_session_prints_what_it_shows(tmp_path):
-    shutil.copy(PROGRAMS / "outgrow", tmp_path / "program")
-    (session,) = re.findall(r"(?s)```console\n(.*?)```", README)
-    steps = [step.split("\n", 1) for step in re.split(r"(?m)^\$ ", session)[1:]]
-    assert len(steps) == 3
-    variables = {"PATH": f"{BUILD}/bin:{Path(sys.executable).parent}:/usr/bin:/bin", "mib": 256}
-    for command, shown in steps:
-        done = run(["sh", "-c", f"{command} 2>&1"], tmp_path, None, preload=False, **variables)
-        assert re.fullmatch(pattern_for(shown), done.stdout), done.stdout
+def test_only_what_varies_may_differ_from_the_page():
+    pattern = pattern_for("pid 4242 after 1.5 s:  8.0 MiB ...\n...\nend")
+    assert re.fullmatch(pattern, "pid 7 after 12.0 s: 8.0 MiB in use\n1\n2\nend\n")
+    assert not re.fullmatch(pattern, "pid 7 after 12.0 s: 9.0 MiB in use\nend\n")
+    assert not re.fullmatch(pattern, "pid 7 after 12.0 s: 8.0 MiB\nend\nmore\n")
+
+
+def test_every_other_command_is_run_elsewhere():
+    """test_installing.py runs the first three, and `.ci/run` the last two."""
+    blocks = [re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text()) for page in TASK_PAGES]
+    lines = [line for page in blocks for block in page for line in block.splitlines()]
+    commands = [line.partition("#")[0].strip() for line in lines]
+    assert len(commands) == 5 and README.count("```sh") == 2
+    assert set(commands[3:]) <= set((ROOT / ".ci/run").read_text().splitlines())
+
+
+def test_what_the_demo_says_to_type_next_works(tmp_path):
+    output = run([ROOT / "scripts/demo", BUILD], tmp_path, preload=False).stdout
+    advice = re.findall(r"(?m)^  (\S.*)", output.partition("\nNext")[2])
+    (on_simulator,) = (line for line in advice if "SIMCUDA_MIB" in line)
+    assert "pip install ." in advice
+    (tmp_path / "program").symlink_to(BUILD / "tests/outgrow")
+    done = run(["sh", "-c", on_simulator], tmp_path, preload=False, LD_LIBRARY_PATH="")
+    assert "spills to host memory" in done.stderr and "every byte read back" in done.stdout
 
 
 def anchors_in(page):

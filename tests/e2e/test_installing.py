@@ -1,15 +1,18 @@
 """Each way to install, into a fresh place outside the checkout, and used from a third."""
 
+import json
 import os
 import platform
 import re
 import shutil
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from harness import DEPS, PROGRAMS, ROOT, exit_report, run
+from harness import DEPS, PROGRAMS, ROOT, exit_report, run, wait_until
+from server import serving
 from spillway import __version__
 
 # pip may take only what set-up has downloaded, and no toolkit is on the path.
@@ -26,6 +29,21 @@ def pip_install(source, folder, **options):
     pip = [sys.executable, "-m", "pip", "--python", "env/bin/python"]
     shell([*pip, "install", "--no-compile", source], folder, HOME=folder, PYTHONPATH="", **options)
     return folder / "env" / "bin"
+
+
+def assert_the_other_commands_work(say, work):
+    say("spillway run --stacks 8 --report r.json --trace t.csv -- ./program")
+    assert "smallest device" in say("spillway replay t.csv")
+    assert "main" in say("spillway export r.json --format folded")
+    assert "spilled on device 0" in say("spillway diff r.1.json r.json")
+    assert "--max-spilled" in say("spillway check r.json --max-spilled 1M", status=1)
+    prefix = Path(say("spillway --prefix").strip())
+    assert "JobIsSpilling" in (prefix / "share/spillway/alerts.yml").read_text()
+    with serving(work, "tidy", 8, report="off") as server:
+        wait_until(lambda: "8.0 MiB" in say(f"spillway top --once {server.pid}", status=None))
+        assert f'pid="{server.pid}"' in say("spillway metrics")
+        say(f"spillway snapshot {server.pid} -o now.json")
+    assert json.loads(say("spillway show --json now.json"))["processes"][0]["pid"] == server.pid
 
 
 def assert_it_works(commands, folder):
@@ -52,6 +70,8 @@ def assert_it_works(commands, folder):
     assert exit_report(work)["devices"][0]["bytes_spilled_peak"] > 0
     assert re.search(r"spilled to the host +0 B +\d+\.0 MiB", say("spillway show spillway-*.json"))
     assert "plotly.js v" in say("spillway html spillway-*.json -o -")
+
+    assert_the_other_commands_work(say, work)
 
     shutil.copy(ROOT / "tests/clients/uses_header.c", work)
     assert say('cc -I"$(spillway --prefix)/include" uses_header.c -ldl && ./a.out') == "0 0 0\n"
@@ -91,6 +111,14 @@ def test_pip_builds_it_from_a_git_url(tmp_path):
     commands = pip_install(f"git+{repository.as_uri()}", tmp_path, CXXFLAGS="-O0")
     shutil.rmtree(repository)
     assert_it_works(commands, tmp_path)
+
+
+@pytest.mark.installing
+def test_the_readmes_commands_install_it_from_a_clone(tmp_path):
+    clone = repository_of_this_tree(tmp_path / "clone")
+    commands = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    done = shell(["sh", "-ec", commands], clone, HOME=tmp_path, PYTHONPATH="", CXXFLAGS="-O0")
+    assert f"{clone}/.venv/" in done.stdout and "one read back intact" in done.stdout
 
 
 def make_install(*variables, **options):

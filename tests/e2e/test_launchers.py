@@ -7,17 +7,10 @@ import sys
 import pytest
 
 from harness import COMMAND, PROGRAMS, MiB, lacking, reports, run, spillway
+from launchers import ANY_MACHINE
 
 RANKS = 4
 
-# Open MPI takes these from the environment, and other launchers ignore them.
-ANY_MACHINE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": 1,
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
-    "OMPI_MCA_rmaps_base_oversubscribe": 1,
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-}
 RUN = [sys.executable, COMMAND, "run"]
 
 

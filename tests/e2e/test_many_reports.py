@@ -3,6 +3,7 @@
 import json
 import lzma
 import re
+import sys
 
 import pytest
 
@@ -90,3 +91,11 @@ def test_every_field_of_each_document_is_in_the_manual(tmp_path):
             output = spillway(tmp_path, *words, "--json", status=None).stdout
             assert output.isascii() and json.loads(output)["version"] == 1
             assert keys_in(json.loads(output)) - manual == set(), words
+
+
+def test_a_launcher_that_only_started_cuda_is_no_rank(tmp_path):
+    run_ranks(tmp_path, [8, 16])
+    starts_cuda = "import ctypes; ctypes.CDLL('libcuda.so.1').cuInit(0)"
+    run([sys.executable, "-c", starts_cuda], tmp_path, report="launcher.json")
+    assert (tmp_path / "launcher.json").exists()
+    assert "2 ranks on 1 host" in spillway(tmp_path, "show", ".").stdout

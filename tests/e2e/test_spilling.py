@@ -46,7 +46,7 @@ def test_three_times_the_device_reads_back_and_a_module_still_loads(tier, pool, 
     (line,) = warnings_in(done)
     kind = "system-allocated" if tier == "sam" else tier
     assert line.startswith("spillway: device 0 is full") and f"to host memory ({kind})" in line
-    assert "slower" in line and "SPILLWAY_SPILL=off refuses instead" in line
+    assert "slower; SPILLWAY_SPILL=off refuses instead" in done.stderr.splitlines()[1]
     (device,) = exit_report(tmp_path)["devices"]
     assert device["spill_tier"] == tier and device["bytes_spilled_peak"] >= 2 * 128 * MiB
     assert device["bytes_spilled"] == device["bytes_in_use"] == 0

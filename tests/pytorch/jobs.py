@@ -8,6 +8,7 @@ import os
 import statistics
 import sys
 import time
+import time
 
 import torch
 from torch import nn
@@ -158,3 +159,6 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     with kernels():
         globals()[sys.argv[1]](*sys.argv[2:])
+    # After a backward pass autograd's thread needs the GIL once more, and aborts the process if
+    # Python is already shutting down.
+    time.sleep(0.2)

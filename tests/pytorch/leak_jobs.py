@@ -1,4 +1,4 @@
-"""A loop that leaks or doesn't. It leaves Spillway's reports and PyTorch's own figures and snapshots.
+"""A loop that leaks or doesn't. It leaves reports, and PyTorch's own figures and snapshots.
 
 usage: leak_jobs.py leak|tidy
 """

@@ -1,4 +1,4 @@
-"""Prints the nanoseconds that making and freeing a tensor takes, from inside a model's forward pass.
+"""Prints the nanoseconds that making and freeing a tensor takes, inside a model's forward pass.
 
 usage: time_tensors.py [STACKS]   with STACKS, PyTorch records its own history in that way
 """
