@@ -103,14 +103,19 @@ def _showing(ranks: int) -> Iterator[Row]:
             for rank in range(ranks):
                 _run(["stacks", sites, 1], folder, rank, stacks=16)
             reports = list(Path(folder).iterdir())
-            shown = _seconds([BUILD / "bin/spillway", "show", *reports], f"{ranks} ranks on 1 host")
-            parsed = _seconds(["-c", PARSE, *reports], "")
-        yield f"s for show on {ranks} ranks of {sites:,} sites", shown, "Python's json.load", parsed
+            shown = _cost([BUILD / "bin/spillway", "show", folder], f"{ranks} ranks on 1 host")
+            parsed = _cost(["-c", PARSE, *reports], "")
+        for unit, ours, theirs in zip(["s", "MB"], shown, parsed):
+            what = f"{unit} for show on {ranks} ranks of {sites:,} sites"
+            yield what, ours, "Python's json.load of each", theirs
 
 
-def _seconds(python_arguments: Sequence[str | Path], expected: str) -> float:
+def _cost(python_arguments: Sequence[str | Path], expected: str) -> tuple[float, float]:
+    """Seconds, and the peak of resident megabytes."""
     start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, *python_arguments])
-    if expected not in os.fsdecode(output):
-        raise RuntimeError(f"the output lacks {expected!r}")
-    return time.perf_counter() - start
+    with subprocess.Popen([sys.executable, *python_arguments], stdout=subprocess.PIPE) as process:
+        output = os.fsdecode(process.stdout.read() if process.stdout else b"")
+        _, status, usage = os.wait4(process.pid, 0)
+    if status != 0 or expected not in output:
+        raise RuntimeError(f"it failed, or its output lacks {expected!r}")
+    return time.perf_counter() - start, usage.ru_maxrss * 1024 / MILLION
