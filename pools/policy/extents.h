@@ -59,7 +59,7 @@ class Extents {
     }
     // A region is often made for the buffer that starts it. Any other may end before the next.
     Weight for_heat = pointer == region_base ? Weight{} : Weight{1, 0.4F};
-    Weight for_estimate = pointer == region_base ? Weight{0.66F, 0.4F} : Weight{1, 0.1F};
+    Weight for_estimate = pointer == region_base ? Weight{0.5F, 0.45F} : Weight{1, 0.05F};
     auto next = seen_.upper_bound(pointer);
     for (Address from = pointer; for_heat.first >= 0.05F; from = next++->first) {
       const bool is_last = next == seen_.end() || next->first >= region_end;
@@ -67,7 +67,7 @@ class Extents {
       if (is_last) return;
       const Time age = now - next->second;
       for_heat.scale(age <= 30 ? 0 : age <= 200 ? 0.3F : 0.95F);
-      for_estimate.scale(age <= 200 ? 0 : 0.95F);
+      for_estimate.scale(age <= 30 ? 0 : age <= 200 ? 0.2F : 0.9F);
     }
   }
 
