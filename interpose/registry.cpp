@@ -1,5 +1,7 @@
 #include "interpose/registry.h"
 
+#include "interpose/sweeper.h"
+
 namespace spillway {
 
 Registry::Registry(const Settings& settings, Reporter& reporter, Callers& callers, Placer& placer)
@@ -32,6 +34,7 @@ Device* Registry::device_for(CUdevice ordinal) {
   };
   if (retry_once(ask) != CUDA_SUCCESS) return nullptr;
   first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, placer_, first_device_);
+  start_sweeping();
   return first_device_;
 }
 

@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include "interpose/driver/driver_libraries.h"
-#include "interpose/sweeper.h"
 #include "report/stacks/given_names.h"
 
 namespace spillway {
@@ -20,7 +19,6 @@ const Current* ThisThread::learn_context(CUcontext handle) {
   Context* context = library->registry().context_for(handle);
   alive.unlock();
   if (context == nullptr) return nullptr;
-  start_sweeping();
   StreamUsage& stream = open_stream(context->device());
   return &(contexts_[contexts_learnt_++ % contexts_.size()] = {handle, context, &stream});
 }

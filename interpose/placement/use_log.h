@@ -1,6 +1,7 @@
 // What the program's threads have seen, in order, for the background thread to work through.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <span>
@@ -81,9 +82,12 @@ class UseLog {
   void add(const UseEvent& event) noexcept try {
     const LockGuard locked(lock_);
     if (event.kind == UseEvent::Kind::added) addresses_.include({event.address, event.size});
+    const bool is_watched = is_watching();
+    if (!is_watched && hold_back(event)) return;
     if (event.kind < UseEvent::Kind::added && is_full()) {
       batch_.has_lost_tensors |= event.kind != UseEvent::Kind::range;
     } else {
+      if (event.kind != UseEvent::Kind::removed || is_watched) release_held_back();
       push(event);
     }
   } catch (const std::exception&) {
@@ -94,6 +98,7 @@ class UseLog {
   void add_launch(std::uint64_t kernel, auto find) noexcept try {
     const LockGuard locked(lock_);
     if (is_full()) return;
+    release_held_back();
     const size_t before = batch_.pointers.size();
     find(addresses_, batch_.pointers);
     if (batch_.pointers.size() == before) return;
@@ -120,12 +125,38 @@ class UseLog {
   void take(UseBatch& batch) {
     batch.clear();
     const LockGuard locked(lock_);
+    release_held_back();
     std::swap(batch, batch_);
   }
 
  private:
   bool is_full() const noexcept REQUIRES(lock_) {
     return batch_.events.size() >= most_events || batch_.pointers.size() >= 8 * most_events;
+  }
+
+  /// A stream-ordered block may come and go a million times a second. So while nothing is watched,
+  /// a new region waits in a slot, and is never logged if it ends there. False for other events.
+  bool hold_back(const UseEvent& event) REQUIRES(lock_) {
+    UseEvent& slot = held_back_[event.address / MiB % held_back_.size()];
+    if (event.kind == UseEvent::Kind::added && event.serial != 0) {
+      if (slot.serial != 0) push(slot);
+      slot = event;
+      has_held_back_ = true;
+      return true;
+    }
+    const bool ends_it = event.kind == UseEvent::Kind::removed && slot.serial != 0 &&
+                         slot.serial == event.serial && slot.address == event.address;
+    if (ends_it) slot.serial = 0;
+    return ends_it;
+  }
+
+  void release_held_back() REQUIRES(lock_) {
+    if (!has_held_back_) return;
+    for (UseEvent& slot : held_back_) {
+      if (slot.serial != 0) push(slot);
+      slot.serial = 0;
+    }
+    has_held_back_ = false;
   }
 
   void push(const UseEvent& event) REQUIRES(lock_) {
@@ -137,6 +168,8 @@ class UseLog {
   SpinLock lock_;
   UseBatch batch_ GUARDED_BY(lock_);
   WatchedAddresses addresses_ GUARDED_BY(lock_);
+  bool has_held_back_ GUARDED_BY(lock_) = false;
+  std::array<UseEvent, 1021> held_back_ GUARDED_BY(lock_);  ///< A serial of 0 marks a free slot.
 };
 
 }  // namespace spillway

@@ -1,5 +1,6 @@
 """SPILLWAY_PLACEMENT=use, and the estimate of what spilling costs."""
 
+import collections
 import ctypes
 import mmap
 import os
@@ -276,3 +277,22 @@ def test_under_order_the_cost_is_estimated_and_use_is_suggested(tmp_path):
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
     assert "An estimated 75% of the bytes that device 0 used lay on the host. 75.0% from" in shown
     assert "With `spillway run --placement use` it would be about 0%." in shown
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as figures:
+        return int(figures.read().split()[1]) * mmap.PAGESIZE
+
+
+def come_and_go(cuda):
+    stream = cuda.new_stream()
+    blocks = collections.deque(cuda.make("cuMemAllocAsync", 2 * MiB, stream) for _ in range(1500))
+    before = resident_bytes()
+    for _ in range(200_000):
+        cuda.call("cuMemFreeAsync", blocks.popleft(), stream)
+        blocks.append(cuda.make("cuMemAllocAsync", 2 * MiB, stream))
+    assert resident_bytes() - before < 6 * MiB
+
+
+def test_the_log_of_uses_stays_small_in_a_program_that_allocates_only_in_streams(tmp_path):
+    play(come_and_go, tmp_path, mib=4096, LD_LIBRARY_PATH=PROGRAMS / "sim-instant")
