@@ -9,7 +9,7 @@
 #include "interpose/hooks/hook.h"
 #include "interpose/spill/host_budget.h"
 #include "interpose/spill/tier_choice.h"
-#include "pools/what_if.h"
+#include "pools/trace_rows.h"
 #include "report/output/report_path.h"
 #include "report/stacks/call_sites.h"
 
@@ -106,4 +106,20 @@ SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, 
            options.limit = unlimited;
            *answer = what_if({steps, count}, options, may_spill);
          }) == CUDA_SUCCESS;
+}
+
+/// Moves `*offset` past the rows that it reads.
+SPILLWAY_EXPORT size_t spillway_internal_read_usual_rows(const char* text, size_t* offset,
+                                                         size_t length, std::uint64_t first_line,
+                                                         TraceRow* rows, size_t room) {
+  std::string_view rest = std::string_view(text, length).substr(*offset);
+  const size_t count = read_usual_rows(rest, first_line, {rows, room});
+  *offset = length - rest.size();
+  return count;
+}
+
+/// False if the host runs out of memory.
+SPILLWAY_EXPORT bool spillway_internal_pair_rows(const TraceRow* rows, size_t count, Step* steps,
+                                                 Pairing* answer) {
+  return guarded([&] { *answer = pair_rows({rows, count}, steps); }) == CUDA_SUCCESS;
 }

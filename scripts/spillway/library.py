@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from .errors import CommandError
 from .installation import LIBRARY
 
+ROW_WORDS = 3
+TOO_LARGE_A_TRACE = "this host has too little memory to replay the trace"
+
 
 class Setting(NamedTuple):
     variable: str
@@ -75,8 +78,44 @@ def what_if(steps: array[int], pool: str, device_bytes: int, may_spill: bool = F
         ctypes.c_bool(may_spill),
         ctypes.byref(answer),
     ):
-        raise CommandError("this host has too little memory to replay the trace", status=1)
+        raise CommandError(TOO_LARGE_A_TRACE, status=1)
     return answer
+
+
+class Pairing(ctypes.Structure):
+    """As in pools/trace_rows.h, where a row is a pointer, its bytes or 0 for a free, and a line."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("steps", "peak_live", "strays", "first_stray_line")),
+        *((name, ctypes.c_uint64 * ROW_WORDS) for name in ("before", "again")),
+    )
+
+
+def read_usual_rows(text: bytes, offset: int, line: int, rows: array[int]) -> tuple[int, int]:
+    """Fills `rows` from the start. Gives the offset and number of the first line that it left."""
+    read, position = load().spillway_internal_read_usual_rows, ctypes.c_size_t(offset)
+    read.restype = ctypes.c_size_t
+    count = read(
+        text,
+        ctypes.byref(position),
+        ctypes.c_size_t(len(text)),
+        ctypes.c_uint64(line),
+        ctypes.c_void_p(rows.buffer_info()[0]),
+        ctypes.c_size_t(len(rows) // ROW_WORDS),
+    )
+    return position.value, line + count
+
+
+def pair_rows(rows: array[int]) -> tuple[array[int], Pairing]:
+    """The steps for `what_if`."""
+    count = len(rows) // ROW_WORDS
+    steps = array("Q", [0]) * (4 * (count - rows[1::ROW_WORDS].count(0)))
+    pair, answer = load().spillway_internal_pair_rows, Pairing()
+    pair.restype = ctypes.c_bool
+    source, target = (ctypes.c_void_p(each.buffer_info()[0]) for each in (rows, steps))
+    if not pair(source, ctypes.c_size_t(count), target, ctypes.byref(answer)):
+        raise CommandError(TOO_LARGE_A_TRACE, status=1)
+    return steps, answer
 
 
 @functools.cache

@@ -29,8 +29,9 @@ def main(arguments: list[str]) -> None:
 
     device = options.device_size or max(USUAL_DEVICE, _in_granules(recorded.peak_live * 3 // 2))
     device = min(device, LARGEST_DEVICE)
-    # The library works without Python's lock, so each policy gets a thread.
-    with Progress("replaying each policy") as progress, ThreadPoolExecutor() as threads:
+    # The library works without Python's lock, so each core takes a policy at a time.
+    cores = len(os.sched_getaffinity(0))
+    with Progress("replaying each policy") as progress, ThreadPoolExecutor(cores) as threads:
         tried = {each: threads.submit(_try_policy, each, recorded, device) for each in POLICIES}
         policies = {each: tried[each].result() for each in progress.over(POLICIES)}
     answers = {
@@ -47,18 +48,27 @@ def main(arguments: list[str]) -> None:
         _print_table(answers)
 
 
-def smallest_device(fits: Callable[[int], bool], peak_live: int) -> int | None:
-    """By bisection, to 0.2% or one granule. None if nothing is enough."""
+def smallest_device(fits: Callable[[int], bool], peak_live: int, held: int = 0) -> int | None:
+    """By bisection, to 0.2% or one granule. None if nothing is enough.
+
+    What was `held` on a roomy device is usually enough, so it is tried only if nothing less is.
+    """
     too_small = _in_granules(peak_live) - GRANULE
-    enough = _in_granules(peak_live * 5 // 4)
-    while not fits(enough):
-        if enough > LARGEST_DEVICE:
-            return None
-        too_small, enough = enough, 2 * enough
-    while enough - too_small > max(GRANULE, peak_live // 500):
-        middle = (too_small + enough) // 2 // GRANULE * GRANULE
-        too_small, enough = (too_small, middle) if fits(middle) else (middle, enough)
-    return enough
+    enough = _in_granules(max(held, peak_live) if held else peak_live * 5 // 4)
+    is_tried = False
+    while True:
+        while (held or is_tried) and enough - too_small > max(GRANULE, peak_live // 500):
+            middle = (too_small + enough) // 2 // GRANULE * GRANULE
+            if fits(middle):
+                enough, is_tried = middle, True
+            else:
+                too_small = middle
+        if is_tried:
+            return enough
+        if not (is_tried := fits(enough)):
+            if enough > LARGEST_DEVICE:
+                return None
+            too_small, enough, held = enough, 2 * enough, 0
 
 
 def _in_granules(count: int) -> int:
@@ -112,10 +122,19 @@ def _try_policy(policy: str, recorded: trace.Trace, device: int) -> dict[str, An
         "bytes_spilled_peak": answer.peak_spilled,
         "bytes_reserved_peak": answer.peak_held if answer.fits else None,
         "driver_allocs": answer.driver_allocs if answer.fits else None,
-        "smallest_device": smallest_device(
-            lambda size: library.what_if(recorded.steps, policy, size).fits, recorded.peak_live
-        ),
+        "smallest_device": _smallest_for(policy, recorded, answer),
     }
+
+
+def _smallest_for(policy: str, recorded: trace.Trace, answer: library.WhatIf) -> int | None:
+    # With no pool and no headroom to keep, a run holds the same on any device that it fits.
+    if policy == "off" and answer.fits and "SPILLWAY_HEADROOM" not in os.environ:
+        return max(int(answer.peak_held), GRANULE)
+    return smallest_device(
+        lambda size: library.what_if(recorded.steps, policy, size).fits,
+        recorded.peak_live,
+        held=answer.peak_held if answer.fits else 0,
+    )
 
 
 def _print_table(answers: dict[str, Any]) -> None:

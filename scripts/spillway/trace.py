@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import TextIO
 
+from . import library
 from .errors import CommandError
 from .progress import Progress
 from .text import counted
@@ -24,24 +25,21 @@ LARGEST_REQUEST = 1 << 48
 LONGEST_LINE = 1 << 16
 MOST_LINES_BEFORE_THE_HEADER = 20
 
-# As Spillway and RMM write nearly every row. It is many times quicker than the general way.
-_USUAL_ROW = re.compile(
-    r'[^,"]*,[^,"]*,(allocate|free),0x([0-9a-f]{1,16}),([1-9][0-9]{0,13}),[0-9a-fx]+\n'
-)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,. '\u00a0\u202f\u2019])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]0+)?")
 _DECIMAL = re.compile(r"\d+(?:[.,]\d+)?(e[+-]?\d{1,2})?")
 
 
 class Trace:
-    """`steps` holds pairs: a slot, and the bytes to allocate in it or 0 to free its block."""
+    """`steps` holds pairs: a slot, and the bytes to allocate in it or 0 to free its block.
+
+    It and the figures are there after `finish`.
+    """
 
     def __init__(self) -> None:
         self.steps = array("Q")
         self.requests = 0
         self.peak_live = 0
-        self._live_bytes = 0
-        self._live: dict[int, tuple[int, int, int]] = {}  # by pointer: slot, size and line
-        self._vacant_slots: list[int] = []
+        self.rows = array("Q")  # as `library.Pairing` describes them
         self._oddities: dict[str, list[int]] = {}  # how often, and the first line
 
     def notes(self) -> list[str]:
@@ -57,82 +55,68 @@ class Trace:
         self._oddities.setdefault(what, [0, line])[0] += 1
 
     def allocate(self, pointer: int, size: int, line: int) -> None:
-        if pointer in self._live:
-            raise ValueError(
-                f"{pointer:#x} is allocated, and still live from line {self._live[pointer][2]}"
-            )
-        slot = self._vacant_slots.pop() if self._vacant_slots else len(self._live)
-        self._live[pointer] = slot, size, line
-        self.steps.append(slot)
-        self.steps.append(size)
-        self.requests += 1
-        self._live_bytes += size
-        if self._live_bytes > self.peak_live:
-            self.peak_live = self._live_bytes
+        self.rows.extend((pointer, size, line))
 
     def free(self, pointer: int, line: int) -> None:
-        if pointer not in self._live:
-            self.note("a free of something that the trace didn't allocate is left out", line)
-            return
-        slot, size, _ = self._live.pop(pointer)
-        self._vacant_slots.append(slot)
-        self.steps.append(slot)
-        self.steps.append(0)
-        self._live_bytes -= size
+        self.rows.extend((pointer, 0, line))
 
-    def free_the_rest(self) -> None:
-        for pointer, (_, _, line) in list(self._live.items()):
-            self.free(pointer, line)
+    def finish(self) -> None:
+        """Pairs each free with its allocation, and frees what is left."""
+        self.steps, paired = library.pair_rows(self.rows)
+        self.rows = array("Q")
+        pointer, size, line = paired.again
+        if size:
+            raise ValueError(
+                f"line {line}: {pointer:#x} is allocated, and still live from line {paired.before[2]}"
+            )
+        self.requests, self.peak_live = paired.steps // 2, paired.peak_live
+        if paired.strays:
+            what = "a free of something that the trace didn't allocate is left out"
+            self._oddities[what] = [paired.strays, paired.first_stray_line]
 
 
 def read(path: str) -> Trace:
     """Every block has been freed by the end of the result's steps."""
     trace = Trace()
     with Progress("reading the trace") as progress, open_unpacked(path) as file:
-        if is_snapshot(file):
-            _add_tensors(trace, read_snapshot(file, path), path)
+        if of_tensors := is_snapshot(file):
+            _add_tensors(trace, read_snapshot(file, path))
         else:
-            _add_lines(trace, _numbered_lines(as_text(file), path), path, progress)
-    trace.free_the_rest()
+            _add_lines(trace, as_text(file), path, progress)
+    try:
+        trace.finish()
+    except ValueError as error:
+        fault = "a damaged snapshot: a live tensor is made again" if of_tensors else error
+        raise CommandError(f"{path}: {fault}") from None
     return trace
 
 
-def _add_tensors(trace: Trace, histories: list[History], path: str) -> None:
+def _add_tensors(trace: Trace, histories: list[History]) -> None:
     if not histories:
         return
     history = max(histories, key=lambda each: len(each.changes))
     if len(histories) > 1:
         trace.note(f"of its devices only the busiest, {history.device}, is replayed", 0)
-    for number, (_, address, change, _) in enumerate(history.changes, 1):
+    for _, address, change, _ in history.changes:
         if address is not None and change < 0:
             trace.free(address, 0)
         elif address is not None and change > 0:
-            try:
-                trace.allocate(address, min(change, LARGEST_REQUEST), number)
-            except ValueError:
-                raise CommandError(
-                    f"{path}: a damaged snapshot: a live tensor is made again"
-                ) from None
+            trace.allocate(address, min(change, LARGEST_REQUEST), 0)
 
 
-def _add_lines(
-    trace: Trace, lines: Iterator[tuple[int, str]], path: str, progress: Progress
-) -> None:
-    delimiter, header, first_rows = _find_header(lines, path)
+def _add_lines(trace: Trace, file: TextIO, path: str, progress: Progress) -> None:
+    lines = _numbered_lines(file, path)
+    delimiter, header, last_read, first_rows = _find_header(lines, path)
+    if (delimiter, header) == (",", USUAL_HEADER):
+        lines = _unusual_lines(trace, file, last_read + 1, path, progress)
     places = [header.index(column) for column in COLUMNS]
-    is_usual = (delimiter, header) == (",", USUAL_HEADER)
     device = header.index("device id") if "device id" in header else None
     first_device = None
     for number, line in itertools.chain(first_rows, lines):
         if number % 10_000 == 0:
             progress.detail = f", line {number:,}"
         try:
-            if is_usual and (row := _USUAL_ROW.fullmatch(line)):
-                if row[1] == "free":
-                    trace.free(int(row[2], 16), number)
-                else:
-                    trace.allocate(int(row[2], 16), int(row[3]), number)
-            elif any(cells := _cells(line, delimiter)) and _as_header(cells) != header:
+            if any(cells := _cells(line, delimiter)) and _as_header(cells) != header:
                 _check_width(cells, header)
                 if device is not None and cells[device] != (
                     first_device := first_device or cells[device]
@@ -146,9 +130,31 @@ def _add_lines(
 
 def _numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
-        if len(line) == LONGEST_LINE:
-            raise CommandError(f"{path}: line {number}: it is too long to be a trace's")
-        yield number, line
+        yield _unless_too_long(number, line, path)
+
+
+def _unusual_lines(
+    trace: Trace, file: TextIO, number: int, path: str, progress: Progress
+) -> Iterator[tuple[int, str]]:
+    """The library reads the others into the trace, each in its turn."""
+    rows = array("Q", [0]) * (library.ROW_WORDS << 15)
+    while text := (file.read(1 << 20) + file.readline(LONGEST_LINE)).encode():
+        progress.detail = f", line {number:,}"
+        offset = 0
+        while offset < len(text):
+            first = number
+            offset, number = library.read_usual_rows(text, offset, first, rows)
+            trace.rows += rows[: library.ROW_WORDS * (number - first)]
+            if offset < len(text):
+                end = text.find(b"\n", offset) + 1 or len(text)
+                yield _unless_too_long(number, text[offset:end].decode(), path)
+                offset, number = end, number + 1
+
+
+def _unless_too_long(number: int, line: str, path: str) -> tuple[int, str]:
+    if len(line) >= LONGEST_LINE:
+        raise CommandError(f"{path}: line {number}: it is too long to be a trace's")
+    return number, line
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -170,8 +176,8 @@ def _as_header(cells: list[str]) -> list[str]:
 
 def _find_header(
     lines: Iterable[tuple[int, str]], path: str
-) -> tuple[str, list[str], list[tuple[int, str]]]:
-    """Gives the delimiter, the header, and the row that it has read in the place of one.
+) -> tuple[str, list[str], int, list[tuple[int, str]]]:
+    """Gives the delimiter, the header, its line's number, and any row that stood in its place.
 
     A spreadsheet may have put a title above it, and chosen another delimiter. A log that was
     switched on or cut in the middle of a run has none.
@@ -180,13 +186,13 @@ def _find_header(
         for delimiter in ",;\t|":
             cells = _cells(line.replace("\0", ""), delimiter)
             if set(COLUMNS) <= set(_as_header(cells)):
-                return delimiter, _as_header(cells), []
+                return delimiter, _as_header(cells), number, []
             if (
                 len(cells) == len(USUAL_HEADER)
                 and cells[2] in ACTIONS
                 and cells[3].startswith(("0x", "(nil)"))
             ):
-                return delimiter, USUAL_HEADER, [(number, line)]
+                return delimiter, USUAL_HEADER, number, [(number, line)]
             if len(cells) > 3 and {"allocate", "free"} & set(cells):
                 raise CommandError(
                     f"{path}: line {number}: no header before it names Action, Pointer and Size"
@@ -231,8 +237,8 @@ def _add_row(trace: Trace, line: int, action: str, pointer: str, size: str) -> N
 def _pointer(text: str) -> int:
     if text == "(nil)":
         return 0
-    if not re.fullmatch(r"(0x)?[0-9a-f]{1,20}", text):
-        raise ValueError(f"the pointer {text[:40]!r} isn't a hexadecimal number")
+    if not re.fullmatch(r"(0x)?0{0,4}[0-9a-f]{1,16}", text):
+        raise ValueError(f"the pointer {text[:40]!r} isn't a hexadecimal number of 64 bits")
     return int(text, 16)
 
 

@@ -34,7 +34,7 @@ def shortened(whole: Trace, requests: int) -> Trace:
             break
         else:
             result.allocate(slot, size, 0)
-    result.free_the_rest()
+    result.finish()
     return result
 
 
@@ -54,7 +54,7 @@ class _Program:
 
     def run(self, make: Callable[[_Program], None]) -> Trace:
         make(self)
-        self._trace.free_the_rest()
+        self._trace.finish()
         return self._trace
 
 

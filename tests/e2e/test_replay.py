@@ -181,3 +181,21 @@ def test_it_says_what_the_library_does_with_a_log_that_rmm_wrote(pool, tmp_path)
     assert short["spills"] and short["bytes_spilled_peak"] == pytest.approx(
         device_after_running(small)["bytes_spilled_peak"], rel=0.1
     )
+
+
+def test_usual_and_unusual_rows_keep_their_order_and_numbers_across_megabytes(tmp_path):
+    """The library reads the first kind, in pieces, and Python the second."""
+    rows = ["Thread,Time,Action,Pointer,Size,Stream"]
+    for block in range(1, 40_000):
+        quote = '"' * (block % 7 == 0)
+        rows += [
+            f"1,0:00,allocate,{block:#x},{block},0x0",
+            f"1,0:00,{quote}free{quote},{block:#x},1,0",
+        ]
+    (tmp_path / "t.csv").write_text("\n".join(rows))
+    answers = json.loads(spillway(tmp_path, "replay", "--json", "t.csv").stdout)
+    assert answers["requests"] == answers["bytes_in_use_peak"] == 39_999
+
+    (tmp_path / "t.csv").write_text("\n".join([*rows, rows[1], rows[1], ""]))
+    complaint = spillway(tmp_path, "replay", "t.csv", status=2).stderr
+    assert "line 80001: 0x1 is allocated, and still live from line 80000" in complaint
