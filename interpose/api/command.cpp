@@ -98,14 +98,15 @@ SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
 SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, char* setting,
                                                size_t device_bytes, bool may_spill,
                                                WhatIf* answer) {
-  return guarded([&] {
-           std::vector<char*> variables{setting};
-           for (char** each = environ; *each != nullptr; ++each) variables.push_back(*each);
-           variables.push_back(nullptr);
-           AllocatorOptions options = Settings::read(variables.data()).options_for(device_bytes);
-           options.limit = unlimited;
-           *answer = what_if({steps, count}, options, may_spill);
-         }) == CUDA_SUCCESS;
+  const auto replay = [&] {
+    std::vector<char*> variables{setting};
+    for (char** each = environ; *each != nullptr; ++each) variables.push_back(*each);
+    variables.push_back(nullptr);
+    AllocatorOptions options = Settings::read(variables.data()).options_for(device_bytes);
+    options.limit = unlimited;
+    *answer = what_if({steps, count}, options, may_spill);
+  };
+  return guarded(replay) == CUDA_SUCCESS;
 }
 
 /// Moves `*offset` past the rows that it reads.

@@ -238,7 +238,8 @@ function show(view) {
   drawFlames("grown", main, 4, "");
   drawFlames("tensors", tensors, 1, "");
   drawFlames("peak", device, 1, view.isSnapshot ? "" : ifAny("Nothing was ever live.") || "`spillway run --stacks 32` records call sites.");
-  drawFlames("leaks", device, 2, view.hasEnded ? ifAny("Nothing leaked.") : "");
+  const noneLeft = "Nothing was left at the end, apart from any framework's cache.";
+  drawFlames("leaks", device, 2, view.hasEnded ? ifAny(noneLeft) : "");
   drawFlames("live", view.hasEnded ? [] : main, 3, view.hasEnded ? "" : ifAny("Nothing is live."));
   drawFlames("pinned", pinned, 1, "");
   drawPages(view);

@@ -66,8 +66,9 @@ class Trace:
         self.rows = array("Q")
         pointer, size, line = paired.again
         if size:
+            since = paired.before[2]
             raise ValueError(
-                f"line {line}: {pointer:#x} is allocated, and still live from line {paired.before[2]}"
+                f"line {line}: {pointer:#x} is allocated, and still live from line {since}"
             )
         self.requests, self.peak_live = paired.steps // 2, paired.peak_live
         if paired.strays:

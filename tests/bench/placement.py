@@ -42,13 +42,12 @@ def _shares(path: Path, outgrown_by: float, seconds: float) -> list[float]:
         for placement, time in (("order", seconds / 2), ("use", seconds))
     )
     estimates = [each["device"]["host_share_estimate"] for each in (order, use)]
-    return [
-        order["share"],
-        estimates[0],
-        use["share"],
-        estimates[1],
-        trace.best_share(use["spilled"]),
+    misses = [
+        abs(estimate - each["lately"]) / max(each["lately"] / 3, 0.02)
+        for estimate, each in zip(estimates, (order, use))
     ]
+    best = trace.best_share(use["spilled"])
+    return [order["share"], estimates[0], use["share"], estimates[1], best, max(misses)]
 
 
 def print_shares(seconds: float, most_traces: int | None) -> None:
@@ -71,6 +70,7 @@ def print_shares(seconds: float, most_traces: int | None) -> None:
             "use",
             "estimate",
             "best",
+            "error / allowed",
         ]
         terminal.table(header, rows)
 

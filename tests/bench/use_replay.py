@@ -42,7 +42,7 @@ def replay(trace: UseTrace, seconds: float) -> dict[str, float]:
     call("cuDevicePrimaryCtxRetain", byref(context), 0)
     call("cuCtxSetCurrent", context)
     segments: dict[int, tuple[int, int]] = {}
-    used = used_on_host = 0
+    used, used_on_host = [0], [0]  # in each step
     start = time.monotonic()
     for number, line in enumerate(trace.lines):
         time.sleep(max(0, start + seconds * number / len(trace.lines) - time.monotonic()))
@@ -53,16 +53,19 @@ def replay(trace: UseTrace, seconds: float) -> dict[str, float]:
         elif kind == "f":
             call("cuMemFree_v2", c_uint64(segments.pop(int(fields[0]))[0]))
         elif kind == "s":
-            used = used_on_host = 0
+            used.append(0)
+            used_on_host.append(0)
         else:
             ranges = [(segments[each][0] + offset, size) for each, offset, size in ranges_in(line)]
-            used += sum(size for _, size in ranges)
-            used_on_host += sum(on_host(*each) for each in ranges)
+            used[-1] += sum(size for _, size in ranges)
+            used_on_host[-1] += sum(on_host(*each) for each in ranges)
             pointers = (c_uint64 * len(ranges))(*(address for address, _ in ranges))
             parameters = (c_void_p * 1)(ctypes.addressof(pointers))
             call("cuLaunchKernel", kernel_with(len(ranges)), *[1] * 6, 0, None, parameters, None)
     spilled = sum(on_host(*each) for each in segments.values())
-    return {"share": used_on_host / used, "spilled": spilled}
+    last = -trace.steps_that_stand_for_it
+    lately = sum(used_on_host[last:]) / sum(used[last:])
+    return {"share": used_on_host[-1] / used[-1], "lately": lately, "spilled": spilled}
 
 
 if __name__ == "__main__":

@@ -33,6 +33,11 @@ class UseTrace(NamedTuple):
     def last_step(self) -> list[str]:
         return self.lines[len(self.lines) - self.lines[::-1].index("s") :]
 
+    @property
+    def steps_that_stand_for_it(self) -> int:
+        """How many of the last. Where steps differ, no single one is the job's share."""
+        return 6 if self.name == "varying_lengths" else 1
+
     def segments(self) -> tuple[dict[int, int], int]:
         """Those that are held at the end, and the most bytes that were."""
         held: dict[int, int] = {}

@@ -34,7 +34,7 @@ def steps_of(trace, device, seconds_for_a_step, extents="pointers", placement="u
 
 
 class Case(NamedTuple):
-    job: str
+    job: UseTrace
     steps: list[Step]
     best: float
 
@@ -51,7 +51,7 @@ def cases_of(folder, extents, placement):
         for device in map(trace.device, OUTGROWN_BY):
             steps = steps_of(trace, device, 3.5 / trace.lines.count("s"), extents, placement)
             spilled = sum(trace.segments()[0].values()) - int(device * (1 - HEADROOM))
-            cases.append(Case(trace.name, steps, trace.best_share(spilled)))
+            cases.append(Case(trace, steps, trace.best_share(spilled)))
     if not cases:
         pytest.skip(f"there are no traces in {FOLDERS[folder]}")
     return cases
@@ -71,10 +71,9 @@ def test_it_comes_close_to_the_best_fixed_choice(folder, extents, most):
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_the_estimate_is_near_the_truth(folder, extents, placement):
     for job, steps, _ in cases_of(folder, extents, placement):
-        # Where steps differ, no single one is the job's share.
-        last = steps[-6 if job == "varying_lengths" else -1 :]
+        last = steps[-job.steps_that_stand_for_it :]
         truth = sum(step.on_host for step in last) / sum(step.used for step in last)
-        assert steps[-1].estimate == pytest.approx(truth, rel=1 / 3, abs=0.02), job
+        assert steps[-1].estimate == pytest.approx(truth, rel=1 / 3, abs=0.02), job.name
 
 
 @pytest.mark.parametrize("seconds_for_a_step", [0.02, 0.7, 30])

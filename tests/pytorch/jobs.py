@@ -8,7 +8,6 @@ import os
 import statistics
 import sys
 import time
-import time
 
 import torch
 from torch import nn
