@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from spillway import terminal
 SITES, MOST_SITES = 256, 1024
 MILLION = 1_000_000
 PARSE = "import gc, json, sys; gc.disable()\nfor name in sys.argv[1:]: json.load(open(name, 'rb'))"
+READ_ROWS = "import csv, sys\nfor row in csv.DictReader(open(sys.argv[1])): pass"
 
 # What is measured, its figure, what it stands beside, and that one's figure.
 Row = tuple[str, float, str, float]
@@ -32,6 +34,7 @@ def print_table(rounds: int, ranks: int, more: Iterable[Row]) -> None:
             *_growth(),
             *_stalls(rounds),
             *_showing(ranks),
+            _replaying(MILLION if rounds > 1 else 10_000),
             *more,
         )
     ]
@@ -108,6 +111,24 @@ def _showing(ranks: int) -> Iterator[Row]:
         for unit, ours, theirs in zip(["s", "MB"], shown, parsed):
             what = f"{unit} for show on {ranks} ranks of {sites:,} sites"
             yield what, ours, "Python's json.load of each", theirs
+
+
+def _replaying(rows: int) -> Row:
+    """Sizes from 256 bytes to 16 MiB, freed in no order."""
+    chance = random.Random(1)
+    live: list[str] = []
+    with tempfile.NamedTemporaryFile("w") as trace:
+        print("Thread,Time,Action,Pointer,Size,Stream", file=trace)
+        for row in range(1, rows + 1):
+            if len(live) == rows // 50 or (live and chance.random() < 0.3):
+                print(f"1,12:00:00.000000,free,{live.pop(chance.randrange(len(live)))}", file=trace)
+            else:
+                live.append(f"{row << 24:#x},{int(2 ** chance.uniform(8, 24))},0x0")
+                print(f"1,12:00:00.000000,allocate,{live[-1]}", file=trace)
+        trace.flush()
+        ours, _ = _cost([BUILD / "bin/spillway", "replay", trace.name], "smallest device")
+        theirs, _ = _cost(["-c", READ_ROWS, trace.name], "")
+    return f"s for replay of {rows:,} rows", ours, "Python's csv.DictReader", theirs
 
 
 def _cost(python_arguments: Sequence[str | Path], expected: str) -> tuple[float, float]:
