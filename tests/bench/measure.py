@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -44,6 +45,19 @@ HOOKED_ASYNC = Contender("cudaMallocAsync under Spillway", "async", SPILLWAY.var
 
 class Refused(Exception):
     """The allocator didn't finish."""
+
+
+def figures_of(command: Sequence[Any], driver: str, variables: dict[str, str]) -> tuple[Any, bytes]:
+    """What the program prints as JSON, and its report at exit if it ran under Spillway."""
+    ours = {"LD_LIBRARY_PATH": str(BUILD / "tests" / driver), "SPILLWAY_REPORT": "exit.json"}
+    with tempfile.TemporaryDirectory() as folder:
+        done = subprocess.run(
+            command, env=variables | ours, cwd=folder, capture_output=True, timeout=300
+        )
+        if done.returncode != 0:
+            sys.exit(f"bench: {command[1]}: {done.stderr.decode(errors='replace').strip()}")
+        report = Path(folder, "exit.json")
+        return json.loads(done.stdout), report.read_bytes() if "LD_PRELOAD" in variables else b""
 
 
 def contest(

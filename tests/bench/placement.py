@@ -3,51 +3,36 @@
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-from measure import BUILD, INSTANT, LIBRARY, SIMULATOR
+from measure import BUILD, INSTANT, LIBRARY, SIMULATOR, figures_of
 from spillway import terminal
 from use_traces import OTHERS, OUTGROWN_BY, OWN, UseTrace
 
 REPLAY = Path(__file__).with_name("use_replay.py")
 
 
-def _run(command: list[Any], driver: str, variables: dict[str, str]) -> Any:
-    """The program's figures, and under "device" those of its report."""
-    variables |= {"LD_LIBRARY_PATH": str(BUILD / "tests" / driver), "SPILLWAY_REPORT": "exit.json"}
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(command, env=variables, cwd=folder, capture_output=True, timeout=300)
-        if done.returncode != 0:
-            sys.exit(f"bench: {command[1]}: {done.stderr.decode(errors='replace').strip()}")
-        report = Path(folder, "exit.json")
-        devices = json.loads(report.read_text())["devices"] if report.exists() else [None]
-    return json.loads(done.stdout) | {"device": devices[0]}
+def _replay(path: Path, seconds: float, variables: dict[str, str]) -> Any:
+    """The true figures, and the report's estimate."""
+    figures, report = figures_of([sys.executable, REPLAY, path, str(seconds)], SIMULATOR, variables)
+    return figures | {"estimate": json.loads(report)["devices"][0]["host_share_estimate"]}
 
 
 def _shares(path: Path, outgrown_by: float, seconds: float) -> list[float]:
     trace = UseTrace.read(path)
     machine = {"LD_PRELOAD": LIBRARY, "SIMCUDA_MIB": str(trace.device(outgrown_by) >> 20)}
     machine |= {"SPILLWAY_POOL": "off"}  # As for PyTorch, whose segments these are.
-    order, use = (
-        _run(
-            [sys.executable, REPLAY, path, str(time)],
-            SIMULATOR,
-            machine | {"SPILLWAY_PLACEMENT": placement},
-        )
-        for placement, time in (("order", seconds / 2), ("use", seconds))
+    order = _replay(path, seconds / 2, machine | {"SPILLWAY_PLACEMENT": "order"})
+    use = _replay(path, seconds, machine | {"SPILLWAY_PLACEMENT": "use"})
+    miss = max(
+        abs(each["estimate"] - each["lately"]) / max(each["lately"] / 3, 0.02)
+        for each in (order, use)
     )
-    estimates = [each["device"]["host_share_estimate"] for each in (order, use)]
-    misses = [
-        abs(estimate - each["lately"]) / max(each["lately"] / 3, 0.02)
-        for estimate, each in zip(estimates, (order, use))
-    ]
     best = trace.best_share(use["spilled"])
-    return [order["share"], estimates[0], use["share"], estimates[1], best, max(misses)]
+    return [order["share"], order["estimate"], use["share"], use["estimate"], best, miss]
 
 
 def print_shares(seconds: float, most_traces: int | None) -> None:
@@ -84,7 +69,7 @@ def print_launches(rounds: int) -> None:
     }
     command = [BUILD / "bench/scaling", "launches", "1000"]
     turns = [
-        [_run(command, INSTANT, dict(each))["nanoseconds"] for each in cases.values()]
+        [figures_of(command, INSTANT, each)[0]["nanoseconds"] for each in cases.values()]
         for _ in range(rounds)
     ]
     times = [median(each) for each in zip(*turns)]

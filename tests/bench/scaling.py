@@ -2,15 +2,10 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from measure import BUILD, INSTANT, LIBRARY, SIMULATOR
+from measure import BUILD, INSTANT, LIBRARY, SIMULATOR, figures_of
 from spillway import terminal
 
 
@@ -47,11 +42,7 @@ def print_table(rounds: int) -> None:
 
 def _run(case: Case, count: int) -> tuple[float, int]:
     """The time of the call, and the size of the report at exit."""
-    variables = {"LD_LIBRARY_PATH": str(BUILD / "tests" / case.driver), "LD_PRELOAD": LIBRARY}
-    variables |= {"SPILLWAY_REPORT": "exit.json", **dict(case.variables)}
-    command = [str(BUILD / "bench/scaling"), case.name, str(count)]
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(command, env=variables, cwd=folder, capture_output=True, timeout=300)
-        if done.returncode != 0:
-            sys.exit(f"bench: {case.what}: {done.stderr.decode(errors='replace').strip()}")
-        return json.loads(done.stdout)["nanoseconds"], Path(folder, "exit.json").stat().st_size
+    command = [BUILD / "bench/scaling", case.name, str(count)]
+    variables = {"LD_PRELOAD": LIBRARY, **dict(case.variables)}
+    figures, report = figures_of(command, case.driver, variables)
+    return figures["nanoseconds"], len(report)
