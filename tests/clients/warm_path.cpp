@@ -13,7 +13,8 @@
 
 namespace {
 
-bool heap_is_forbidden = false;
+/// Like the filter of system calls, it binds one thread. The background thread may use both.
+thread_local bool heap_is_forbidden = false;
 
 void forbid_system_calls() {
   std::array<sock_filter, 4> rules{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),

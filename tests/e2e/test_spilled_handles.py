@@ -63,7 +63,7 @@ def use_a_handle_in_every_way(cuda, on_host):
     assert_nothing_is_left(cuda)
 
 
-@pytest.mark.parametrize(("place", "on_host"), zip(PLACES, [0, 10 * MiB, SIZE]))
+@pytest.mark.parametrize(("place", "on_host"), list(zip(PLACES, [0, 10 * MiB, SIZE])))
 def test_a_handle_works_the_same_wherever_it_lies(place, on_host, tmp_path):
     play(use_a_handle_in_every_way, tmp_path, on_host, device_limit=PLACES[place])
 
