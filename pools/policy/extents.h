@@ -59,15 +59,17 @@ class Extents {
     }
     // A region is often made for the buffer that starts it. Any other may end before the next.
     Weight for_heat = pointer == region_base ? Weight{} : Weight{1, 0.4F};
-    Weight for_estimate = pointer == region_base ? Weight{0.5F, 0.45F} : Weight{1, 0.05F};
+    Weight for_estimate = pointer == region_base ? Weight{0.48F, 0.48F} : Weight{1, 0};
     auto next = seen_.upper_bound(pointer);
     for (Address from = pointer; for_heat.first >= 0.05F; from = next++->first) {
       const bool is_last = next == seen_.end() || next->first >= region_end;
+      // No pointer bounds the last stretch. Its start counts more, and its end may be empty.
+      if (is_last) for_estimate = {1.75F * for_estimate.first, 0};
       cover(from, is_last ? region_end : next->first, for_heat, for_estimate);
       if (is_last) return;
       const Time age = now - next->second;
       for_heat.scale(age <= 30 ? 0 : age <= 200 ? 0.3F : 0.95F);
-      for_estimate.scale(age <= 30 ? 0 : age <= 200 ? 0.2F : 0.9F);
+      for_estimate.scale(age <= 200 ? 0 : 0.93F);
     }
   }
 

@@ -48,7 +48,7 @@ void HeatMap::apply(const Move& move) {
   if (region == nullptr || region->serial != move.serial) return;
   // What comes back as a job frees its memory at the end says nothing about how the job ran.
   // Other moves count in part: they were chosen by these very uses, and later ones differ.
-  const double change = last_removal_ == now_ ? 0 : move.to_host ? 0.5 : -0.85;
+  const double change = last_removal_ == now_ ? 0 : move.to_host ? 0.7 : -0.95;
   DeviceTraffic& traffic = devices_[region->device];
   for (Granule& each :
        std::span(region->granules).subspan(move.offset / granule, move.bytes / granule)) {
