@@ -7,6 +7,11 @@ namespace {
 
 constexpr size_t MiB = size_t{1} << 20;
 
+/// A stream-ordered pool may pass the device limit by one step of 32 MiB, so whether a smaller
+/// block spills depends on the threads' timing. This one is beyond that step and every test's
+/// limit.
+constexpr size_t sure_to_spill = 48 * MiB;
+
 }  // namespace
 
 size_t Program::any_size() {
@@ -28,7 +33,9 @@ void Program::allocate() {
       break;
     case 1:
       block.kind = Block::Kind::stream_ordered;
+      if (manners_.may_spill && stream_ordered_made_ % 32 == 0) block.size += sure_to_spill;
       made = CALL(cuMemAllocAsync, &block.base, block.size, block.stream);
+      if (made) ++stream_ordered_made_;
       break;
     case 2: {
       const size_t height = 1 + below(40);

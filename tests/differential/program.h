@@ -107,6 +107,7 @@ class Program {
 
   std::vector<Block> blocks_;
   std::uint64_t last_serial_ = 0;
+  size_t stream_ordered_made_ = 0;
   std::set<std::uint64_t> buffer_ids_;
   std::set<std::string> ipc_handles_;
   std::deque<std::atomic<bool>> marks_;
