@@ -44,6 +44,11 @@ class Arena {
     return call();
   }
 
+  /// Gives other threads a moment with the lock, for one that waits for them.
+  void nap() ARENA_LOCKED {
+    unlocked([] { std::this_thread::sleep_for(std::chrono::microseconds(50)); });
+  }
+
   /// True only in a signal handler that has interrupted the allocator.
   bool is_locked_by_this_thread() const noexcept { return lock_.held_by_this_thread(); }
   void yield_to_waiters() const ARENA_UNLOCKED { lock_.yield_to_waiters(); }

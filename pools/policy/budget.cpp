@@ -2,14 +2,12 @@
 
 namespace spillway {
 
-static void nap() { std::this_thread::sleep_for(std::chrono::microseconds(50)); }
-
 void Budget::wait_for_turn(size_t bytes, size_t headroom) {
-  while (has_reservations() && in_reservations_ + bytes > room(headroom)) arena_.unlocked(nap);
+  while (has_reservations() && in_reservations_ + bytes > room(headroom)) arena_.nap();
 }
 
 void Budget::wait_for_releases() {
-  while (releases_under_way_ > 0) arena_.unlocked(nap);
+  while (releases_under_way_ > 0) arena_.nap();
 }
 
 void Budget::count_segment(const Segment& segment, const Extent& before) noexcept {

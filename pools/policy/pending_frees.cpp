@@ -43,6 +43,12 @@ Block* PendingFrees::take_from_stream(const Heap& heap, std::uint64_t stream, si
   return nullptr;
 }
 
+void PendingFrees::wait_for_collection() {
+  ++waiting_for_collection_;
+  while (is_collecting_) arena_.nap();
+  --waiting_for_collection_;
+}
+
 Status PendingFrees::defer(const FreeRequest& request, std::unique_ptr<Fence>& fence, Mark before) {
   Heap& heap = *request.heap;
   Queue& queue = deferred_[&heap];
@@ -72,6 +78,7 @@ bool PendingFrees::poll(Queue& queue, bool may_wait, auto judge) {
   Queue pending;
   Queue over;
   pending.swap(queue);
+  is_collecting_ = &queue == &unordered_ && !may_wait;
   arena_.unlocked([&] {
     for (auto next = pending.begin(); next != pending.end();) {
       const Verdict verdict = judge(*next);
@@ -82,6 +89,7 @@ bool PendingFrees::poll(Queue& queue, bool may_wait, auto judge) {
       over.splice(over.end(), pending, each);
     }
   });
+  is_collecting_ = false;
   queue.splice(queue.begin(), pending);
 
   Heap::Segments leaving;
@@ -100,7 +108,7 @@ bool PendingFrees::poll(Queue& queue, bool may_wait, auto judge) {
 }
 
 void PendingFrees::collect(const Heap* waited_for, Mark before_wait) {
-  if (empty()) return;
+  if (empty() || waiting_for_collection_ > 0) return;
   poll(unordered_, false, [&](const PendingFree& each) {
     const bool is_over = each.fence != nullptr
                              ? each.fence->passed()

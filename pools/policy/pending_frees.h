@@ -28,6 +28,10 @@ class PendingFrees {
   Block* take_from_stream(const Heap& heap, std::uint64_t stream, size_t least, size_t most,
                           std::unique_ptr<Fence>& fence) noexcept ARENA_LOCKED;
 
+  /// Another thread's `collect` hides the pending blocks while it asks after their fences. This
+  /// waits for that, and never for the GPU, so that `take_from_stream` finds them.
+  void wait_for_collection() ARENA_LOCKED;
+
   /// For a fence of the whole context, which was set after `before`.
   Status defer(const FreeRequest& request, std::unique_ptr<Fence>& fence, Mark before) ARENA_LOCKED;
 
@@ -69,6 +73,9 @@ class PendingFrees {
   std::atomic<Mark> last_number_{0};
   Queue unordered_ ARENA_GUARDED;
   std::map<const Heap*, Queue> deferred_ ARENA_GUARDED;  ///< Their fences pass in order.
+
+  bool is_collecting_ ARENA_GUARDED = false;
+  unsigned waiting_for_collection_ ARENA_GUARDED = 0;  ///< No other begins until they have gone.
 
   /// Held while a queue's entries are out of it, so that a thread which must wait misses none.
   std::mutex poll_mutex_;

@@ -31,7 +31,9 @@ Outcome SlowPath::stand_in_on_device() {
 
 Outcome SlowPath::stand_in_from_pools() {
   const auto take = [this]() ARENA_LOCKED { return heap_.pools.take(bytes_, arena_.pressure); };
-  if (serve(take) || serve_from_own_stream()) return std::move(outcome_);
+  if (serve(take)) return std::move(outcome_);
+  device_.pending.wait_for_collection();
+  if (serve_from_own_stream()) return std::move(outcome_);
   device_.pending.collect();
   if (!retry_from_cache() && !release_surplus_and_grow() && !grow_by_the_least(Headroom::normal) &&
       budget_.may_use_headroom()) {
@@ -41,6 +43,7 @@ Outcome SlowPath::stand_in_from_pools() {
 }
 
 Outcome SlowPath::stand_in_on_host() {
+  device_.pending.wait_for_collection();
   if (serve_from_spilled() || serve_from_idle_spill() || serve_from_own_stream()) {
     return std::move(outcome_);
   }

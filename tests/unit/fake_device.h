@@ -97,7 +97,8 @@ class FakeDevice final : public DriverContext {
   Status verdict = Status::ok;
   std::function<Status()> while_waiting;
   std::function<void()> while_mapping;
-  std::function<void()> while_allocating;  ///< These three run once.
+  std::function<void()> while_allocating;  ///< These four run once.
+  std::function<void()> while_querying;
   std::function<void()> while_unmapping;
   std::function<void()> while_moving;
   bool packs = false;  ///< Small segments share granules, as in the driver.
@@ -147,7 +148,10 @@ class FakeFence final : public Fence {
   FakeFence(FakeDevice& device, std::shared_ptr<bool> passed)
       : device_(device), passed_(std::move(passed)) {}
 
-  bool passed() noexcept override { return *passed_; }
+  bool passed() noexcept override {
+    if (device_.while_querying) std::exchange(device_.while_querying, {})();
+    return *passed_;
+  }
   bool wait() noexcept override { return *passed_ = true; }
   bool release_behind(const Extent& extent) noexcept override {
     device_.free(extent);

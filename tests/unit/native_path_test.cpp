@@ -1,5 +1,6 @@
 // Requests that the driver serves itself, under the same budget as the pools.
 #include <boost/test/unit_test.hpp>
+#include <future>
 
 #include "tests/unit/rig.h"
 
@@ -94,6 +95,27 @@ BOOST_AUTO_TEST_CASE(a_stand_in_is_reused_by_its_own_stream_and_nothing_waits) {
   const PerCall calls = rig.allocator.usage().calls;
   BOOST_TEST(calls[0].requests + calls[0].bytes_in_use == 0U);
   BOOST_TEST((calls[1].requests == 3U && calls[1].bytes_in_use == 8 * MiB));
+}
+
+BOOST_AUTO_TEST_CASE(a_stand_in_is_reused_while_a_sweep_asks_after_its_fence) {
+  for (const Placement placement : {Placement::order, Placement::use}) {
+    const size_t limit = placement == Placement::use ? 8 * MiB : 0;
+    Rig rig({.device_bytes = GiB, .limit = limit, .placement = placement}, unlimited);
+    const auto ask = [&] {
+      return FakeHandle(rig, 8 * MiB, Call::async).ask({.call = Call::async}).address;
+    };
+    const Address block = ask();
+    auto fence = std::make_unique<test::FakeFence>(rig.device, rig.device.queue_work());
+    rig.allocator.free_behind(block, std::move(fence), rig.stream.id);
+    std::future<Address> again;
+    rig.device.while_querying = [&] {
+      again = std::async(std::launch::async, ask);
+      again.wait_for(std::chrono::milliseconds(50));
+    };
+    rig.allocator.sweep([] { return true; });
+    BOOST_TEST(again.get() == block);
+    BOOST_TEST((rig.device.waits == 0U && rig.invariant()));
+  }
 }
 
 BOOST_AUTO_TEST_SUITE_END()
