@@ -52,7 +52,7 @@ void HeatMap::apply(const Move& move) {
   DeviceTraffic& traffic = devices_[region->device];
   for (Granule& each :
        std::span(region->granules).subspan(move.offset / granule, move.bytes / granule)) {
-    traffic.now.on_host[region->site] += change * each.traffic_now;
+    traffic.now.on_host[region->site] += change * each.uses;
     traffic.earlier.on_host[region->site] += change * each.traffic_earlier;
     each.on_host = move.to_host;
     each.moves = static_cast<std::uint8_t>(std::min(each.moves + 1, 100));
@@ -93,7 +93,7 @@ void HeatMap::use_range(Address start, size_t bytes) {
   follow(mix(bytes, start), [&, end = start + bytes] {
     for (Watched* region = nullptr; start < end && (region = region_around(start)) != nullptr;) {
       const Address to = std::min(end, region->base + region->size);
-      cover(*region, std::exchange(start, to), to, {}, {});
+      cover(*region, std::exchange(start, to), to, {});
     }
   });
   end_launch();
@@ -133,8 +133,7 @@ HeatMap::Watched* HeatMap::region_around(Address address) noexcept {
   return address - region.base < region.size ? &region : nullptr;
 }
 
-void HeatMap::cover(Watched& region, Address from, Address to, Weight for_heat,
-                    Weight for_estimate) {
+void HeatMap::cover(Watched& region, Address from, Address to, Weight weight) {
   std::vector<Granule>& granules = with_granules(region).granules;
   double all = 0;
   double on_host = 0;
@@ -144,16 +143,14 @@ void HeatMap::cover(Watched& region, Address from, Address to, Weight for_heat,
     const auto bytes = static_cast<float>(end - start);
     const float middle =
         (static_cast<float>(start - from) + bytes / 2) / static_cast<float>(to - from);
-    const float share = bytes / granule * for_heat.at(middle);
+    const float share = bytes / granule * weight.at(middle);
     Granule& each = granules[index];
     each.uses += share;
     const std::uint32_t idle = static_cast<std::uint32_t>(now_) - each.last_use;
     if (idle >= recurrence_ / 2) reawakened_ += share;
     each.last_use = static_cast<std::uint32_t>(now_);
-    const float traffic = bytes / granule * for_estimate.at(middle);
-    each.traffic_now += traffic;
-    all += traffic;
-    on_host += each.on_host ? traffic : 0;
+    all += share;
+    on_host += each.on_host ? share : 0;
     start = end;
   }
   Used& used = devices_[region.device].now;
@@ -183,9 +180,9 @@ HeatMap::Time HeatMap::epoch_length() const noexcept {
   return (shortest + step_ - 1) / step_ * step_;
 }
 
-/// Whether this epoch and the last have both used other memory than the heat foretold. One alone
-/// may be chance, as where batches vary in length.
-bool HeatMap::have_habits_changed(float launches) const noexcept {
+/// A change must show in this epoch and the last. One alone may be chance, as where batches vary in
+/// length.
+HeatMap::Change HeatMap::change_of_habits(float launches) const noexcept {
   double uses = 0;
   double heat = 0;
   for (const auto& [base, region] : regions_) {
@@ -194,15 +191,18 @@ bool HeatMap::have_habits_changed(float launches) const noexcept {
       heat += each.heat;
     }
   }
-  if (uses == 0 || heat == 0) return false;
+  if (uses == 0 || heat == 0) return Change::none;
   double unforeseen = 0;
+  double abandoned = 0;
   for (const auto& [base, region] : regions_) {
     for (const Granule& each : region.granules) {
-      unforeseen += std::max(
-          0.0, std::min(each.uses / launches, each.latest) / uses - 1.5 * each.heat / heat);
+      const auto [less, more] = std::minmax({each.uses / launches, each.latest});
+      unforeseen += std::max(0.0, less / uses - 1.5 * each.heat / heat);
+      abandoned += std::max(0.0, each.heat / heat - 1.5 * more / uses);
     }
   }
-  return unforeseen > 0.05;
+  if (unforeseen > 0.05) return Change::uses_cold_memory;
+  return abandoned > 0.1 ? Change::leaves_hot_memory : Change::none;
 }
 
 /// If the step has proved longer than the epochs were, they say little, and the whole run stands
@@ -210,8 +210,9 @@ bool HeatMap::have_habits_changed(float launches) const noexcept {
 void HeatMap::end_epoch(bool step_has_grown) {
   constexpr unsigned longest_memory = 6;
   const auto launches = static_cast<float>(now_ - std::exchange(epoch_start_, now_));
-  const bool is_afresh = step_has_grown || have_habits_changed(launches);
-  const float kept = step_has_grown ? 1 : is_afresh ? 0.25F : 0.6F;
+  const Change change = change_of_habits(launches);
+  const bool is_afresh = step_has_grown || change != Change::none;
+  const float kept = step_has_grown ? 1 : change == Change::uses_cold_memory ? 0.25F : 0.6F;
   for (auto& [base, region] : regions_) {
     const bool was_used = devices_[region.device].now.all > 0;
     region.epochs = is_afresh ? 1 : std::min(region.epochs + 1, longest_memory + 1);
@@ -224,8 +225,7 @@ void HeatMap::end_epoch(bool step_has_grown) {
       const float rate = step_has_grown ? each.earlier / age : uses / std::min(launches, age);
       each.heat += (rate - each.heat) / averaged;
       each.latest = rate;
-      if (was_used)
-        each.traffic_earlier = kept * each.traffic_earlier + std::exchange(each.traffic_now, 0.0F);
+      if (was_used) each.traffic_earlier = kept * each.traffic_earlier + uses;
       if (is_afresh) each.moves = 0;
     }
     if (step_has_grown) region.epochs = 0;

@@ -27,12 +27,11 @@ class HeatMap {
   using Time = StepLength::Time;
 
   struct Granule {
-    float heat = 0;         ///< Uses for each launch. A use of half of it counts as half.
-    float latest = 0;       ///< The same, in the last epoch alone.
-    float uses = 0;         ///< In this epoch.
-    float earlier = 0;      ///< In all before.
-    float traffic_now = 0;  ///< Its parts of `DeviceTraffic::now` and `earlier`.
-    float traffic_earlier = 0;
+    float heat = 0;             ///< Uses for each launch. A use of half of it counts as half.
+    float latest = 0;           ///< The same, in the last epoch alone.
+    float uses = 0;             ///< In this epoch.
+    float earlier = 0;          ///< In all before.
+    float traffic_earlier = 0;  ///< Its part of `DeviceTraffic::earlier`.
     std::uint32_t last_use = 0;
     bool on_host = false;
     std::uint8_t moves = 0;  ///< Since the job last changed its habits.
@@ -83,6 +82,8 @@ class HeatMap {
   Extents extents;
 
  private:
+  enum class Change : std::uint8_t { none, uses_cold_memory, leaves_hot_memory };
+
   struct Used {
     double all = 0;
     std::map<SiteId, double> on_host;
@@ -97,11 +98,11 @@ class HeatMap {
 
   static Watched& with_granules(Watched& region);
   Watched* region_around(Address address) noexcept;
-  void cover(Watched& region, Address from, Address to, Weight for_heat, Weight for_estimate);
+  void cover(Watched& region, Address from, Address to, Weight weight);
   void follow(std::uint64_t signature, auto cover_all);
   void end_launch();
   Time epoch_length() const noexcept;
-  bool have_habits_changed(float launches) const noexcept;
+  Change change_of_habits(float launches) const noexcept;
   void end_epoch(bool step_has_grown);
   double share_by_use(int device);
 

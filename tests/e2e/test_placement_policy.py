@@ -11,6 +11,7 @@ from use_traces import OTHERS, OUTGROWN_BY, OWN, UseTrace, traces_in
 
 HEADROOM = 0.05
 FOLDERS = {"own": OWN, "others": OTHERS}
+at_each_pace = pytest.mark.parametrize("seconds", [3.5, 7, 60])
 
 
 class Step(NamedTuple):
@@ -44,12 +45,12 @@ class Case(NamedTuple):
 
 
 @functools.cache
-def cases_of(folder, extents, placement):
-    """Each job on each device. A job runs for three and a half seconds."""
+def cases_of(folder, extents, placement, seconds):
+    """Each job on each device. The job's whole run takes so many seconds."""
     cases = []
     for trace in traces_in(FOLDERS[folder]):
         for device in map(trace.device, OUTGROWN_BY):
-            steps = steps_of(trace, device, 3.5 / trace.lines.count("s"), extents, placement)
+            steps = steps_of(trace, device, seconds / trace.lines.count("s"), extents, placement)
             spilled = sum(trace.segments()[0].values()) - int(device * (1 - HEADROOM))
             cases.append(Case(trace, steps, trace.best_share(spilled)))
     if not cases:
@@ -59,18 +60,20 @@ def cases_of(folder, extents, placement):
 
 @pytest.mark.parametrize(("extents", "most"), [("pointers", 1.6), ("tensors", 1.25)])
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_it_comes_close_to_the_best_fixed_choice(folder, extents, most):
-    cases = cases_of(folder, extents, "use")
+@at_each_pace
+def test_it_comes_close_to_the_best_fixed_choice(folder, extents, most, seconds):
+    cases = cases_of(folder, extents, "use", seconds)
     assert mean(case.share for case in cases) <= most * mean(case.best for case in cases)
-    for case, newest_first in zip(cases, cases_of(folder, extents, "order")):
+    for case, newest_first in zip(cases, cases_of(folder, extents, "order", seconds)):
         assert case.share <= newest_first.share + 0.01
 
 
 @pytest.mark.parametrize("placement", ["order", "use"])
 @pytest.mark.parametrize("extents", ["pointers", "tensors"])
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_the_estimate_is_near_the_truth(folder, extents, placement):
-    for job, steps, _ in cases_of(folder, extents, placement):
+@at_each_pace
+def test_the_estimate_is_near_the_truth(folder, extents, placement, seconds):
+    for job, steps, _ in cases_of(folder, extents, placement, seconds):
         last = steps[-job.steps_that_stand_for_it :]
         truth = sum(step.on_host for step in last) / sum(step.used for step in last)
         assert steps[-1].estimate == pytest.approx(truth, rel=1 / 3, abs=0.02), job.name

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from jobs import VOCABULARY, loss_of, transformer
+from jobs import VOCABULARY, WIDTH, loss_of, transformer
 from operands import Operands, driver
 
 GRANULE = 2 << 20
@@ -75,6 +75,64 @@ def wide_layers():
     layers = [nn.Sequential(nn.Linear(*pair), nn.GELU()) for pair in zip(widths, widths[1:])]
     model = nn.Sequential(nn.Embedding(VOCABULARY, 1024), *layers).cuda()
     return training(model, [(32, 128)], 2, loss=lambda model, batch: model(batch).square().mean())
+
+
+def generation():
+    """Each step makes one token, and copies every layer's keys and values to longer buffers."""
+    model = transformer(12).requires_grad_(False)
+    caches = [torch.zeros(2, 16, 96, WIDTH, device="cuda") for _ in model[1].layers]
+
+    def step():
+        hidden = model[0](tokens(16, 1))
+        for at, layer in enumerate(model[1].layers):
+            projected = nn.functional.linear(hidden, layer.self_attn.in_proj_weight)
+            query, *new = projected.chunk(3, -1)
+            keys, values = caches[at] = torch.cat([caches[at], torch.stack(new)], 2)
+            hidden = hidden + layer.self_attn.out_proj((query @ keys.mT).softmax(-1) @ values)
+            hidden = hidden + layer.linear2(layer.linear1(layer.norm2(hidden)).relu())
+        model[2](hidden).argmax(-1)
+
+    return step
+
+
+def distillation():
+    teacher = transformer(20).requires_grad_(False)
+
+    def loss(model, batch):
+        return nn.functional.mse_loss(model(batch), teacher(batch))
+
+    return training(transformer(3), [(12, 96)], foreach=True, loss=loss)
+
+
+def experts():
+    """The first of them get most of the tokens."""
+    layers = [
+        nn.Sequential(nn.Linear(768, 3072), nn.SiLU(), nn.Linear(3072, 768)) for _ in range(8)
+    ]
+    model = nn.Sequential(nn.Embedding(VOCABULARY, 768), *layers).cuda()
+
+    def loss(model, batch):
+        hidden = model[0](batch).flatten(0, 1)
+        for _ in range(4):
+            parts = hidden.split([2048, 1024, 512, 256, 128, 64, 32, 32])
+            hidden = hidden + torch.cat([expert(part) for expert, part in zip(model[1:], parts)])
+        return hidden.square().mean()
+
+    return training(model, [(32, 128)], loss=loss)
+
+
+def stencil():
+    """A solver, which touches most of its fields only now and then."""
+    grid, *fields = (torch.zeros(1500, 1500 + 100 * at, device="cuda") for at in range(24))
+
+    def step():
+        for _ in range(40):
+            around = grid[:-2, 1:-1] + grid[2:, 1:-1] + grid[1:-1, :-2] + grid[1:-1, 2:]
+            grid[1:-1, 1:-1] = around / 4 + fields[-1][1:-1, 1:1499]
+        for field in fields:
+            field.mul_(0.99)
+
+    return step
 
 
 def record(job, steps):

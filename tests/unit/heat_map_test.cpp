@@ -25,4 +25,24 @@ BOOST_AUTO_TEST_CASE(the_heat_of_192_gibibytes_takes_under_16_mebibytes) {
   BOOST_TEST_MESSAGE("it takes " << heap_bytes() - before << " bytes");
 }
 
+BOOST_AUTO_TEST_CASE(a_crowd_of_stale_pointers_neither_cuts_a_buffer_short_nor_slows_its_uses) {
+  constexpr Address base = GiB;
+  constexpr size_t size = 8 * MiB;
+  Extents extents;
+  Extents::Time now = 0;
+  for (Address pointer = base + 512; pointer < base + size; pointer += 512) {
+    extents.note(pointer, ++now);
+  }
+  now += 1000;
+  double reached = 0;
+  size_t stretches = 0;
+  extents.note(base, now);
+  extents.follow(base, base, base + size, now, [&](Address from, Address to, Weight weight) {
+    reached += static_cast<double>(to - from) * weight.at(0.5);
+    ++stretches;
+  });
+  BOOST_TEST(reached > size * 2 / 3.0);
+  BOOST_TEST(stretches < 128U);
+}
+
 BOOST_AUTO_TEST_SUITE_END()
