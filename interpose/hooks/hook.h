@@ -35,7 +35,8 @@ struct HookFunctions;
 
 template <class... Parameters, class Body, bool is_inlined>
 struct HookFunctions<CUresult(Parameters...), Body, is_inlined> {
-  [[gnu::always_inline]] static CUresult run(Parameters... arguments, DriverLibrary& library) {
+  /// Not `always_inline`: GCC's `flatten` would then leave the calls inside it alone.
+  static CUresult run(Parameters... arguments, DriverLibrary& library) {
     const CUresult result = guarded([&] { return Body()(library, arguments...); });
     TraceFile::wait_for_own_lines();
     return result;

@@ -7,8 +7,7 @@ using namespace spillway;
 namespace {
 
 /// A launch during a capture only makes a node, which is counted when its graph is launched.
-[[gnu::always_inline]] inline CUresult seen(CUresult result, CUfunction function, void** parameters,
-                                            void** extra) {
+CUresult seen(CUresult result, CUfunction function, void** parameters, void** extra) {
   if (UseLog::is_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
     if (Library* library = Library::running())
       library->kernels().see_launch(function, parameters, extra);

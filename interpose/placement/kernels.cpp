@@ -2,45 +2,12 @@
 
 namespace spillway {
 
-void Kernels::see_launch(CUfunction function, void** parameters, void** extra) noexcept try {
-  const std::shared_ptr<const Layout> layout = layout_of(function);
-  log_.add_launch(reinterpret_cast<Address>(function), [&](const auto& addresses, auto& found) {
-    scan(*layout, parameters, extra, addresses, found);
-  });
-} catch (const std::exception&) {
-  // The launch has succeeded all the same.
-}
-
-/// The driver gives CUDA_ERROR_INVALID_VALUE past the last parameter.
-std::shared_ptr<const Kernels::Layout> Kernels::layout_of(CUfunction function) {
-  const std::uint64_t epoch = epoch_;
-  {
-    const LockGuard locked(lock_);
-    const auto found = layouts_.find(function);
-    if (found != layouts_.end() && found->second->epoch == epoch) return found->second;
-  }
-  auto layout = std::make_shared<Layout>(Layout{epoch});
-  const auto ask = [&](const auto& call, auto handle) {
-    for (Parameter each;; layout->parameters.push_back(each)) {
-      const size_t index = layout->parameters.size();
-      if (const CUresult result = call(handle, index, &each.offset, &each.size)) return result;
-    }
-  };
-  CUresult end = ask(driver().cuFuncGetParamInfo, function);
-  if (end == CUDA_ERROR_INVALID_HANDLE) {
-    end = ask(driver().cuKernelGetParamInfo, reinterpret_cast<CUkernel>(function));
-  }
-  layout->is_known = end == CUDA_ERROR_INVALID_VALUE;
-  const LockGuard locked(lock_);
-  return layouts_[function] = std::move(layout);
-}
-
 /// With `extra` the parameters come packed in one buffer.
-void Kernels::scan(const Layout& layout, void** parameters, void** extra,
-                   const WatchedAddresses& addresses, std::vector<Address>& found) {
-  if (!layout.is_known) return;
+static void scan(const Layouts::Layout* layout, void** parameters, void** extra,
+                 const WatchedAddresses& addresses, std::vector<Address>& found) {
+  if (layout == nullptr) return;
   if (parameters != nullptr) {
-    for (const Parameter& each : layout.parameters) {
+    for (const Layouts::Parameter& each : *layout) {
       addresses.scan(*parameters++, each.size, each.offset, found);
     }
     return;
@@ -52,6 +19,15 @@ void Kernels::scan(const Layout& layout, void** parameters, void** extra,
     if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE) size = *static_cast<const size_t*>(extra[1]);
   }
   if (buffer != nullptr) addresses.scan(buffer, size, 0, found);
+}
+
+void Kernels::see_launch(CUfunction function, void** parameters, void** extra) noexcept try {
+  const Layouts::Layout* layout = layouts_.of(function);
+  log_.add_launch(reinterpret_cast<Address>(function), [&](const auto& addresses, auto& found) {
+    scan(layout, parameters, extra, addresses, found);
+  });
+} catch (const std::exception&) {
+  // The launch has succeeded all the same.
 }
 
 void Kernels::read_graph(CUgraphExec instance, CUgraph graph) {
@@ -77,7 +53,7 @@ void Kernels::read_nodes(CUgraph graph, Nodes& nodes) {
       Node& node = nodes.emplace_back();
       node.function =
           launch.func != nullptr ? launch.func : reinterpret_cast<CUfunction>(launch.kern);
-      scan(*layout_of(node.function), launch.kernelParams, launch.extra, addresses, node.pointers);
+      scan(layouts_.of(node.function), launch.kernelParams, launch.extra, addresses, node.pointers);
     } else if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
                driver().cuGraphChildGraphNodeGetGraph(handle, &child) == CUDA_SUCCESS) {
       read_nodes(child, nodes);

@@ -4,6 +4,7 @@ import collections
 import ctypes
 import mmap
 import os
+import random
 import time
 from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p
 
@@ -165,6 +166,15 @@ def unload_a_kernel(cuda):
     assert len(functions) == 1
 
 
+def launch_many_kernels(cuda):
+    """More than the library keeps at hand. Reading one by another's layout would fault."""
+    block = outgrow(cuda)[-1]
+    ends = {size: at_the_end_of_a_page(block.to_bytes(size, "little")) for size in (8, 800, 4000)}
+    sizes = random.Random(1).choices(list(ends), k=4200)
+    for function, size in 2 * [(kernel(cuda, size), size) for size in sizes]:
+        cuda.call("cuLaunchKernel", function, *[1] * 6, 0, None, (c_uint64 * 1)(ends[size]), None)
+
+
 def make_room_for_a_communication_library(cuda):
     outgrow(cuda)
     nccl = Caller(cuda, COMMUNICATION[0])
@@ -200,6 +210,7 @@ PROGRAMS_THAT_MOVE = [
     fork_while_it_moves,
     capture_meanwhile,
     unload_a_kernel,
+    launch_many_kernels,
     make_room_for_a_communication_library,
     reset_while_it_moves,
     move_beside_a_blocked_stream,
