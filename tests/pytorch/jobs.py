@@ -3,6 +3,7 @@
 usage: jobs.py JOB [ARGUMENT]
 """
 
+import atexit
 import contextlib
 import os
 import statistics
@@ -153,11 +154,12 @@ def kernels():
     return Compute()
 
 
+# After a backward pass, even one that raised, autograd's thread needs the GIL once more. It aborts
+# the process if Python is already shutting down.
+atexit.register(time.sleep, 0.2)
+
 if __name__ == "__main__":
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:2"
     torch.manual_seed(0)
     with kernels():
         globals()[sys.argv[1]](*sys.argv[2:])
-    # After a backward pass autograd's thread needs the GIL once more, and aborts the process if
-    # Python is already shutting down.
-    time.sleep(0.2)
