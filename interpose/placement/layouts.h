@@ -1,4 +1,4 @@
-// Where each kernel's parameters lie. The driver is asked once, and a launch then takes no lock.
+// Where each kernel's parameters lie. The driver is asked once, and most look-ups take no lock.
 #pragma once
 
 #include <array>
@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "interpose/driver/driver.h"
+#include "pools/base/cache_slot.h"
 #include "pools/base/spin_lock.h"
 
 namespace spillway {
@@ -47,8 +48,7 @@ class Layouts {
   static constexpr unsigned hash_bits = 12;
 
   std::atomic<const Kernel*>& recent(CUfunction function) noexcept {
-    const auto hash = reinterpret_cast<std::uint64_t>(function) * 0x9E3779B97F4A7C15ULL;
-    return recent_[hash >> (64 - hash_bits)];
+    return recent_[cache_slot(reinterpret_cast<std::uint64_t>(function), hash_bits)];
   }
 
   const Layout* look_up(CUfunction function);

@@ -1,5 +1,7 @@
 #include "report/stacks/python_frames.h"
 
+#include "pools/base/cache_slot.h"
+
 namespace spillway {
 
 const Frame* PythonFrames::frame_of(const PythonInterpreter& python, const PythonCall& call,
@@ -8,7 +10,7 @@ const Frame* PythonFrames::frame_of(const PythonInterpreter& python, const Pytho
   constexpr size_t compared_of_a_line_table = 256;
   if (cache_.empty()) cache_.resize(size_t{1} << cache_bits);
   const Address key = reinterpret_cast<Address>(call.code) + static_cast<Address>(call.instruction);
-  Cached& cached = cache_[key * 0x9E3779B97F4A7C15ULL >> (64 - cache_bits)];
+  Cached& cached = cache_[cache_slot(key, cache_bits)];
 
   const PythonCode code = python.code_of(call);
   const std::string_view line_table = code.line_table.substr(0, compared_of_a_line_table);
