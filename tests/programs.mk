@@ -36,7 +36,7 @@ $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp pools/
 	@$(LINK) -lboost_unit_test_framework
 
 $(TEST_BUILD)/placement_model: $(CLIENTS)/placement_model.o \
-    $(call objects,pools/policy/heat_map.cpp pools/policy/placement.cpp)
+    $(call objects,pools/policy/extents.cpp pools/policy/heat_map.cpp pools/policy/placement.cpp)
 	@$(LINK)
 
 $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp)) $(SIM)

@@ -1,6 +1,7 @@
 #include "pools/policy/heat_map.h"
 
 #include <bit>
+#include <numeric>
 
 namespace spillway {
 
@@ -46,9 +47,12 @@ void HeatMap::set_host_bytes(Address base, size_t host_bytes) noexcept {
 void HeatMap::apply(const Move& move) {
   Watched* region = region_around(move.base);
   if (region == nullptr || region->serial != move.serial) return;
-  // What comes back as a job frees its memory at the end says nothing about how the job ran.
-  // Other moves count in part: they were chosen by these very uses, and later ones differ.
-  const double change = last_removal_ == now_ ? 0 : move.to_host ? 0.7 : -0.95;
+  // What comes back as a job frees its memory at the end says nothing about how the job ran, and a
+  // job whose steps vary never runs the same again. Other moves count in part: they were chosen by
+  // these very uses, and later ones differ.
+  const double change = last_removal_ == now_ || repetition_.steps_vary(step_or_epoch()) ? 0
+                        : move.to_host                                                   ? 0.7
+                                                                                         : -0.95;
   DeviceTraffic& traffic = devices_[region->device];
   for (Granule& each :
        std::span(region->granules).subspan(move.offset / granule, move.bytes / granule)) {
@@ -73,14 +77,16 @@ void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
   for (const Address pointer : pointers) {
     if (region_around(pointer) != nullptr) extents.note(pointer, now_);
   }
+  *std::shift_left(last_kernels_.begin(), last_kernels_.end(), 1) = kernel;
+  Role role = std::accumulate(last_kernels_.begin(), last_kernels_.end(), Role{0}, mix);
   for (const Address pointer : pointers) {
     Watched* region = region_around(pointer);
     if (region == nullptr) continue;
     devices_[region->device].has_kernels = true;
     kernel = mix(kernel, 1);  // The next parameter.
+    role = mix(role, 1);
     follow(mix(kernel, pointer), [&] {
-      extents.follow(pointer, region->base, region->base + region->size, now_,
-                     [&](auto... stretch) { cover(*region, stretch...); });
+      for (const auto& each : extents.follow(pointer, role, *region, now_)) cover(*region, each);
     });
   }
   end_launch();
@@ -93,7 +99,7 @@ void HeatMap::use_range(Address start, size_t bytes) {
   follow(mix(bytes, start), [&, end = start + bytes] {
     for (Watched* region = nullptr; start < end && (region = region_around(start)) != nullptr;) {
       const Address to = std::min(end, region->base + region->size);
-      cover(*region, std::exchange(start, to), to, {});
+      cover(*region, {std::exchange(start, to), to});
     }
   });
   end_launch();
@@ -133,17 +139,23 @@ HeatMap::Watched* HeatMap::region_around(Address address) noexcept {
   return address - region.base < region.size ? &region : nullptr;
 }
 
-void HeatMap::cover(Watched& region, Address from, Address to, Weight weight) {
+double HeatMap::total(float Granule::*figure) const noexcept {
+  double sum = 0;
+  for (const auto& [base, region] : regions_) {
+    for (const Granule& each : region.granules) sum += each.*figure;
+  }
+  return sum;
+}
+
+void HeatMap::cover(Watched& region, const Extents::Stretch& stretch) {
+  const auto [from, to, chance] = stretch;
   std::vector<Granule>& granules = with_granules(region).granules;
   double all = 0;
   double on_host = 0;
   for (Address start = from; start < to; ++visits_) {
     const size_t index = (start - region.base) / granule;
     const Address end = std::min(to, region.base + (index + 1) * granule);
-    const auto bytes = static_cast<float>(end - start);
-    const float middle =
-        (static_cast<float>(start - from) + bytes / 2) / static_cast<float>(to - from);
-    const float share = bytes / granule * weight.at(middle);
+    const float share = static_cast<float>(end - start) / granule * chance;
     Granule& each = granules[index];
     each.uses += share;
     const std::uint32_t idle = static_cast<std::uint32_t>(now_) - each.last_use;
@@ -164,6 +176,7 @@ void HeatMap::end_launch() {
     constexpr double share_that_makes_a_step = 0.06;
     step_ = steps_.length(static_cast<double>(watched_bytes_) / granule * share_that_makes_a_step,
                           now_);
+    extents.set_step(step_);
     if (step_ > before + before / 2) return end_epoch(true);
   }
   if (now_ - epoch_start_ >= epoch_length()) return end_epoch(false);
@@ -180,17 +193,25 @@ HeatMap::Time HeatMap::epoch_length() const noexcept {
   return (shortest + step_ - 1) / step_ * step_;
 }
 
+/// The share of this epoch's uses that fell on other granules than the last epoch's.
+float HeatMap::difference_from_last_epoch() const noexcept {
+  const double uses = total(&Granule::uses);
+  const double latest = total(&Granule::latest);
+  if (uses == 0 || latest == 0) return 1;
+  double difference = 0;
+  for (const auto& [base, region] : regions_) {
+    for (const Granule& each : region.granules) {
+      difference += std::max(0.0, each.uses / uses - each.latest / latest);
+    }
+  }
+  return static_cast<float>(difference);
+}
+
 /// A change must show in this epoch and the last. One alone may be chance, as where batches vary in
 /// length.
 HeatMap::Change HeatMap::change_of_habits(float launches) const noexcept {
-  double uses = 0;
-  double heat = 0;
-  for (const auto& [base, region] : regions_) {
-    for (const Granule& each : region.granules) {
-      uses += each.uses / launches;
-      heat += each.heat;
-    }
-  }
+  const double uses = total(&Granule::uses) / launches;
+  const double heat = total(&Granule::heat);
   if (uses == 0 || heat == 0) return Change::none;
   double unforeseen = 0;
   double abandoned = 0;
@@ -209,22 +230,36 @@ HeatMap::Change HeatMap::change_of_habits(float launches) const noexcept {
 /// in.
 void HeatMap::end_epoch(bool step_has_grown) {
   constexpr unsigned longest_memory = 6;
-  const auto launches = static_cast<float>(now_ - std::exchange(epoch_start_, now_));
-  const Change change = change_of_habits(launches);
+  const Time length = now_ - std::exchange(epoch_start_, now_);
+  const auto launches = static_cast<float>(length);
+  const float difference = difference_from_last_epoch();
+  const bool steps_vary = repetition_.steps_vary(step_or_epoch());
+  // Where steps always differ, only a large difference can be a change of habits.
+  const Change change = steps_vary && difference < 0.6F ? Change::none : change_of_habits(launches);
   const bool is_afresh = step_has_grown || change != Change::none;
-  const float kept = step_has_grown ? 1 : change == Change::uses_cold_memory ? 0.25F : 0.6F;
+  const float kept = step_has_grown ? 1
+                                    : std::min(change == Change::uses_cold_memory ? 0.25F : 0.6F,
+                                               Repetition::weight_of_the_past(difference));
+  // An epoch that repeats the last says more than the job's start, which shouldn't linger.
+  const float most_averaged =
+      !steps_vary && Repetition::is_repeat(difference) ? 1.5F : longest_memory;
+  repetition_.note_epoch(difference, length, step_or_epoch());
   for (auto& [base, region] : regions_) {
     const bool was_used = devices_[region.device].now.all > 0;
+    // Where steps vary, a new region was made for a rare large one. Its past counts as cold.
+    if (steps_vary && region.epochs == 0) region.epochs = longest_memory;
     region.epochs = is_afresh ? 1 : std::min(region.epochs + 1, longest_memory + 1);
     // The first epoch of a habit has part of the change in it, so the second replaces it.
-    const auto averaged = static_cast<float>(std::max(region.epochs, 2U) - 1);
+    const float averaged =
+        std::min(static_cast<float>(std::max(region.epochs, 2U) - 1), most_averaged);
     const auto age = static_cast<float>(std::max<Time>(now_ - region.since, 1));
+    const float watched = steps_vary ? launches : std::min(launches, age);
     for (Granule& each : region.granules) {
       each.earlier += each.uses;
       const float uses = std::exchange(each.uses, 0.0F);
-      const float rate = step_has_grown ? each.earlier / age : uses / std::min(launches, age);
+      const float rate = step_has_grown ? each.earlier / age : uses / watched;
       each.heat += (rate - each.heat) / averaged;
-      each.latest = rate;
+      each.latest = step_has_grown ? rate : uses / launches;
       if (was_used) each.traffic_earlier = kept * each.traffic_earlier + uses;
       if (is_afresh) each.moves = 0;
     }

@@ -4,12 +4,14 @@
 // granule's heat, a decaying average.
 #pragma once
 
+#include <array>
 #include <span>
 #include <utility>
 
 #include "pools/core/sizing.h"
 #include "pools/core/use_sink.h"
 #include "pools/policy/extents.h"
+#include "pools/policy/repetition.h"
 #include "pools/policy/step_length.h"
 
 namespace spillway {
@@ -60,6 +62,7 @@ class HeatMap {
   void note_pace(Time launches, double seconds) noexcept;
 
   Time now() const noexcept { return now_; }
+  bool is_steady() const noexcept { return repetition_.is_steady(); }
 
   /// Its heat, or more if this epoch has had more uses already.
   float least_heat(const Granule& granule) const noexcept {
@@ -98,10 +101,13 @@ class HeatMap {
 
   static Watched& with_granules(Watched& region);
   Watched* region_around(Address address) noexcept;
-  void cover(Watched& region, Address from, Address to, Weight weight);
+  double total(float Granule::*figure) const noexcept;
+  void cover(Watched& region, const Extents::Stretch& stretch);
   void follow(std::uint64_t signature, auto cover_all);
   void end_launch();
   Time epoch_length() const noexcept;
+  Time step_or_epoch() const noexcept { return step_ > 0 ? step_ : epoch_length(); }
+  float difference_from_last_epoch() const noexcept;
   Change change_of_habits(float launches) const noexcept;
   void end_epoch(bool step_has_grown);
   double share_by_use(int device);
@@ -109,7 +115,9 @@ class HeatMap {
   std::map<Address, Watched> regions_;
   std::map<int, DeviceTraffic> devices_;
   size_t watched_bytes_ = 0;
+  std::array<std::uint64_t, 12> last_kernels_{};  ///< They set an operand's `Role`. Newest last.
   StepLength steps_;
+  Repetition repetition_;
   Time now_ = 0;
   Time last_removal_ = 0;
   Time epoch_start_ = 0;

@@ -14,6 +14,10 @@ constexpr float hysteresis_for_a_move = 0.1F;
 /// A round of swaps must spare this share of what goes to the host, or it isn't worth the moves.
 constexpr double least_gain = 0.02;
 
+/// A job that repeats itself has been placed already. Small gains are then mostly drift in the
+/// heat.
+constexpr double least_gain_when_steady = 0.15;
+
 struct Candidate {
   float heat;
   HeatMap::Watched* region;
@@ -82,7 +86,8 @@ std::vector<Move> choose_moves(HeatMap& map, int device, Room room, size_t most_
       break;
     gain += hot.heat - cold.heat;
   }
-  if (gain >= least_gain * host_traffic || swapped == swaps) {
+  const double least = map.is_steady() ? least_gain_when_steady : least_gain;
+  if (gain >= least * host_traffic || swapped == swaps) {
     arriving += swapped;
     leaving += swapped;
   }

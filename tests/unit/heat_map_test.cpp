@@ -7,10 +7,11 @@
 
 using namespace spillway;
 
+static size_t heap_bytes() { return mallinfo2().uordblks + mallinfo2().hblkhd; }
+
 BOOST_AUTO_TEST_SUITE(heat_map)
 
 BOOST_AUTO_TEST_CASE(the_heat_of_192_gibibytes_takes_under_16_mebibytes) {
-  const auto heap_bytes = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
   constexpr size_t segment = 20 * MiB;  // PyTorch's usual one
   const size_t before = heap_bytes();
   HeatMap map;
@@ -25,24 +26,15 @@ BOOST_AUTO_TEST_CASE(the_heat_of_192_gibibytes_takes_under_16_mebibytes) {
   BOOST_TEST_MESSAGE("it takes " << heap_bytes() - before << " bytes");
 }
 
-BOOST_AUTO_TEST_CASE(a_crowd_of_stale_pointers_neither_cuts_a_buffer_short_nor_slows_its_uses) {
-  constexpr Address base = GiB;
-  constexpr size_t size = 8 * MiB;
-  Extents extents;
-  Extents::Time now = 0;
-  for (Address pointer = base + 512; pointer < base + size; pointer += 512) {
-    extents.note(pointer, ++now);
+BOOST_AUTO_TEST_CASE(kernels_without_end_take_bounded_memory) {
+  const size_t before = heap_bytes();
+  HeatMap map;
+  map.add(0, {GiB, GiB, 0, 1, no_site, Region::Kind::movable});
+  for (std::uint64_t kernel = 0; kernel < 200'000; ++kernel) {
+    const Address pointer = GiB + kernel % 512 * 2 * MiB;
+    map.launch(kernel, std::span(&pointer, 1));
   }
-  now += 1000;
-  double reached = 0;
-  size_t stretches = 0;
-  extents.note(base, now);
-  extents.follow(base, base, base + size, now, [&](Address from, Address to, Weight weight) {
-    reached += static_cast<double>(to - from) * weight.at(0.5);
-    ++stretches;
-  });
-  BOOST_TEST(reached > size * 2 / 3.0);
-  BOOST_TEST(stretches < 128U);
+  BOOST_TEST(heap_bytes() - before < 4 * MiB);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

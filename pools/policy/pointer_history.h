@@ -1,0 +1,98 @@
+// When each pointer was passed to a launch, and so which ones may still start a buffer.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <vector>
+
+#include "pools/base/sizes.h"
+
+namespace spillway {
+
+class PointerHistory {
+ public:
+  using Time = std::uint64_t;  ///< In launches.
+
+  struct Live {
+    Address address = 0;
+    Time idle = 0;
+  };
+
+  void note(Address pointer, Time now) {
+    seen_[pointer].use(now);
+    if (seen_.size() > most_pointers) forget_older_half();
+  }
+
+  /// A pointer may come just once in a step. But where steps are short, as in decoding, buffers
+  /// tend to move at each, and the last step's pointers would cut them short.
+  void set_step(Time step) noexcept {
+    patience_ = step > 2 * least_patience ? step : least_patience;
+  }
+
+  void forget(Address from, Address to) noexcept {
+    seen_.erase(seen_.lower_bound(from), seen_.lower_bound(to));
+  }
+
+  bool has_any(Address from, Address to) const noexcept {
+    return seen_.lower_bound(from) != seen_.lower_bound(to);
+  }
+
+  /// The time between a pointer's last two uses. Before the second, since the watching began.
+  Time last_gap(Address pointer, Time now) const noexcept {
+    const auto found = seen_.find(pointer);
+    return found != seen_.end() ? found->second.last_gap : now;
+  }
+
+  /// The lowest pointer from `from` on that is still in use. Its address is `to` if none is below.
+  Live first_live(Address from, Address to, Time now) noexcept {
+    auto each = seen_.lower_bound(from);
+    for (size_t passed = 0; each != seen_.end() && each->first < to; ++passed) {
+      if (!each->second.has_lapsed(now, patience_))
+        return {each->first, now - each->second.last_use};
+      // A buffer that grows step by step leaves a crowd of stale pointers. Thin it, to stay quick.
+      if (passed >= 64 && each->first < from + MiB / 4) {
+        each = seen_.erase(each);
+      } else {
+        from = each++->first;
+      }
+    }
+    return {to};
+  }
+
+ private:
+  static constexpr size_t most_pointers = 65536;
+  static constexpr Time least_patience = 150;
+
+  struct Seen {
+    Time last_use = 0;
+    std::uint32_t last_gap = 0;
+    std::uint32_t longest_gap = 0;
+
+    void use(Time now) noexcept {
+      if (now == last_use) return;
+      last_gap = static_cast<std::uint32_t>(std::min<Time>(now - last_use, UINT32_MAX));
+      if (last_use != 0) longest_gap = std::max(longest_gap, last_gap);
+      last_use = now;
+    }
+
+    /// Unused for much longer than ever before, so its buffer has probably been freed.
+    bool has_lapsed(Time now, Time patience) const noexcept {
+      return now - last_use > std::max(Time{2} * longest_gap, patience);
+    }
+  };
+
+  void forget_older_half() {
+    std::vector<Time> times;
+    times.reserve(seen_.size());
+    for (const auto& [address, seen] : seen_) times.push_back(seen.last_use);
+    const auto middle = times.begin() + std::ssize(times) / 2;
+    std::ranges::nth_element(times, middle);
+    std::erase_if(seen_, [&](const auto& each) { return each.second.last_use <= *middle; });
+  }
+
+  std::map<Address, Seen> seen_;
+  Time patience_ = least_patience;  ///< How long any pointer may lie unused and still count.
+};
+
+}  // namespace spillway
