@@ -10,7 +10,7 @@ from typing import Any
 
 from measure import BUILD, INSTANT, LIBRARY, SIMULATOR, figures_of
 from spillway import terminal
-from use_traces import OTHERS, OUTGROWN_BY, OWN, UseTrace
+from use_traces import MODELS, OTHERS, OUTGROWN_BY, OWN, UseTrace
 
 REPLAY = Path(__file__).with_name("use_replay.py")
 
@@ -36,7 +36,7 @@ def _shares(path: Path, outgrown_by: float, seconds: float) -> list[float]:
 
 
 def print_shares(seconds: float, most_traces: int | None) -> None:
-    for folder in OTHERS, OWN:
+    for folder in OTHERS, OWN, MODELS:
         cases = [
             (path, by)
             for path in sorted(folder.glob("*.txt.xz"))[:most_traces]

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 GRANULE = 2 << 20
 OWN = Path(__file__).resolve().parent / "use-traces"
+MODELS = OWN / "models"
 OTHERS = Path(__file__).resolve().parents[3] / "shared" / "use-traces"
 OUTGROWN_BY = 1.2, 1.5
 
@@ -36,7 +37,7 @@ class UseTrace(NamedTuple):
     @property
     def steps_that_stand_for_it(self) -> int:
         """How many of the last. Where steps differ, no single one is the job's share."""
-        return 6 if self.name == "varying_lengths" else 1
+        return 6 if self.name.startswith("varying") else 1
 
     def segments(self) -> tuple[dict[int, int], int]:
         """Those that are held at the end, and the most bytes that were."""

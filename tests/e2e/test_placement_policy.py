@@ -7,10 +7,10 @@ from typing import NamedTuple
 import pytest
 
 from harness import PROGRAMS, run
-from use_traces import OTHERS, OUTGROWN_BY, OWN, UseTrace, traces_in
+from use_traces import MODELS, OTHERS, OUTGROWN_BY, OWN, UseTrace, traces_in
 
 HEADROOM = 0.05
-FOLDERS = {"own": OWN, "others": OTHERS}
+FOLDERS = {"own": OWN, "models": MODELS, "others": OTHERS}
 at_each_pace = pytest.mark.parametrize("seconds", [3.5, 7, 60])
 
 
@@ -80,7 +80,7 @@ def test_the_estimate_is_near_the_truth(folder, extents, placement, seconds):
 
 
 @pytest.mark.parametrize("seconds_for_a_step", [0.02, 0.7, 30])
-@pytest.mark.parametrize("trace", traces_in(OWN), ids=lambda trace: trace.name)
+@pytest.mark.parametrize("trace", traces_in(OWN) + traces_in(MODELS), ids=lambda trace: trace.name)
 def test_a_steady_job_settles_and_then_stays(trace, seconds_for_a_step):
     """The moves that follow from a step are made at the start of the next."""
     set_up = [line for line in trace.lines if line[0] == "a"]
@@ -112,3 +112,12 @@ def test_placement_follows_the_hot_set_there_and_back(seconds_for_a_step):
         assert [each.share for each in steps[start + settled : start + 2 * settled]] == [
             0
         ] * settled
+
+
+@pytest.mark.parametrize("outgrown_by", OUTGROWN_BY)
+def test_a_job_whose_steps_vary_is_not_chased_after_each(outgrown_by):
+    trace = UseTrace.read(MODELS / "varying_llama.txt.xz")
+    device = trace.device(outgrown_by)
+    again = [line for line in trace.lines[trace.lines.index("s") :] if line[0] in "sk"]
+    steps = steps_of(UseTrace(trace.name, trace.lines + again), device, 0.5)
+    assert mean(each.moved for each in steps[-12:]) < device / 50

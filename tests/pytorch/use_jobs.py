@@ -135,6 +135,11 @@ def stencil():
     return step
 
 
+def use_plain_attention():
+    for kind in "flash", "mem_efficient", "cudnn":
+        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+
+
 def record(job, steps):
     segments = {}
 
@@ -183,7 +188,6 @@ def measure(job, seconds):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for kind in "flash", "mem_efficient", "cudnn":
-        getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
+    use_plain_attention()
     action, job_name, *rest = sys.argv[1:]
     {"record": record, "measure": measure}[action](globals()[job_name], *map(float, rest))
