@@ -1,6 +1,7 @@
 // Without a tensor, a buffer's end is a guess among a few places: the next pointer in use above it,
 // and each length that `KnownLengths` hints at. The odds below were fitted to recorded jobs
-// (docs/placement.md). They are relative to 1 for the next pointer.
+// (docs/placement.md). They are relative to 1 for the next pointer. A mark is a pointer in use, or
+// the region's end.
 #include "pools/policy/extents.h"
 
 #include <cmath>

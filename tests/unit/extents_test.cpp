@@ -10,7 +10,8 @@ namespace {
 
 struct Job {
   /// The length that each operand is taken to have, in MiB. Its role follows from its position.
-  std::vector<double> launch(Role kernel, const Region& region, std::vector<size_t> offsets) {
+  std::vector<double> launch(Role kernel, const Region& region,
+                             const std::vector<size_t>& offsets) {
     ++now;
     for (const size_t offset : offsets) extents.note(region.base + offset, now);
     std::vector<double> lengths;
