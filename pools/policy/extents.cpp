@@ -4,7 +4,6 @@
 // the region's end.
 #include "pools/policy/extents.h"
 
-#include <cmath>
 #include <utility>
 
 namespace spillway {
@@ -32,7 +31,9 @@ constexpr float confidence_if_unmarked = 0.04F;
 
 /// That a buffer ends in the gap before the next mark. It is likelier the more of the way it fills.
 float chance_of_gap(float share_filled, bool is_last) {
-  return 0.07F * std::max(is_last ? share_filled * std::sqrt(share_filled) : share_filled, 0.003F);
+  // Before a region's end it falls faster: about as the power 1.5, which would need libm.
+  if (is_last) share_filled *= 3 * share_filled / (1 + 2 * share_filled);
+  return 0.07F * std::max(share_filled, 0.003F);
 }
 
 /// That a pointer which is still in use lies inside a buffer below it, as the two use the same
