@@ -38,7 +38,7 @@ BOOST_FIXTURE_TEST_SUITE(extents_of_pointers, Job, *boost::unit_test::tolerance(
 
 BOOST_AUTO_TEST_CASE(a_tensor_is_exact) {
   extents.add_tensor(region(1, 20).base, 3 * MiB);
-  BOOST_TEST(launch(1, region(1, 20), {MiB})[0] == 2.0);
+  BOOST_TEST(launch(1, region(1, 20), {MiB})[0] == 2.0, boost::test_tools::tolerance(0.0));
 }
 
 BOOST_AUTO_TEST_CASE(a_buffer_ends_at_another_operand) {
@@ -87,6 +87,7 @@ BOOST_AUTO_TEST_CASE(a_crowd_of_stale_pointers_doesnt_cut_a_buffer_short) {
   }
   now += 1000;
   BOOST_TEST(launch(1, region(1, 8), {0})[0] == 8.0);
+  BOOST_TEST(extents.follow(region(1, 8).base, 1, region(1, 8), now).size() < 128U);
 }
 
 BOOST_AUTO_TEST_CASE(stretches_run_from_the_pointer_inside_its_region_and_grow_less_likely) {
