@@ -18,7 +18,7 @@ WHEELS ?= dist
 
 LIBRARY := $(BUILD)/lib/libspillway.so
 LIBRARY_SOURCES := $(wildcard pools/*.cpp pools/*/*.cpp report/*/*.cpp interpose/*.cpp interpose/*/*.cpp)
-PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(wildcard scripts/spillway/*.*))
+PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(filter-out %.pyc,$(wildcard scripts/spillway/*.* scripts/spillway/*/*.*)))
 SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json alerts.yml LICENSE NOTICE)
 OLD_GLIBC_CXX = $(firstword $(wildcard $(DEPS)/glibc-2.28/bin/*-g++))
 
@@ -47,7 +47,10 @@ $(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
 $(BUILD)/lib/python/%: scripts/%
 	@install -D -m 644 $< $@
 
+# A module that has been moved or deleted in the sources mustn't stay behind, and be installed.
+BUILT_MODULES = $(wildcard $(addprefix $(BUILD)/lib/python/spillway/,*.py */*.py page.*))
 $(BUILD)/bin/spillway: $(BUILD)/obj/launcher $(PACKAGE) | $(BUILD)/lib/spillway/prometheus_client
+	@rm -f $(filter-out $(PACKAGE),$(BUILT_MODULES))
 	@install -D $< $@
 
 $(BUILD)/obj/launcher: scripts/launcher.c scripts/launcher.py
@@ -141,7 +144,7 @@ lint:
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	shellcheck scripts/setup scripts/install scripts/demo tests/gpu/pack .ci/*
-	@if [ -d $(DEPS)/biome ]; then $(DEPS)/biome/bin/biome lint --error-on-warnings scripts/spillway/page.js; \
+	@if [ -d $(DEPS)/biome ]; then $(DEPS)/biome/bin/biome lint --error-on-warnings scripts/spillway/render/page.js; \
 	    else echo 'lint: page.js is left out, as Biome could not be fetched'; [ -z "$$CI" ]; fi
 	@$(TIDY) $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
 	@$(TIDY) $(filter %.cpp %.cu,$(NATIVE_FILES)) -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS) \

@@ -8,12 +8,12 @@ import io
 import signal
 import sys
 
-from . import inherited
+from .commands import inherited
 from .errors import CommandError
 from .installation import PREFIX, VERSION
 from .text import printable
 
-# Each is a module with a `main`, and only the one that is asked for is imported.
+# Each is a module of `commands` with a `main`, and only the one that is asked for is imported.
 SUBCOMMANDS = {
     "run": "run a CUDA program under Spillway",
     "show": "print reports as tables and findings",
@@ -53,7 +53,7 @@ def main() -> int:
     if chosen.subcommand is None:
         parser.print_help(sys.stderr)
         return 2
-    subcommand = importlib.import_module(f".{chosen.subcommand}", __package__)
+    subcommand = importlib.import_module(f".commands.{chosen.subcommand}", __package__)
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `spillway show | head` ends quietly
     if isinstance(sys.stdout, io.TextIOWrapper):

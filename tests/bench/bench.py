@@ -29,10 +29,10 @@ from measure import (
     RMM,
     SPILLWAY,
 )
-from spillway import terminal
 from spillway.errors import CommandError
-from spillway.terminal import positive
-from spillway.trace import Trace
+from spillway.readers.trace import Trace
+from spillway.render import terminal
+from spillway.render.terminal import positive
 
 USUAL_TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
 NEVER_IDLE = "Spillway, device never idle"

@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
-from spillway.replay import smallest_device
-from spillway.trace import Trace
+from spillway.commands.replay import smallest_device
+from spillway.readers.trace import Trace
 
 BUILD = Path(__file__).resolve().parents[2] / "build"
 LIBRARY = str(BUILD / "lib/libspillway.so")

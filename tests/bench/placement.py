@@ -9,7 +9,7 @@ from statistics import mean, median
 from typing import Any
 
 from measure import BUILD, INSTANT, LIBRARY, SIMULATOR, figures_of
-from spillway import terminal
+from spillway.render import terminal
 from use_traces import MODELS, OTHERS, OUTGROWN_BY, OWN, UseTrace
 
 REPLAY = Path(__file__).with_name("use_replay.py")

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 from measure import BUILD, DEVICE_BYTES, INSTANT, LIBRARY
-from spillway import terminal
+from spillway.render import terminal
 
 SITES, MOST_SITES = 256, 1024
 MILLION = 1_000_000

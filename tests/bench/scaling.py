@@ -6,7 +6,7 @@ from statistics import median
 from typing import NamedTuple
 
 from measure import BUILD, INSTANT, LIBRARY, SIMULATOR, figures_of
-from spillway import terminal
+from spillway.render import terminal
 
 
 class Case(NamedTuple):

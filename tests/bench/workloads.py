@@ -7,8 +7,8 @@ import random
 from collections.abc import Callable
 from pathlib import Path
 
-from spillway import trace
-from spillway.trace import Trace
+from spillway.readers import trace
+from spillway.readers.trace import Trace
 
 
 def recorded(paths: list[Path]) -> dict[str, Trace]:

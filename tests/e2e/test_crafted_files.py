@@ -14,7 +14,7 @@ import pytest
 
 from harness import COMMAND, SAMPLES, MiB, run
 from snapshots import BASE, entry, frame, of_history, training
-from spillway import data_pickle
+from spillway.readers import data_pickle
 
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 ONE_HASH = (1 << 61) - 1  # Python hashes a whole number to its remainder by this.

@@ -34,6 +34,9 @@ LAYERS = [
     "pools/base",
 ]
 
+# The same holds for the imports of the command's packages.
+PACKAGES = ["commands", "render", "analysis", "readers", "model"]
+
 
 def sources_in(*folders):
     sources = {
@@ -67,6 +70,13 @@ def test_includes_point_one_way(folder):
 @pytest.mark.parametrize("folder", LAYERS[LAYERS.index("interpose/settings") :])
 def test_the_layers_below_the_driver_know_nothing_of_cuda(folder):
     assert [each for each in includes_in(folder) if "cuda" in each[1]] == []
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_commands_imports_point_one_way(package):
+    texts = [path.read_text() for path in (ROOT / "scripts/spillway" / package).glob("*.py")]
+    imported = set(re.findall(r"from \.\.(\w+)", "".join(texts)))
+    assert texts and not imported & set(PACKAGES[: PACKAGES.index(package)])
 
 
 def test_every_folder_of_the_library_is_a_layer():

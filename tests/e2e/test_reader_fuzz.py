@@ -299,7 +299,8 @@ def test_a_spoilt_file_gives_a_result_or_a_refusal_of_one_line(kind, tmp_path):
 
 def read_with_a_faulty_reader():
     load_the_commands()
-    from spillway import errors, export
+    from spillway import errors
+    from spillway.commands import export
 
     def refuse_in_two_lines():
         raise errors.CommandError("one", "two")

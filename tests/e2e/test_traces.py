@@ -8,7 +8,7 @@ from statistics import geometric_mean
 import pytest
 
 from harness import BUILD, PROGRAMS, ROOT, MiB, exit_report, reports, run, spillway
-from spillway.trace import read as read_trace
+from spillway.readers.trace import read as read_trace
 
 TRACES = ROOT.parent / "shared" / "traces"
 pytestmark = pytest.mark.skipif(

@@ -151,7 +151,7 @@ def test_another_users_jobs_cannot_be_read(jobs, tmp_path):
         pytest.skip("it takes root to become another user")
     code = f"""
 import os
-from spillway import live
+from spillway.readers import live
 assert live.running([{jobs[0].pid}])
 os.setuid(65534)
 print(live.running(), live.why_unseen({jobs[0].pid}))"""

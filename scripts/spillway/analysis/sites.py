@@ -1,0 +1,151 @@
+"""Call sites as the program's author knows them: by name, and without the frames of others."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..model.report import Held, Layer, Report, Stack, summed
+from ..text import counted
+from . import folding
+from .symbols import Place, Symbols
+
+# Innermost first. It is empty for the sites that a report has folded into one.
+Site = tuple[Place, ...]
+OTHER_SITES = "(other sites)"
+ONLY_THE_RUNTIME = Place(
+    "(the CUDA runtime: a larger SPILLWAY_STACKS reaches its caller)", "", is_label=True
+)
+NO_RANGE = Place("(outside any range)", "", is_label=True)
+
+
+def add_naming_options(parser: argparse.ArgumentParser) -> None:
+    def folder(name: str) -> Path:
+        if not os.path.isdir(name):
+            raise argparse.ArgumentTypeError(f"{name!r} is not a folder")
+        return Path(name)
+
+    parser.add_argument(
+        "--binaries",
+        action="append",
+        default=[],
+        type=folder,
+        metavar="FOLDER",
+        help="look here first for the program and its libraries; may be repeated",
+    )
+    parser.add_argument(
+        "--all-frames",
+        action="store_true",
+        help="keep the frames of libraries and wrappers, and give each stack a row of its own",
+    )
+
+
+def name_of(site: Site) -> str:
+    """The innermost place alone may be a helper that many sites share."""
+    return ", called from ".join(map(str, site[:2])) or OTHER_SITES
+
+
+def _stacks_in(report: Report) -> Iterator[Stack]:
+    for layer in report.layers():
+        yield from layer.sites.stacks
+        yield layer.growth.stack
+    yield from (event.stack for event in report.events)
+    for device in report.devices:
+        yield from (stack for stack, _ in (device.traffic.sites if device.traffic else []))
+
+
+def _line_of(site: Site) -> object:
+    """One line may have several functions, such as those made from a template."""
+    return (site[0].file, site[0].line) if site and site[0].line else site[:1]
+
+
+class Sites:
+    """Names the stacks of some reports, and groups them in one of four ways."""
+
+    def __init__(self, reports: Sequence[Report], options: argparse.Namespace) -> None:
+        # The reader shares equal stacks, and a stack's id is much quicker to hash than its frames.
+        stacks = {id(stack): stack for report in reports for stack in _stacks_in(report)}
+        self._keeps_all: bool = options.all_frames
+        if not self._keeps_all:
+            stacks = {key: folding.frames_to_name(stack) for key, stack in stacks.items()}
+        frames = (frame for stack in stacks.values() for frame in stack)
+        self._symbols = Symbols(frames, options.binaries)
+        self._code = {key: self._code_of(stack) for key, stack in stacks.items()}
+        self._ranges = {key: self._places(stack, of_ranges=True) for key, stack in stacks.items()}
+        self._rows: dict[object, Site] = {}
+        if not self._keeps_all:
+            self._fold_shared_helpers()
+            self._merge_lines()
+
+    def by_stack(self, stack: Stack) -> Site:
+        return self._code[id(stack)]
+
+    def by_line(self, stack: Stack) -> Site:
+        """The same for all stacks that start at one line, with the callers that they share."""
+        site = self.by_stack(stack)
+        return self._rows.get(_line_of(site), site)
+
+    def by_range(self, stack: Stack) -> Site:
+        return self._ranges[id(stack)] or (NO_RANGE,)
+
+    def by_path(self, stack: Stack) -> Site:
+        """Its code, inside its ranges."""
+        return self.by_stack(stack) + self._ranges[id(stack)]
+
+    def held(
+        self, layers: Iterable[Layer], by: Callable[[Stack], Site] | None = None
+    ) -> dict[Site, Held]:
+        """By line, unless `by` is another of the four."""
+        rows: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
+        stacks: dict[int, Stack] = {}
+        for layer in layers:
+            stacks.update(zip(map(id, layer.sites.stacks), layer.sites.stacks))
+            for key, row in zip(map(id, layer.sites.stacks), layer.sites.rows()):
+                rows[key].append(row)
+        by_site: defaultdict[Site, list[Held]] = defaultdict(list)
+        for key, parts in rows.items():
+            by_site[(by or self.by_line)(stacks[key])].append(summed(parts, Held))
+        return {site: summed(parts, Held) for site, parts in by_site.items()}
+
+    def notes(self, shown: Iterable[Site]) -> list[str]:
+        """Why some of these places have no line."""
+        modules = {place.module for site in shown for place in site if not place.line}
+        return [note for module, note in self._symbols.notes.items() if module in modules]
+
+    def _places(self, stack: Stack, of_ranges: bool) -> Site:
+        frames = (frame for frame in stack if (frame.kind == "range") == of_ranges)
+        return tuple(place for frame in frames for place in self._symbols.places[frame])
+
+    def _code_of(self, stack: Stack) -> Site:
+        places = self._places(stack, of_ranges=False)
+        if self._keeps_all or not places:
+            return places
+        visible = folding.without_the_runtime(list(places))
+        return tuple(folding.own_places(visible)) or (ONLY_THE_RUNTIME,)
+
+    def _fold_shared_helpers(self) -> None:
+        """A native function that allocates for three others is a wrapper, whatever its name."""
+        callers: defaultdict[Place, set[object]] = defaultdict(set)
+        for site in self._code.values():
+            if len(site) > 1 and site[0].module:
+                callers[site[0]].add(site[1].function or site[1])
+        for key, site in self._code.items():
+            if len(site) > 1 and len(callers.get(site[0], ())) >= 3:
+                self._code[key] = site[1:]
+
+    def _merge_lines(self) -> None:
+        groups: defaultdict[object, set[Site]] = defaultdict(set)
+        for site in self._code.values():
+            groups[_line_of(site)].add(site)
+        for line, sites in groups.items():
+            row = list(min(sites)[:1])
+            for places in zip(*(site[1:] for site in sites)):
+                if len(callers := sorted(set(places))) > 1:
+                    others = f"{callers[0]} and {counted(len(callers) - 1, 'other caller')}"
+                    row.append(Place(others, "", is_label=True))
+                    break
+                row += callers
+            self._rows[line] = tuple(row)

@@ -1,0 +1,222 @@
+"""`spillway check`: holds reports to budgets, for CI."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .. import library
+from ..analysis.sites import Site, Sites, add_naming_options, name_of
+from ..errors import CommandError
+from ..model import caches
+from ..model.report import TENSORS, Held, Layer, Report
+from ..readers.report_set import by_process, read_all
+from ..render import as_json, ranks, terminal
+from ..render.findings import STACKS_HINT, Finding
+from ..text import counted, size
+
+MEASURES = {"peak": "in use at the peak", "leaked": "leaked", "spilled": "spilled at the peak"}
+MOST_LISTED = 10
+
+
+class Budget(NamedTuple):
+    measure: str
+    bytes: int
+    source: str  # the option that set it
+
+
+class Figure(NamedTuple):
+    """One measure of one device, or of a process's pinned memory."""
+
+    bytes: int
+    report: Report
+    layers: list[Layer]  # The last is the one that it is a figure of.
+
+
+class Breach(NamedTuple):
+    budget: Budget
+    figure: Figure
+    site: Site | None
+
+
+def main(arguments: list[str]) -> None:
+    options = _parser().parse_args(arguments)
+    budgets = _budgets(options)
+    reports = _latest(options.reports, budgets)
+    is_a_set = len(options.reports) > 1 or os.path.isdir(options.reports[0])
+    if is_a_set and not options.allow_missing_ranks and (gaps := ranks.missing(reports)):
+        raise CommandError(f"{ranks.name_the_missing(gaps)}; --allow-missing-ranks checks the rest")
+
+    beyond = [
+        (budget, figure)
+        for budget in budgets
+        for figure in sorted(_figures(budget.measure, reports), key=lambda each: -each.bytes)
+        if figure.bytes > budget.bytes
+    ]
+    sites = Sites(list({id(each.report): each.report for _, each in beyond}.values()), options)
+    breaches = [Breach(*each, _site_of(each[0].measure, each[1], sites)) for each in beyond]
+    if options.json:
+        as_json.print_document(_document(budgets, reports, breaches))
+    else:
+        _print(budgets, reports, breaches)
+    if breaches:
+        raise CommandError(status=1)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="spillway check",
+        description="Hold each device of each process to budgets. With none, nothing may leak.",
+        epilog="The status is 0 within the budgets, 1 beyond one, and 2 for bad or missing input.",
+    )
+    parser.add_argument(
+        "reports", nargs="+", metavar="REPORT", help="a report, or a folder of them"
+    )
+    for measure, meaning in MEASURES.items():
+        parser.add_argument(
+            f"--max-{measure}",
+            type=library.size_option,
+            metavar="SIZE",
+            help=f"the most bytes {meaning}",
+        )
+    parser.add_argument(
+        "--baseline", metavar="REPORT", help="a report or folder whose figures are budgets too"
+    )
+    parser.add_argument(
+        "--tolerance",
+        type=_percentage,
+        default=5,
+        metavar="PERCENT",
+        help="by how much a figure may exceed the baseline's (default: 5)",
+    )
+    parser.add_argument(
+        "--allow-missing-ranks",
+        action="store_true",
+        help="pass a job of which some ranks have no report",
+    )
+    add_naming_options(parser)
+    terminal.add_json_option(parser)
+    return parser
+
+
+def _percentage(word: str) -> float:
+    if not (number := re.fullmatch(r"\s*(\d{1,6}(\.\d+)?)\s*%?\s*", word, re.ASCII)):
+        raise argparse.ArgumentTypeError(f"{word!r} isn't a percentage such as 5")
+    return float(number[1])
+
+
+def _budgets(options: argparse.Namespace) -> list[Budget]:
+    budgets = [
+        Budget(measure, most, f"--max-{measure}")
+        for measure in MEASURES
+        if (most := getattr(options, f"max_{measure}")) is not None
+    ]
+    if options.baseline is not None:
+        # A budget that is given outright takes the place of the baseline's.
+        rest = [
+            Budget(each, 0, "--baseline")
+            for each in MEASURES
+            if getattr(options, f"max_{each}") is None
+        ]
+        baseline = _latest([options.baseline], rest)
+        for budget in rest:
+            usual = max((each.bytes for each in _figures(budget.measure, baseline)), default=0)
+            budgets.append(budget._replace(bytes=usual + int(usual * options.tolerance / 100)))
+    return budgets or [Budget("leaked", 0, "--max-leaked")]
+
+
+def _latest(names: Sequence[str], budgets: Sequence[Budget]) -> list[Report]:
+    reports = [series[-1] for series in by_process(read_all(names))]
+    unfinished = [report for report in reports if not report.ended_by]
+    if unfinished and any(budget.measure == "leaked" for budget in budgets):
+        raise CommandError(
+            f"{unfinished[0].file} is the last report of its process and not of its end, so it "
+            "can't show what leaked; the process may have been killed, or be running still"
+        )
+    return reports
+
+
+def _leaked(layer: Layer, held: Held | Layer, report: Report) -> int:
+    """Of a layer, or of one of its sites. A signal leaves no time to free, so live is leaked."""
+    if report.reason == "term":
+        return held.leaked + held.in_use - (held.cache if isinstance(held, Layer) else 0)
+    if layer.name == TENSORS and layer.growth.verdict == "leak":  # Python frees them all at exit.
+        return layer.growth.bytes if isinstance(held, Layer) else held.grown
+    return held.leaked
+
+
+def _figures(measure: str, reports: Sequence[Report]) -> Iterator[Figure]:
+    for report in reports:
+        for device in report.devices:
+            layers = [each for each in (device.tensors, device.memory) if each]
+            figures = {
+                "peak": device.bytes["in_use_peak"],
+                "spilled": device.bytes["spilled_peak"],
+                "leaked": sum(_leaked(layer, layer, report) for layer in layers),
+            }
+            yield Figure(figures[measure], report, layers)
+        if report.pinned and measure == "leaked":
+            yield Figure(_leaked(report.pinned, report.pinned, report), report, [report.pinned])
+
+
+def _site_of(measure: str, figure: Figure, sites: Sites) -> Site | None:
+    """The one that accounts for the most of it."""
+    shares: dict[Site, int] = {}
+    for layer in figure.layers:
+        for stack, held in layer.sites:
+            is_cache = layer.cache and caches.is_of_a_cache(stack, layer.name)
+            if not is_cache or (measure != "leaked" and len(figure.layers) == 1):
+                site = sites.by_line(stack)
+                share = _leaked(layer, held, figure.report) if measure == "leaked" else held.at_peak
+                shares[site] = shares.get(site, 0) + share
+    return max(shares, key=shares.__getitem__, default=None)
+
+
+def _print(budgets: list[Budget], reports: list[Report], breaches: list[Breach]) -> None:
+    checked = counted(len(reports), "process", "processes")
+    print(f"{'Failed' if breaches else 'Passed'}: checked {checked}.")
+    rows = []
+    for measure, most, source in budgets:
+        worst = max((each.bytes for each in _figures(measure, reports)), default=0)
+        rows.append(
+            [MEASURES[measure], size(worst), size(most), source, "FAILED" if worst > most else "ok"]
+        )
+    terminal.table(["Figure", "Worst", "Budget", "From", ""], rows)
+    terminal.paragraphs([_explained(each) for each in breaches[:MOST_LISTED]])
+    if len(breaches) > MOST_LISTED:
+        print(f"\nand {len(breaches) - MOST_LISTED:,} more; --json lists them all")
+
+
+def _explained(breach: Breach) -> Finding:
+    (measure, most, source), (found, report, layers), site = breach
+    details = [STACKS_HINT if site is None else f"The most is from {name_of(site)}."]
+    if measure == "leaked" and report.reason == "term":
+        details.append(f"{report.ended_by} ended it, and what was live then counts as leaked.")
+    amount = size(found) if size(found) != size(most) else f"{found:,} bytes"
+    return Finding(
+        f"{report.label}: {amount} of {layers[-1].title} {'was ' * (measure == 'peak')}"
+        f"{MEASURES[measure]}, beyond the {size(most)} of {source}.",
+        details,
+    )
+
+
+def _document(
+    budgets: list[Budget], reports: list[Report], breaches: list[Breach]
+) -> as_json.Object:
+    def of_budget(budget: Budget) -> as_json.Object:
+        return {"measure": budget.measure, "bytes_allowed": budget.bytes, "option": budget.source}
+
+    return {
+        "ok": not breaches,
+        "reports": [report.file for report in reports],
+        "budgets": [of_budget(each) for each in budgets],
+        "breaches": [
+            of_budget(budget)
+            | {"bytes": figure.bytes, "file": figure.report.file, "rank": figure.report.rank}
+            | {"device": figure.layers[-1].device, "frames": as_json.of_site(site or ())}
+            for budget, figure, site in breaches
+        ],
+    }

@@ -1,0 +1,1 @@
+"""A report's figures, whichever file they came from."""

@@ -1,0 +1,1 @@
+"""Turns reports, traces, snapshots and live pages into the model, and refuses bad ones."""

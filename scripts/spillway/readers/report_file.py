@@ -1,0 +1,287 @@
+"""Reads a report, and checks its figures on the way."""
+
+from __future__ import annotations
+
+import functools
+import shlex
+from typing import Any, cast
+
+from ..model import caches
+from ..model.report import (
+    DEVICE,
+    GAUGES,
+    PINNED,
+    TENSORS,
+    Call,
+    Device,
+    Event,
+    Frame,
+    Growth,
+    Layer,
+    Page,
+    Pool,
+    Report,
+    Sample,
+    SiteTable,
+    Stack,
+    Stream,
+    StreamName,
+    TensorCache,
+    Traffic,
+)
+from .report_json import Record, read_record
+from .text_file import open_unpacked
+from .torch_report import report_of_snapshot
+from .torch_snapshot import is_snapshot, read_snapshot
+
+POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
+SHARE = "host_share_estimate"
+BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
+LATER_BYTES = ["native", "idle", "stranded", "risen", "brought_back", "sent_back"]
+LATER_IN_SITES = {"bytes_in_use_peak", "bytes_grown"}
+IN_SITES = [  # as in `Held`
+    "requests",
+    "number_allocs",
+    *(f"bytes_{name}" for name in ("in_use", "in_use_peak", "at_peak", "leaked", "grown")),
+]
+
+
+def _ended_by(report: Record) -> str:
+    """Reports without the field knew only one signal."""
+    if report.has("ended_by"):
+        return report.text("ended_by")
+    return {"exit": "exit", "term": "SIGTERM"}.get(report.text("reason"), "")
+
+
+def read_report(file: str, pictures: bool = False) -> Report:
+    """It may be a snapshot of PyTorch's. Without `pictures`, timelines and pages go unread."""
+    with open_unpacked(file) as stream:
+        if is_snapshot(stream):
+            return report_of_snapshot(read_snapshot(stream, file), file)
+        record = read_record(stream, file)
+    return caches.set_apart(_Reader(record, pictures).report(file))
+
+
+class _Reader:
+    def __init__(self, report: Record, pictures: bool) -> None:
+        self._report = report
+        self._pictures = pictures
+        self._table = [_frame(each) for each in self._list("frame_table")]
+
+    def report(self, file: str) -> Report:
+        report, process = self._report, self._report.record("process")
+        sites = self._sites_by_device()
+        return Report(
+            file=file,
+            reason=report.text("reason"),
+            ended_by=_ended_by(report),
+            command=shlex.join(process.texts("command")),
+            host=process.text("host"),
+            pid=process.count("pid"),
+            rank=process.count("rank") if process.has("rank") else None,
+            ranks=process.count("ranks") if process.has("ranks") else None,
+            run=process.text("run") if process.has("run") else "",
+            seconds=process.seconds("seconds"),
+            started=process.seconds("started") if process.has("started") else 0,
+            frameworks=report.texts("frameworks") if report.has("frameworks") else [],
+            notes=report.texts("notes") if report.has("notes") else [],
+            devices=[self._device(each, sites) for each in report.records("devices")],
+            pinned=self._ledger(PINNED, None, report) if report.has(PINNED) else None,
+            events=[self._event(each) for each in report.records("events")],
+            host_peak=(
+                report.record("host_memory").count("bytes_held_peak")
+                if report.has("host_memory")
+                else 0
+            ),
+        )
+
+    def _list(self, name: str) -> list[Record]:
+        return self._report.records(name) if self._report.has(name) else []
+
+    def _device(self, device: Record, sites: dict[int, SiteTable]) -> Device:
+        ordinal = device.count("ordinal")
+
+        def its(name: str) -> list[Record]:
+            return [each for each in self._list(name) if each.count("device") == ordinal]
+
+        figures = {name: device.count(f"bytes_{name}") for name in BYTES}
+        figures |= {name: device.count_or_zero(f"bytes_{name}") for name in LATER_BYTES}
+        pools = {name: _pool(pool) for name, pool in _pools(device).items()}
+        memory = Layer(
+            DEVICE,
+            ordinal,
+            device.count("requests"),
+            sum(pool.blocks for pool in pools.values()),
+            figures["in_use"],
+            figures["in_use_peak"],
+            figures["leaked"],
+            self._growth(device),
+            sites.get(ordinal, SiteTable()),
+            [_sample(each) for each in its("timeline")] if self._pictures else [],
+        )
+        has_tensors = device.has(TENSORS)
+        return Device(
+            ordinal=ordinal,
+            name=device.text("name"),
+            spill_tier=device.text("spill_tier"),
+            requests=memory.requests,
+            refusals=device.count_or_zero("refusals"),
+            driver_allocs=device.count("driver_allocs"),
+            bytes=figures,
+            pools=pools,
+            calls=_calls(device.record("calls")) if device.has("calls") else {},
+            streams=[_stream(each) for each in its("streams")],
+            pages=[_page(each) for each in its("pages")] if self._pictures else [],
+            traffic=self._traffic(device, its("sites")) if device.has(SHARE) else None,
+            memory=memory,
+            tensors=self._ledger(TENSORS, ordinal, device) if has_tensors else None,
+            tensor_cache=_tensor_cache(device.record(TENSORS)) if has_tensors else None,
+        )
+
+    def _ledger(self, name: str, device: int | None, owner: Record) -> Layer:
+        ledger = owner.record(name)
+        return Layer(
+            name=name,
+            device=device,
+            requests=ledger.count("requests"),
+            blocks=ledger.count("number_allocs"),
+            in_use=ledger.count("bytes_in_use"),
+            peak=ledger.count("bytes_in_use_peak"),
+            leaked=ledger.count("bytes_leaked"),
+            growth=self._growth(ledger),
+            sites=self._sites(ledger),
+            timeline=[_sample(each) for each in ledger.records("timeline")]
+            if self._pictures
+            else [],
+        )
+
+    def _sites(self, owner: Record) -> SiteTable:
+        figures = owner.counts_of_each("sites", IN_SITES, LATER_IN_SITES)
+        # Most stacks of a job's later ranks have been checked, and need no `Record`.
+        known = [
+            None if "stack" in site else _checked_stacks.get(id(site.get("frames")))
+            for site in owner.items("sites")
+        ]
+        stacks = [each[1] for each in known if each]
+        if len(stacks) < len(known):
+            stacks = [self._stack(site) for site in owner.records("sites")]
+        return SiteTable(stacks, figures)
+
+    def _sites_by_device(self) -> dict[int, SiteTable]:
+        if not self._report.has("sites"):
+            return {}
+        sites = self._sites(self._report)
+        devices = self._report.counts_of_each("sites", ["device", "requests"], {"device"})[::2]
+        if len(set(devices)) == 1:
+            return {devices[0]: sites}
+        rows: dict[int, list[tuple[Stack, tuple[int, ...]]]] = {}
+        for device, stack, row in zip(devices, sites.stacks, sites.rows()):
+            rows.setdefault(device, []).append((stack, row))
+        return {device: SiteTable.of(its_own) for device, its_own in rows.items()}
+
+    def _growth(self, owner: Record) -> Growth:
+        if not owner.has("growth"):
+            return Growth()
+        growth = owner.record("growth")
+        stack = self._stack(growth) if growth.has("stack") else ()
+        return Growth(growth.text("verdict"), growth.count("bytes"), stack)
+
+    def _traffic(self, device: Record, sites: list[Record]) -> Traffic:
+        shares = [(self._stack(site), site.fraction(SHARE)) for site in sites if site.has(SHARE)]
+        return Traffic(device.fraction(SHARE), device.fraction(f"{SHARE}_by_use"), shares)
+
+    def _event(self, event: Record) -> Event:
+        return Event(
+            seconds=event.seconds("seconds"),
+            kind=event.text("kind"),
+            device=event.count("device"),
+            message=event.text("message"),
+            cause=event.text("cause") if event.has("cause") else "",
+            explanation=event.texts("explanation") if event.has("explanation") else [],
+            stack=self._stack(event) if event.has("frames") else (),
+        )
+
+    def _stack(self, owner: Record) -> Stack:
+        if owner.has("stack"):
+            indices = owner.indices("stack", len(self._table))
+            return cast(Stack, _shared(tuple(map(self._table.__getitem__, indices))))
+        parsed = owner.items("frames")
+        if id(parsed) not in _checked_stacks:
+            if len(_checked_stacks) == MOST_CHECKED_STACKS:
+                _checked_stacks.clear()
+            stack = tuple(map(_frame, owner.records("frames")))
+            _checked_stacks[id(parsed)] = parsed, _shared(stack)
+        return _checked_stacks[id(parsed)][1]
+
+
+# By the id of a parsed list, which reports share. It is kept so that the id stays its own.
+_checked_stacks: dict[int, tuple[list[Any], Stack]] = {}
+MOST_CHECKED_STACKS = 16384
+
+
+@functools.cache
+def _shared(value: Any) -> Any:
+    """The first object that was equal to it. A job's ranks then share their frames and stacks."""
+    return value
+
+
+def _tensor_cache(tensors: Record) -> TensorCache:
+    return TensorCache(
+        reserved=tensors.count("bytes_reserved"),
+        cached=tensors.count("bytes_cached"),
+        fragmented=tensors.count("bytes_fragmented"),
+        is_expandable=tensors.is_set("expandable_segments"),
+    )
+
+
+def _pools(owner: Record) -> dict[str, Record]:
+    """Later releases may add pools, and fields that are none."""
+    pools = owner.record("pools")
+    return {name: pools.record(name) for name in [*POOLS, *pools.names_of_objects_with("usage")]}
+
+
+def _calls(calls: Record) -> dict[str, Call]:
+    fields = ["requests", "bytes_in_use", "bytes_spilled", "bytes_spilled_peak"]
+    names = calls.names_of_objects_with("requests")
+    return {name: Call(*map(calls.record(name).count, fields)) for name in names}
+
+
+def _pool(pool: Record) -> Pool:
+    usage = pool.record("usage")
+    return Pool(
+        *map(usage.count, ["number_allocs", "bytes_in_use", "bytes_padding", "bytes_reserved"]),
+        *map(pool.count, ["pages", "pages_peak", "largest_alloc"]),
+    )
+
+
+def _stream(stream: Record) -> tuple[StreamName, Stream]:
+    usages = [pool.record("usage") for pool in _pools(stream).values()]
+    return StreamName(stream.text("kind"), stream.count("id"), stream.text("name")), Stream(
+        requests=stream.count("requests"),
+        blocks=sum(usage.count("number_allocs") for usage in usages),
+        in_use=sum(usage.count("bytes_in_use") for usage in usages),
+        peak=stream.count("bytes_in_use_peak"),
+    )
+
+
+def _sample(sample: Record) -> Sample:
+    fields = ["bytes_in_use_low", *(f"bytes_{name}_peak" for name in GAUGES)]
+    return Sample(sample.seconds("seconds"), *map(sample.count, fields))
+
+
+def _page(page: Record) -> Page:
+    return Page(page.text("pool"), page.count("bytes"), page.count("bytes_used"), page.text("map"))
+
+
+def _frame(frame: Record) -> Frame:
+    """A kind that a later release has added is shown by its name."""
+    kind = frame.text("kind") if frame.has("kind") else "native"
+    if kind == "python":
+        found = Frame(frame.text("file"), "", "", frame.count("line"), frame.text("function"), kind)
+    elif kind != "native":
+        found = Frame(symbol=frame.text("name") if frame.has("name") else "", kind=kind)
+    else:
+        stamp = frame.text("stamp") if frame.has("stamp") else ""
+        module, build_id = frame.text("module"), frame.text("build_id")
+        found = Frame(module, build_id, stamp, frame.count("offset"), frame.text("symbol"))
+    return cast(Frame, _shared(found))

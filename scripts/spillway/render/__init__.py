@@ -1,0 +1,1 @@
+"""Puts results into words, tables, JSON and the page."""
