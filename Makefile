@@ -103,11 +103,12 @@ demo:
 	@scripts/demo $(BUILD)
 
 # Each is a marker of pytest's, with what it needs built.
-ALL_EXTRAS := long_runs faults sanitizers platforms installing gpu_rehearsal frameworks
+ALL_EXTRAS := long_runs faults sanitizers platforms installing gpu_rehearsal verdicts frameworks
 EXTRAS ?= $(ALL_EXTRAS)
 NEEDS_sanitizers := variant-thread variant-address
 NEEDS_platforms := platforms
 NEEDS_gpu_rehearsal := stand-ins
+NEEDS_verdicts := stand-ins
 any_of = $(subst $() , or ,$(strip $(1)))
 
 # Each worker loads every test module, so Python may keep their bytecode whatever the caller has set.

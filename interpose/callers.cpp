@@ -88,7 +88,7 @@ Callers::Callers(const Settings& settings, StackWalker& walker)
       settings_need_the_caller_(settings.mode != Mode::automatic || !settings.rules.empty() ||
                                 settings.pool == Pooling::mapped ||
                                 settings.refuse_first == RefuseFirst::on),
-      needs_caller_(settings_need_the_caller_ || settings.stacks > 0) {}
+      needs_caller_(settings_need_the_caller_) {}
 
 bool Callers::may_have_options(size_t bytes) {
   if (settings_need_the_caller_ || first_refusals_.is_this_thread_expected_to_retry()) return true;
@@ -179,8 +179,7 @@ void Callers::follow_modules() {
     any_has_an_arena_ = !loaded_.arena_owners.empty();
     any_matters_ = !loaded_.known.empty() || python_ != nullptr;
     any_has_a_cache_ = loaded_.cache_unit > 0;
-    needs_caller_ =
-        any_has_a_cache_ || loaded_.has_numba || settings_need_the_caller_ || settings_.stacks > 0;
+    needs_caller_ = any_has_a_cache_ || loaded_.has_numba || settings_need_the_caller_;
     modules_seen_ = changes.total();
   });
 }
@@ -211,11 +210,11 @@ void Callers::add_module(const Module& module) {
   }
 }
 
-std::set<std::string> Callers::frameworks() {
+std::map<std::string, std::string> Callers::frameworks() {
   const LockGuard locked(walker_.lock);
-  std::set<std::string> names;
+  std::map<std::string, std::string> names;
   for (const Module& module : walker_.modules.all()) {
-    if (const char* name = library_at(module.name).framework) names.insert(name);
+    if (const char* name = library_at(module.name).framework) names[module.file().path] = name;
   }
   return names;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <atomic>
-#include <set>
+#include <map>
 #include <vector>
 
 #include "interpose/first_refusals.h"
@@ -60,8 +60,9 @@ class Callers {
     return identify(stack).caller;
   }
 
-  /// The names of the loaded libraries that serve the program from a cache of their own.
-  std::set<std::string> frameworks();
+  /// The loaded libraries that serve the program from a cache of their own: for each one's path,
+  /// the name of its framework.
+  std::map<std::string, std::string> frameworks();
   std::vector<std::string> unmatched_patterns() const;
   FirstRefusals& first_refusals() noexcept { return first_refusals_; }
 

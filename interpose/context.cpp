@@ -6,6 +6,7 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
                  Exporters& exporters, EventCaches& events, const Settings& settings)
     : device_(device),
       allocator_(device.allocator()),
+      call_sites_(device.call_sites()),
       callers_(callers),
       exporters_(exporters),
       fill_(settings.fill),
@@ -66,7 +67,7 @@ CUresult Context::allocate_with_options(StreamUsage& stream, size_t bytes, bool 
   if (const CUresult error = sticky_error()) return error;
   if (may_exporters_have_changed()) follow_exporters();
   CallStack stack;
-  const SiteId site = device_.call_sites().here(stack);
+  const SiteId site = call_sites_.here(stack);
   if (!has_missed && !Captures::any() && !windows.any() && !callers_.may_have_options(bytes)) {
     address = allocator_.allocate_cached(heap_, stream, bytes, site);
     if (address != 0) return CUDA_SUCCESS;
@@ -88,6 +89,9 @@ CUresult Context::allocate_with_options(StreamUsage& stream, size_t bytes, bool 
     callers_.first_refusals().note(device_.ordinal(), bytes, outcome.refused_first);
   }
   if (was_cached) return CUDA_SUCCESS;
+  if (const SiteId first = device_.oom_reporter().start_stacks_if_short(outcome, request.options)) {
+    if (outcome.address != 0) allocator_.attribute(outcome.address, first);
+  }
   device_.oom_reporter().report(outcome, bytes, request.options);
   address = outcome.address;
   return to_result(outcome.status);

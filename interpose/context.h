@@ -23,7 +23,7 @@ class Context {
 
   CUresult allocate(StreamUsage& stream, size_t bytes, CUdeviceptr& pointer) {
     const bool is_plain = !Captures::any() && !windows.any() && !callers_.needs_caller() &&
-                          !may_exporters_have_changed() &&
+                          !call_sites_.is_recording() && !may_exporters_have_changed() &&
                           faults_seen.load(std::memory_order_relaxed) == 0;
     Address address = is_plain ? allocator_.allocate_cached(heap_, stream, bytes) : 0;
     if (address == 0) [[unlikely]] {
@@ -73,6 +73,7 @@ class Context {
 
   Device& device_;
   DeviceAllocator& allocator_;
+  CallSites& call_sites_;
   Callers& callers_;
   Exporters& exporters_;
   std::atomic<std::uint64_t> exporters_seen_{0};  ///< A value of `Exporters::changes`.

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "interpose/frameworks/arenas.h"
+#include "interpose/frameworks/running_python.h"
 #include "pools/heap/inspect.h"
 #include "report/base/background_thread.h"
 #include "report/output/live_page.h"
@@ -78,6 +79,7 @@ Library* Library::start() {
   if (running() != nullptr || is_disabled()) return running();
   // These take the loader's locks, which a thread that is waiting for ours may hold.
   if (Settings::read(environ).stacks > 0) StackWalker::load_libunwind();
+  SiteStats::is_interpreter_running = running_python::find_is_initialized();
   static constinit std::atomic<bool> watches_forks{false};
   if (!watches_forks.exchange(true)) pthread_atfork(nullptr, nullptr, forget_in_child);
   const ForkGuard no_fork;
@@ -162,7 +164,8 @@ void Library::forget_cache_of_tensors(Address base, size_t size) {
 
 void Library::describe(Snapshot& snapshot) {
   snapshot.settings = settings_.in_force;
-  snapshot.frameworks = callers_.frameworks();
+  snapshot.framework_modules = callers_.frameworks();
+  for (const auto& [path, name] : snapshot.framework_modules) snapshot.frameworks.insert(name);
   snapshot.host_memory = registry_.host_budget().held();
   snapshot.pinned = pinned_.describe();
   std::map<CUdevice, Device*> in_order;
@@ -179,7 +182,7 @@ void Library::add_notes(Snapshot& snapshot) {
     snapshot.notes.push_back("no library that was loaded at any request has matched '" + pattern +
                              "' of SPILLWAY_RULES");
   }
-  if (settings_.stacks == 0) return;
+  if (!call_sites().is_recording()) return;
   // Under its async backend PyTorch has no cache, and each tensor is a request of its own.
   const bool sees_tensors =
       Tensors::any() || std::ranges::none_of(snapshot.devices, [](const DeviceSnapshot& device) {

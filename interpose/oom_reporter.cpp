@@ -2,7 +2,6 @@
 
 #include "report/base/log.h"
 #include "report/base/text.h"
-#include "report/output/site_growth.h"
 
 namespace spillway {
 
@@ -15,11 +14,25 @@ static std::string spills_to(std::string_view tier) {
   return " spills to host memory (" + std::string(tier == "sam" ? "system-allocated" : tier) + ')';
 }
 
+SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept {
+  const bool is_refused =
+      outcome.status == Status::out_of_memory && !outcome.refused_first && !options.is_probe;
+  if (options.site != no_site || (!is_refused && outcome.host_bytes + outcome.demoted == 0)) {
+    return no_site;
+  }
+  try {
+    reporter_.call_sites().start_if_automatic();
+    return options.site = reporter_.call_sites().here();
+  } catch (const std::exception&) {
+    return no_site;  // The request's own answer matters more than its stack.
+  }
+}
+
 void OomReporter::report(const Outcome& outcome, size_t bytes,
                          const AllocOptions& options) noexcept {
   log(LogLevel::debug, "device %d: %zu bytes not cached: status %d, address 0x%lx, %zu on the host",
       device_, bytes, static_cast<int>(outcome.status), outcome.address, outcome.host_bytes);
-  const OomEvent oom{bytes, outcome.lacking, outcome.host_bytes, has_stacks()};
+  const OomEvent oom{bytes, outcome.host_bytes};
   try {
     if (outcome.initial_shortfall > 0) {
       log(LogLevel::warn,
@@ -45,8 +58,7 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
       }
     }
     if (outcome.demoted > 0 && !has_spilled_.exchange(true)) {
-      report_first_demotion({bytes, outcome.lacking, outcome.demoted, has_stacks()}, options.site,
-                            request_of(oom, options.call));
+      report_first_demotion({bytes, outcome.demoted}, options.site, request_of(oom, options.call));
     }
   } catch (const std::exception&) {
     // The request's own answer matters more than the message.
@@ -56,7 +68,8 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
 void OomReporter::report_room_made_for(const char* call) {
   const size_t demoted = allocator_.totals().bytes_spilled.now;
   if (demoted == 0 || has_spilled_.exchange(true)) return;
-  report_first_demotion({0, demoted, demoted, has_stacks()}, reporter_.call_sites().here(), call);
+  reporter_.call_sites().start_if_automatic();
+  report_first_demotion({0, demoted}, reporter_.call_sites().here(), call);
 }
 
 void OomReporter::report_first_demotion(const OomEvent& oom, SiteId site,
@@ -70,24 +83,19 @@ void OomReporter::report_first_spill(const OomEvent& oom, SiteId site, const std
   const DeviceUsage usage = allocator_.usage();
   const std::string full = "device " + std::to_string(device_) + " is full";
   const std::string so = ", so " + what;
-  const std::string stranding = note_on_stranding(0);
-  Event spill =
-      event("spill", oom.request, site, full + " (" + state(usage) + ')' + so + stranding);
-  spill.diagnosis = explain(oom, usage, options_);
+  Event spill = event("spill", oom.request, site, full + " (" + state(usage) + ')' + so);
+  add_figures(spill, Shortage::of(oom, usage, tensors_.describe(), options_), 0);
   reporter_.record(spill);
   const std::string report = reporter_.write(Reason::spill);
 
-  std::string cause = spill.diagnosis.in_short;
-  if (!stranding.empty()) {
-    cause = std::string_view(spill.diagnosis.cause) == "leak"
-                ? cause + ", though SPILLWAY_POOL=off avoids this one spill"
-                : "free memory is fragmented, which SPILLWAY_POOL=off avoids";
-  }
+  const std::string fact = spill.shortage->fits_without_pools
+                               ? "free memory is fragmented, which SPILLWAY_POOL=off avoids"
+                               : readable_size(spill.shortage->live) + " was live";
   log(LogLevel::warn, "%s%s", full.c_str(), so.c_str());
   log(LogLevel::warn,
       "  work on that memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
-  if (report.empty()) return log(LogLevel::warn, "  %s", cause.c_str());
-  log(LogLevel::warn, "  %s; next: spillway show %s", cause.c_str(), report.c_str());
+  if (report.empty()) return log(LogLevel::warn, "  %s", fact.c_str());
+  log(LogLevel::warn, "  %s; next: spillway show %s", fact.c_str(), report.c_str());
 }
 
 void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& options,
@@ -99,32 +107,33 @@ void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& option
     return reporter_.record(event("refusal", oom.request, site, full + ", and " + what));
 
   const DeviceUsage usage = allocator_.usage();
-  Event refusal =
-      event("oom", oom.request, site,
-            full + " (" + state(usage) + "), and " + what + note_on_stranding(oom.request));
-  refusal.diagnosis = explain(oom, usage, options_);
+  Event refusal = event("oom", oom.request, site, full + " (" + state(usage) + "), and " + what);
+  add_figures(refusal, Shortage::of(oom, usage, tensors_.describe(), options_), oom.request);
   publish_failure(refusal);
 }
 
 void OomReporter::report_failed_call(const std::string& message, bool observed) {
+  reporter_.call_sites().start_if_automatic();
   const DeviceUsage usage = allocator_.usage();
-  // It doesn't say how much it wanted, and is believed if the device is nearly full.
-  const size_t lacking = observed ? saturating_sub(usage.bytes_total / 20, usage.bytes_free) : 0;
-  const OomEvent oom{0, lacking, 0, has_stacks()};
   AllocatorOptions options = options_;
   options.limit = unlimited;  // Neither it nor the headroom holds such a call back.
   options.headroom = 0;
-  Event failure = event("oom", 0, reporter_.call_sites().here(),
-                        message + (oom.lacking > 0 ? note_on_stranding(sizing::granule) : ""));
-  failure.diagnosis = explain(oom, usage, options);
+  Event failure = event("oom", 0, reporter_.call_sites().here(), message);
+  // The call doesn't say how much it wanted. Stranded space matters only on a nearly full device.
+  const bool is_full = observed && usage.bytes_free < usage.bytes_total / 20;
+  add_figures(failure, Shortage::of({}, usage, tensors_.describe(), options),
+              is_full ? sizing::granule : unlimited);
   publish_failure(failure);
 }
 
-const char* OomReporter::note_on_stranding(size_t unserved_bytes) {
-  return allocator_.is_short_only_by_stranding(unserved_bytes)
-             ? "; it would have fitted but for space stranded around live blocks, which "
-               "SPILLWAY_POOL=off avoids"
-             : "";
+void OomReporter::add_figures(Event& event, Shortage shortage, size_t unserved_bytes) {
+  shortage.fits_without_pools = allocator_.is_short_only_by_stranding(unserved_bytes);
+  if (shortage.fits_without_pools) {
+    event.message +=
+        "; it would have fitted but for space stranded around live blocks, which "
+        "SPILLWAY_POOL=off avoids";
+  }
+  event.shortage = shortage;
 }
 
 Event OomReporter::event(const char* kind, size_t bytes, SiteId site, std::string message) {
@@ -135,27 +144,13 @@ Event OomReporter::event(const char* kind, size_t bytes, SiteId site, std::strin
           .stack = reporter_.call_sites().stack_of(site)};
 }
 
-Diagnosis OomReporter::explain(OomEvent oom, const DeviceUsage& usage,
-                               const AllocatorOptions& options) {
-  const std::optional<TensorUsage> tensors = tensors_.describe();
-  CallSites& stacks = reporter_.call_sites();
-  oom.growth = growth_of(usage.sites, usage.timeline, stacks);
-  if (tensors) {
-    oom.tensors = &*tensors;
-    // The growth of a cache says little. But a leak beside it is one, if the tensors don't grow.
-    const Growth of_tensors = growth_of(tensors->sites, tensors->timeline, stacks);
-    if (of_tensors.bytes > 0 || 2 * tensors->bytes_reserved() > usage.bytes_in_use.now)
-      oom.growth = of_tensors;
-  }
-  return diagnose(oom, usage, options);
-}
-
 void OomReporter::publish_failure(const Event& event) {
   reporter_.record(event);
   const std::string report = reporter_.write(Reason::oom);
   log(LogLevel::warn, "%s%s%s", event.message.c_str(), report.empty() ? "" : "; see ",
       report.c_str());
-  for (const std::string& line : event.diagnosis.lines) log(LogLevel::warn, "  %s", line.c_str());
+  log(LogLevel::warn, "  %s", event.shortage->in_words().c_str());
+  if (!report.empty()) log(LogLevel::warn, "  next: spillway show %s", report.c_str());
 }
 
 std::string OomReporter::state(const DeviceUsage& usage) const {

@@ -21,6 +21,10 @@ class OomReporter {
         tiers_(tiers),
         reporter_(reporter) {}
 
+  /// Under SPILLWAY_STACKS=auto, starts stacks if the request has spilled or failed. It then gives
+  /// the request its site, and returns that. Otherwise it returns `no_site`.
+  SiteId start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept;
+
   /// Reports a first spill, a refusal, or an initial pool that didn't fit.
   void report(const Outcome& outcome, size_t bytes, const AllocOptions& options) noexcept;
 
@@ -36,13 +40,11 @@ class OomReporter {
   void report_refusal(const OomEvent& oom, const AllocOptions& options,
                       const std::string& why_not_spilled);
 
-  /// For the one case in which a program that fits without Spillway doesn't fit with it.
-  const char* note_on_stranding(size_t unserved_bytes);
+  /// It also notes the one case in which a program that fits without Spillway doesn't fit with it.
+  void add_figures(Event& event, Shortage shortage, size_t unserved_bytes);
   Event event(const char* kind, size_t bytes, SiteId site, std::string message);
-  Diagnosis explain(OomEvent oom, const DeviceUsage& usage, const AllocatorOptions& options);
   void publish_failure(const Event& event);
   std::string state(const DeviceUsage& usage) const;
-  bool has_stacks() const noexcept { return reporter_.call_sites().depth() > 0; }
 
   int device_;
   DeviceAllocator& allocator_;

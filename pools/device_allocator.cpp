@@ -210,6 +210,28 @@ void DeviceAllocator::discount(const NativeBlock& block, bool leaked) {
   parts_.budget.remove(block);
 }
 
+void DeviceAllocator::attribute(Address address, SiteId site) {
+  const Arena::Lock locked(arena());
+  for (Heap& heap : arena().heaps) {
+    Block* block = heap.blocks.find(address);
+    if (block == nullptr || block->state != Block::State::live) continue;
+    arena().stats.attribute(block->requested(), site);
+    block->site = site;
+    return;
+  }
+}
+
+void DeviceAllocator::attribute(NativeBlock& block, SiteId site) {
+  const Arena::Lock locked(arena());
+  arena().stats.attribute(block.bytes, site);
+  block.site = site;
+}
+
+size_t DeviceAllocator::bytes_in_use() {
+  const Arena::Lock locked(arena());
+  return arena().stats.bytes_in_use();
+}
+
 bool DeviceAllocator::is_short_only_by_stranding(size_t request) {
   const Arena::Lock locked(arena());
   return arena().stats.has_pooled_memory() && request <= sizing::largest_request &&

@@ -78,11 +78,17 @@ class DeviceAllocator {
   void count(NativeBlock& block);
   void discount(const NativeBlock& block, bool leaked);
 
+  /// For the request that has made stacks start, and so was served without a site.
+  void attribute(Address address, SiteId site);
+  void attribute(NativeBlock& block, SiteId site);
+
   /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.
   bool is_short_only_by_stranding(size_t request);
 
   /// `wanted_stream` is listed however many streams there are.
   DeviceUsage usage(std::uint64_t wanted_stream = 0);
+
+  size_t bytes_in_use();
 
   /// Without its lists and pools, so that it holds up no request.
   DeviceUsage totals();

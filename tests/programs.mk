@@ -15,7 +15,7 @@ HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so
 C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_plugin.so libnvtx_tool.so \
     libexporter.so liblinked_nccl.so libtensorflow_version.so libcalls_back.so libtorch_layers.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(C_LIBRARIES) $(call built,outgrow-for-gprof unit differential guest lifecycle replay warm_path \
-    placement_model windows server weights weights-unoptimised solver solver-without-id uses_header liblate_free.so libcaller.so)
+    placement_model windows server weights weights-unoptimised solver solver-without-id known_causes uses_header liblate_free.so libcaller.so)
 # What `make test-clients` builds as well.
 CLIENT_PROGRAMS := $(TEST_BUILD)/real_runtime stand-ins
 
@@ -50,8 +50,8 @@ $(call built,outgrow replay routes warm_path guest lifecycle windows): $(TEST_BU
 # Tests find these programs' sources through their debug information, so no other clone's objects will do.
 $(CLIENTS)/%.o: private CCACHE := $(if $(CCACHE),env -u CCACHE_NOHASHDIR $(CCACHE))
 # Its frames must have lines, and one copy a build id, whatever the flags and the linker's default.
-$(CLIENTS)/solver.o $(CLIENTS)/server.o: OBJECT_FLAGS := -O2 -g
-$(call built,solver server): $(TEST_BUILD)/%: $(CLIENTS)/%.o
+$(CLIENTS)/solver.o $(CLIENTS)/server.o $(CLIENTS)/known_causes.o: OBJECT_FLAGS := -O2 -g
+$(call built,solver server known_causes): $(TEST_BUILD)/%: $(CLIENTS)/%.o
 	@$(LINK) -ldl -Wl,--build-id
 # RMM's wheel has NVTX's own headers.
 $(call built,weights weights-unoptimised): tests/clients/weights.cpp tests/clients/thin_runtime.h

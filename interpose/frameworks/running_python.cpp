@@ -74,4 +74,11 @@ bool set_variable(const char* name, const char* value) {
   return is_done;
 }
 
+/// The loader keeps a library loaded once `dlsym` has found a symbol in it this way.
+IsInitialized find_is_initialized() {
+  const auto found = reinterpret_cast<IsInitialized>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
+  if (found == nullptr) dlerror();  // The program must not find our error there.
+  return found != nullptr && found() != 0 ? found : nullptr;
+}
+
 }  // namespace spillway::running_python

@@ -50,6 +50,11 @@ inline Outcome allocate_in_budget(Library& library, Device& device, NativeSource
   } else if (may_be_a_retry) {
     callers.first_refusals().note(device.ordinal(), block.bytes, outcome.refused_first);
   }
+  if (const SiteId first = device.oom_reporter().start_stacks_if_short(outcome, options);
+      first != no_site && outcome.status == Status::ok) {
+    outcome.address != 0 ? device.allocator().attribute(outcome.address, first)
+                         : device.allocator().attribute(block, first);
+  }
   device.oom_reporter().report(outcome, block.bytes, options);
   return outcome;
 }

@@ -56,8 +56,11 @@ void count(Library& library, int ordinal, Address address, std::int64_t bytes, s
       library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });
   if (device == nullptr || address == 0) return;
   if (bytes <= 0) return device->tensors().remove(address);
-  device->tensors().add(address, static_cast<size_t>(bytes), library.call_sites().here(), reserved,
-                        piece_around);
+  Tensors& tensors = device->tensors();
+  const SiteId site = library.call_sites().here();
+  if (tensors.add(address, static_cast<size_t>(bytes), site, reserved, piece_around)) {
+    tensors.note_bytes_beside(saturating_sub(device->allocator().bytes_in_use(), reserved));
+  }
 }
 
 }  // namespace

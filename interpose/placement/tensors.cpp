@@ -52,6 +52,8 @@ std::optional<TensorUsage> Tensors::describe() {
   const LockGuard locked(lock_);
   if (ledger_ == nullptr) return std::nullopt;
   TensorUsage usage{ledger_->describe()};
+  usage.bytes_gradients = backward_.bytes_left_behind();
+  usage.bytes_beside_at_peak = bytes_beside_at_peak_;
   std::map<Address, Piece> unused = pieces_;
   ledger_->for_each([&](Address address, size_t bytes) {
     auto first = unused.upper_bound(address);

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 
+#include "interpose/placement/backward_passes.h"
 #include "interpose/placement/use_log.h"
 #include "pools/stats/ledger.h"
 
@@ -27,22 +28,33 @@ class Tensors {
   static bool any() noexcept { return any_.load(std::memory_order_relaxed); }
 
   /// `reserved` is the size of PyTorch's cache. If it has changed, the tensor lies in new pieces.
-  void add(Address address, size_t bytes, SiteId site, size_t reserved, FindPiece find) {
+  /// Returns whether the live tensors have reached a new peak.
+  bool add(Address address, size_t bytes, SiteId site, size_t reserved, FindPiece find) {
     if (reserved != reserved_seen_.load(std::memory_order_relaxed)) [[unlikely]] {
       add_pieces(address, bytes, reserved, find);
     }
+    const bool is_backward = CallSites::is_in_backward_pass();
     const LockGuard locked(lock_);
+    const size_t peak = ledger_->bytes_in_use().peak;
+    if (site == no_site) site = backward_.site_without_a_stack(is_backward);
+    backward_.allocated(site, bytes, is_backward);
     ledger_->add(address, bytes, site);
     if (UseLog::is_watching())
       log({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
+    return ledger_->bytes_in_use().now > peak;
   }
 
   void remove(Address address) {
+    const bool is_backward = CallSites::is_in_backward_pass();
     const LockGuard locked(lock_);
     if (ledger_ == nullptr) return;
-    ledger_->remove(address);
+    const auto [site, bytes] = ledger_->remove(address);
+    backward_.freed(site, bytes, is_backward);
     if (UseLog::is_watching()) log({.kind = UseEvent::Kind::tensor_freed, .address = address});
   }
+
+  /// For a new peak: what the device has live outside PyTorch's cache.
+  void note_bytes_beside(size_t bytes) noexcept { bytes_beside_at_peak_ = bytes; }
 
   /// For memory that is about to go back to the driver.
   void remove_pieces(Address base, size_t size);
@@ -62,7 +74,9 @@ class Tensors {
 
   UseLog& log_;
   std::atomic<size_t> reserved_seen_{unlimited};
+  std::atomic<size_t> bytes_beside_at_peak_{0};
   SpinLock lock_;
+  BackwardPasses backward_ GUARDED_BY(lock_);
   std::unique_ptr<Ledger> ledger_ GUARDED_BY(lock_);
   std::map<Address, Piece> pieces_ GUARDED_BY(lock_);
   std::uint64_t logged_in_ GUARDED_BY(lock_) = 0;  ///< An epoch of the log's.

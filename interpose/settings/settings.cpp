@@ -33,7 +33,11 @@ bool set_size(Size& field, std::string_view value) {
   return size.has_value();
 }
 
-bool set_depth(unsigned& field, std::string_view value) {
+bool set_depth(std::optional<unsigned>& field, std::string_view value) {
+  if (lower_case(value) == "auto") {
+    field.reset();
+    return true;
+  }
   const auto depth = lower_case(value) == "off" ? 0 : whole_number(value);
   if (!depth || *depth > CallStack::greatest_depth) return false;
   field = static_cast<unsigned>(*depth);
@@ -183,9 +187,10 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return word_or(settings.interval, value, "off", parse_duration);
      }},
-    {"SPILLWAY_STACKS", "0", "a depth from 0 to 128, such as 32",
+    {"SPILLWAY_STACKS", "auto", "auto, or a depth from 0 to 128, such as 32",
      "How many native frames of each request's stack are recorded, so that reports name call "
-     "sites. Any depth also records Python's frames and NVTX's ranges.",
+     "sites. Any depth above 0 also records Python's frames and NVTX's ranges. auto records "
+     "nothing until a device first runs short, and from then on 32 native frames and Python's.",
      [](std::string_view value, Settings& settings) { return set_depth(settings.stacks, value); }},
     {"SPILLWAY_TRACE", "off", "off, or a path that may hold %h, %p, %r, %j and %%",
      "Where every request is recorded, as the CSV of RMM's logging adaptor, for spillway replay.",

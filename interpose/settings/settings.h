@@ -48,7 +48,7 @@ struct Settings {
   std::optional<std::string> report;
   std::optional<int> signal;
   std::optional<std::chrono::milliseconds> interval;
-  unsigned stacks = 0;
+  std::optional<unsigned> stacks;  ///< Empty for `auto`.
   std::optional<std::string> trace;
   LogLevel log{};
 

@@ -181,7 +181,8 @@ void Budget::describe(DeviceUsage& usage) const noexcept {
   usage.bytes_total = options_.device_bytes;
   usage.bytes_free = free();
   usage.bytes_native = std::min(natives_.live(), outside_);
-  usage.bytes_outside = outside_ - usage.bytes_native;
+  usage.bytes_native_cached = std::min(natives_.spare(), outside_ - usage.bytes_native);
+  usage.bytes_outside = outside_ - usage.bytes_native - usage.bytes_native_cached;
   usage.bytes_reserved = held_;
   usage.bytes_spilled = spilled_;
   usage.bytes_idle = idle();

@@ -25,17 +25,20 @@ class Ledger {
     block.site = site;
     table_.insert(block);
     ++blocks_;
-    sites_.allocated(site, bytes, timeline_.bytes_in_use().peak);
+    sites_.allocated(site, bytes);
     timeline_.allocated(bytes);
   }
 
-  void remove(Address address) noexcept {
+  /// Returns the block's site and size. The size is 0 if there was no such block.
+  std::pair<SiteId, size_t> remove(Address address) noexcept {
     Block* block = table_.take(address);
-    if (block == nullptr) return;
+    if (block == nullptr) return {};
+    const size_t bytes = std::exchange(block->size, 0);
     --blocks_;
-    sites_.freed(block->site, block->size, timeline_.bytes_in_use().peak);
-    timeline_.freed(std::exchange(block->size, 0));
+    sites_.freed(block->site, bytes);
+    timeline_.freed(bytes);
     block->above = std::exchange(spare_, block);
+    return {SiteId{block->site}, bytes};
   }
 
   /// For a block that has gone with its context, and was never freed.
@@ -59,10 +62,13 @@ class Ledger {
     }
   }
 
+  Gauge bytes_in_use() const noexcept { return timeline_.bytes_in_use(); }
+
   LedgerUsage describe() {
-    return {blocks_, timeline_.bytes_in_use(), bytes_leaked_,
-            sites_.describe(timeline_.bytes_in_use().peak),
-            timeline_.samples(Sample::Clock::now())};
+    LedgerUsage usage{blocks_, timeline_.bytes_in_use(), bytes_leaked_};
+    sites_.describe(usage.sites, usage.periods);
+    usage.timeline = timeline_.samples(Sample::Clock::now());
+    return usage;
   }
 
  private:

@@ -1,59 +1,80 @@
-// What each call site holds on one device, or in one ledger.
+// What each call site holds on one device, or in one ledger, and how it came to hold it.
+//
+// This is evidence only. The `spillway` command judges it, and docs/reports.md defines it.
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <vector>
 
 #include "pools/stats/usage.h"
 
 namespace spillway {
 
-/// `device_peak` is always the most that the device has had in use before the change.
 class SiteStats {
  public:
-  /// Makes room for a site. Only this call can throw.
+  /// An interpreter frees the program's variables when the program has ended. While this function
+  /// returns false, a free is taken for such a one, and its block counts as kept to the end.
+  static inline std::atomic<int (*)()> is_interpreter_running{nullptr};
+
+  SiteStats() = default;
+
+  /// For counting that begins in the middle of a run. What is live so far belongs to `no_site`.
+  SiteStats(Gauge bytes_in_use, std::uint64_t allocations);
+
+  /// Makes room for a site. Only this call and the constructor can throw.
   void prepare(SiteId site) {
-    if (site >= entries_.size()) [[unlikely]] {
-      grow_to(site);
+    if (site >= entries_.size() || entries_[site] == nullptr) [[unlikely]] {
+      add_entry(site);
     }
   }
 
-  void allocated(SiteId site, size_t bytes, size_t device_peak) noexcept;
-  void freed(SiteId site, size_t bytes, size_t device_peak) noexcept;
-  void refused(SiteId site) noexcept { ++entries_[site].usage.requests; }
-  void leaked(SiteId site, size_t bytes) noexcept { entries_[site].usage.bytes_leaked += bytes; }
+  void allocated(SiteId site, size_t bytes) noexcept;
+  void freed(SiteId site, size_t bytes) noexcept;
+  void refused(SiteId site) noexcept { ++entries_[site]->usage.requests; }
+  void leaked(SiteId site, size_t bytes) noexcept { entries_[site]->usage.bytes_leaked += bytes; }
 
-  /// Those that have made a request.
-  std::vector<SiteUsage> describe(size_t device_peak);
+  /// The sites that have made a request or hold memory, and the periods of their histories.
+  void describe(std::vector<SiteUsage>& sites, std::vector<Period>& periods);
 
  private:
-  /// The run is cut into windows of equally many allocations, which merge in pairs at this number.
-  /// The open window is never reported, so what a program frees at its end hides no growth.
-  static constexpr size_t most_windows = 16;
-
-  struct Entry {
-    /// Updates `bytes_at_peak` lazily, so that a new peak needn't visit every site: a site that
-    /// hasn't changed since the peak still holds what it held then.
-    SiteUsage& updated(size_t device_peak) noexcept {
-      if (peak_seen != device_peak) usage.bytes_at_peak = usage.bytes_in_use.now;
-      peak_seen = device_peak;
-      return usage;
-    }
-    Low now() const noexcept { return {usage.bytes_in_use.now, usage.number_allocs}; }
-
-    SiteUsage usage;
-    size_t peak_seen = 0;
-    Low in_open_window;
-    std::array<Low, most_windows> in_window{};
+  /// The kinds of moment at which each site's figures are noted. Each is the latest of its kind.
+  struct Moments {
+    std::uint64_t peak = 0;         ///< The total was at its highest.
+    std::uint64_t near_peak = 0;    ///< The total was within a hundredth of that.
+    std::uint64_t period_peak = 0;  ///< The total was at its highest within the open period.
   };
 
-  void grow_to(SiteId site);
-  void end_window() noexcept;
-  Lows lows_of(const Entry& entry) const noexcept;
+  /// A stretch in which a site's bytes rise. It ends when the site has freed most of its gain.
+  struct Climb {
+    size_t base = 0;
+    size_t top = 0;
+    std::uint64_t start = 0;  ///< The allocation with which it began.
+    size_t rises = 0;         ///< The requests that have raised `top`.
+  };
 
-  std::vector<Entry> entries_;
-  size_t windows_ = 0;
-  std::uint64_t window_length_ = 1;
-  std::uint64_t left_in_window_ = 1;
+  struct Entry {
+    SiteUsage usage;
+    Moments noted;
+    Climb climb;
+    std::uint64_t request_before_last = 0;
+    size_t freed_after_the_end = 0;
+  };
+
+  void add_entry(SiteId site);
+  void note_moments(Entry& entry) const noexcept;
+  void end_period() noexcept;
+  void merge_periods() noexcept;
+
+  std::vector<std::unique_ptr<Entry>> entries_;
+  Gauge total_;
+  Moments moments_;  ///< Each is the number of an allocation, counted from 1.
+  std::uint64_t allocations_ = 0;
+
+  std::array<Period, most_periods> periods_{};
+  size_t open_ = 0;  ///< The period that is running.
+  std::uint64_t period_length_ = 1;
+  std::uint64_t left_in_period_ = 1;
 };
 
 }  // namespace spillway

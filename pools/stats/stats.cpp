@@ -8,6 +8,19 @@ static Extent host_part(const NativeBlock& block) {
   return {.size = block.host_bytes, .host_bytes = block.host_bytes};
 }
 
+void Stats::prepare_site(SiteId site) {
+  if (sites_ == nullptr) {
+    sites_ = std::make_unique<SiteStats>(timeline_.bytes_in_use(), timeline_.allocations());
+  }
+  sites_->prepare(site);
+}
+
+void Stats::attribute(size_t bytes, SiteId site) {
+  prepare_site(site);
+  sites_->freed(no_site, bytes);
+  sites_->allocated(site, bytes);
+}
+
 void Stats::mark_stream_ordered(Block& block) noexcept {
   block.stream_ordered = true;
   ++of(Call::async).requests;
@@ -33,11 +46,11 @@ void Stats::freed(const NativeBlock& block) noexcept {
 
 void Stats::leaked(SiteId site, size_t bytes) noexcept {
   bytes_leaked_ += bytes;
-  if (site != no_site) sites_.leaked(site, bytes);
+  if (sites_ != nullptr) sites_->leaked(site, bytes);
 }
 
 void Stats::refused(StreamUsage& stream, SiteId site, size_t bytes, Call call) noexcept {
-  if (site != no_site) sites_.refused(site);
+  if (sites_ != nullptr) sites_->refused(site);
   ++of(call).requests;
   ++stream.requests;
   ++refusals_;
@@ -88,7 +101,7 @@ void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t
   usage.bytes_leaked = bytes_leaked_;
   usage.driver_allocs = driver_allocs_;
   usage.pools = pools_;
-  usage.sites = sites_.describe(timeline_.bytes_in_use().peak);
+  if (sites_ != nullptr) sites_->describe(usage.sites, usage.periods);
   usage.timeline = timeline_.samples(Sample::Clock::now());
   usage.streams = streams_.describe(wanted_stream);
   for (const StreamUsage& stream : usage.streams) {

@@ -16,9 +16,12 @@ class Stats {
   /// Must come before a site's request is counted. Only this call can throw.
   void prepare(SiteId site) {
     if (site != no_site) [[unlikely]] {
-      sites_.prepare(site);
+      prepare_site(site);
     }
   }
+
+  /// Gives a live block that was counted without a site to this one. It can throw.
+  void attribute(size_t bytes, SiteId site);
 
   void allocated(const Block& block) noexcept {
     add(*block.stream, block.site, block.segment->listed_as, block.requested(), block.padding);
@@ -54,16 +57,19 @@ class Stats {
   /// `busy` is the device bytes of busy segments, and `live` the bytes of all their live blocks.
   void describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream);
 
+  size_t bytes_in_use() const noexcept { return timeline_.bytes_in_use().now; }
+
   /// Only the live bytes and the counts of requests, which take no time to gather.
   void describe_totals(DeviceUsage& usage) const noexcept;
 
  private:
   CallUsage& of(Call call) noexcept { return calls_[static_cast<size_t>(call)]; }
+  void prepare_site(SiteId site);
   void change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept;
 
   void add(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
-    if (site != no_site) [[unlikely]] {
-      sites_.allocated(site, bytes, timeline_.bytes_in_use().peak);
+    if (sites_ != nullptr) [[unlikely]] {
+      sites_->allocated(site, bytes);
     }
     stream.pools.of(kind) += {1, bytes, padding};
     ++stream.requests;
@@ -75,8 +81,8 @@ class Stats {
 
   void subtract(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes,
                 size_t padding) noexcept {
-    if (site != no_site) [[unlikely]] {
-      sites_.freed(site, bytes, timeline_.bytes_in_use().peak);
+    if (sites_ != nullptr) [[unlikely]] {
+      sites_->freed(site, bytes);
     }
     stream.pools.of(kind) += {-size_t{1}, -bytes, -padding};
     stream.bytes_in_use.subtract(bytes);
@@ -97,7 +103,7 @@ class Stats {
   std::uint64_t refusals_ = 0;
   std::uint64_t driver_allocs_ = 0;
   StreamStats streams_;
-  SiteStats sites_;
+  std::unique_ptr<SiteStats> sites_;  ///< Null until a request has had a site.
   Timeline timeline_;
 };
 

@@ -76,16 +76,47 @@ struct CallUsage {
 };
 using PerCall = std::array<CallUsage, call_names.size()>;
 
-/// The least that was live during a stretch of the run.
-struct Low {
-  void operator+=(const Low& more) noexcept { *this = {bytes + more.bytes, blocks + more.blocks}; }
+/// The run is cut into periods of equally many allocations, which merge in pairs at this number.
+inline constexpr size_t most_periods = 32;
+
+struct Period {
+  std::uint64_t allocations = 0;  ///< From the start of the run to the period's end.
+  size_t bytes_peak = 0;          ///< Of all sites together.
+  std::chrono::steady_clock::time_point end;
+};
+
+/// What one call site held during one period.
+struct PeriodUsage {
+  void operator+=(const PeriodUsage& more) noexcept {
+    bytes_low += more.bytes_low;
+    blocks_low += more.blocks_low;
+    bytes_at_peak += more.bytes_at_peak;
+  }
+
+  size_t bytes_low = 0;
+  size_t blocks_low = 0;
+  size_t bytes_at_peak = 0;  ///< When all sites together held the most in this period.
+};
+
+/// How a call site came to hold its bytes, at the last moment when the total was near its peak. A
+/// later step may be a little smaller than the first, and only a later one may have had stacks.
+struct NearPeak {
+  void operator+=(const NearPeak& more) noexcept {
+    bytes += more.bytes;
+    blocks += more.blocks;
+    rises += more.rises;
+    climb_length = std::max(climb_length, more.climb_length);
+    repeat_length = std::max(repeat_length, more.repeat_length);
+  }
 
   size_t bytes = 0;
   size_t blocks = 0;
-};
+  size_t rises = 0;  ///< The requests that have raised its bytes to a new high during its climb.
 
-/// For each of the last five eighths of the run, which is measured in allocations.
-using Lows = std::array<Low, 5>;
+  // These count the allocations of all sites, up to that moment.
+  std::uint64_t climb_length = 0;   ///< From the start of its climb.
+  std::uint64_t repeat_length = 0;  ///< From its last request but one. 0 if it hadn't made two.
+};
 
 /// What one call site has allocated on one device.
 struct SiteUsage {
@@ -96,16 +127,22 @@ struct SiteUsage {
     bytes_in_use.peak += more.bytes_in_use.peak;
     bytes_at_peak += more.bytes_at_peak;
     bytes_leaked += more.bytes_leaked;
-    for (size_t part = 0; part < lows.size(); ++part) lows[part] += more.lows[part];
+    bytes_kept += more.bytes_kept;
+    last_request = std::max(last_request, more.last_request);
+    near_peak += more.near_peak;
+    for (size_t at = 0; at < periods.size(); ++at) periods[at] += more.periods[at];
   }
 
   SiteId site = no_site;
   std::uint64_t requests = 0;
   size_t number_allocs = 0;
   Gauge bytes_in_use;
-  size_t bytes_at_peak = 0;  ///< When the device first had its most in use.
-  size_t bytes_leaked = 0;   ///< By contexts that have ended.
-  Lows lows{};
+  size_t bytes_at_peak = 0;        ///< When the device last had its most in use.
+  size_t bytes_leaked = 0;         ///< By contexts that have ended.
+  size_t bytes_kept = 0;           ///< What the program itself hasn't freed.
+  std::uint64_t last_request = 0;  ///< Its number among the allocations of all sites.
+  NearPeak near_peak;
+  std::array<PeriodUsage, most_periods> periods{};
 };
 
 /// A stretch of a device's run, from the end of the sample before it.
@@ -129,7 +166,8 @@ struct LedgerUsage {
   size_t number_allocs = 0;
   Gauge bytes_in_use;
   size_t bytes_leaked = 0;       ///< By contexts that have ended.
-  std::vector<SiteUsage> sites;  ///< Without stacks there is one, `no_site`.
+  std::vector<SiteUsage> sites;  ///< Those without a stack are among them.
+  std::vector<Period> periods;
   std::vector<Sample> timeline;
 };
 
@@ -138,6 +176,8 @@ struct TensorUsage : LedgerUsage {
   size_t bytes_cached = 0;      ///< In segments without a tensor, which it can give back.
   size_t bytes_fragmented = 0;  ///< Free, but in a segment with a tensor.
   bool is_expandable = false;
+  size_t bytes_gradients = 0;       ///< What the latest backward pass made and left behind.
+  size_t bytes_beside_at_peak = 0;  ///< The device's live bytes outside this cache, at its peak.
 };
 
 struct PoolUsage {
@@ -153,6 +193,7 @@ struct DeviceUsage {
   size_t bytes_free = 0;
   size_t bytes_outside = 0;
   size_t bytes_native = 0;
+  size_t bytes_native_cached = 0;
   size_t bytes_headroom = 0;
   size_t bytes_idle = 0;
   size_t bytes_stranded = 0;
@@ -169,7 +210,8 @@ struct DeviceUsage {
   PerPool<PoolUsage> pools{};
   PerCall calls{};
   std::vector<StreamUsage> streams;
-  std::vector<SiteUsage> sites;
+  std::vector<SiteUsage> sites;  ///< Empty until a request has had a stack.
+  std::vector<Period> periods;
   std::vector<Sample> timeline;
 };
 

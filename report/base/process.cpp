@@ -128,7 +128,13 @@ Process Process::current() {
   find_rank(process);
   process.job = first_set({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"});
   const std::string command = read_file("/proc/self/cmdline");
-  const std::vector<std::string_view> words = split(command, '\0');
+  std::vector<std::string_view> words = split(command, '\0');
+  // A program that gives itself a title, as Ray and vLLM do, fills the rest of the space with
+  // zeros.
+  const auto is_blank = [](std::string_view word) { return trimmed(word).empty(); };
+  if (!words.empty() && std::all_of(words.begin() + 1, words.end(), is_blank)) {
+    words = {trimmed(words.front())};
+  }
   const size_t listed = std::min(words.size(), Process::most_words);
   process.command.assign(words.begin(), words.begin() + static_cast<long>(listed));
   if (listed < words.size()) {

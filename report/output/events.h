@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "report/output/diagnosis.h"
+#include "report/output/shortage.h"
 #include "report/stacks/call_sites.h"
 
 namespace spillway {
@@ -16,19 +16,19 @@ struct Event {
   int device = 0;
   size_t bytes = 0;
   std::string message;
-  Diagnosis diagnosis;  ///< Empty for a refusal that isn't explained.
+  std::optional<Shortage> shortage;  ///< Empty for a refusal beyond the quota.
   Stack stack;
 };
 
 struct Events {
   static constexpr size_t most = 64;
 
-  /// The oldest one without a diagnosis makes way, or else the new one is dropped.
+  /// The oldest one without figures makes way, or else the new one is dropped.
   void add(Event event) {
     if (kept.size() == most) {
       ++dropped;
-      const auto plain = std::ranges::find_if(
-          kept, [](const Event& each) { return each.diagnosis.lines.empty(); });
+      const auto plain =
+          std::ranges::find_if(kept, [](const Event& each) { return !each.shortage; });
       if (plain == kept.end()) return;
       kept.erase(plain);
     }
@@ -39,7 +39,7 @@ struct Events {
   std::uint64_t dropped = 0;
 };
 
-/// Which of a device's refusals get an explanation and a report. Some programs probe for memory by
+/// Which of a device's refusals get their figures and a report. Some programs probe for memory by
 /// asking until they are refused, which must not use up the report of the failure hours later.
 class RefusalQuota {
  public:

@@ -4,9 +4,9 @@
 
 #include "report/base/files.h"
 #include "report/base/log.h"
+#include "report/output/history.h"
 #include "report/output/report_file.h"
 #include "report/output/report_path.h"
-#include "report/output/site_growth.h"
 #include "report/stacks/given_names.h"
 
 namespace spillway {
@@ -21,24 +21,26 @@ void update_names(std::vector<StreamUsage>& streams) {
   }
 }
 
-/// Puts the heaviest first, and the lightest of too many into one entry, so that all still add up.
-void rank_sites(std::vector<SiteUsage>& sites) {
-  std::ranges::stable_sort(sites, std::greater(), [](const SiteUsage& site) {
-    return std::tuple(site.site != CallSites::other_sites,
-                      std::max({site.bytes_in_use.now + site.bytes_leaked, site.bytes_at_peak,
-                                bytes_grown(site)}),
-                      site.bytes_in_use.peak);
-  });
-  if (sites.size() <= Reporter::most_sites) return;
-  SiteUsage& others = sites[Reporter::most_sites - 1];
-  others.site = CallSites::other_sites;
-  for (const SiteUsage& site : std::span(sites).subspan(Reporter::most_sites)) others += site;
-  sites.resize(Reporter::most_sites);
+/// Puts the heaviest first, and the lightest of too many into one entry.
+void rank_sites(std::vector<SiteUsage>& sites, std::span<const Period> periods) {
+  std::vector<std::pair<std::tuple<bool, size_t, size_t>, const SiteUsage*>> ranked;
+  for (const SiteUsage& site : sites) {
+    const size_t most = std::max({site.bytes_in_use.now + site.bytes_leaked, site.bytes_at_peak,
+                                  bytes_grown(site, periods)});
+    ranked.push_back({{site.site != CallSites::other_sites, most, site.bytes_in_use.peak}, &site});
+  }
+  std::ranges::stable_sort(ranked, std::greater(), [](const auto& each) { return each.first; });
+  std::vector<SiteUsage> kept;
+  for (const auto& [weight, site] : ranked) {
+    kept.push_back(*site);
+    fold_the_rest(kept, Reporter::most_sites);
+  }
+  sites = std::move(kept);
 }
 
 }  // namespace
 
-Reporter::Reporter(const std::optional<std::string>& pattern, unsigned stack_depth,
+Reporter::Reporter(const std::optional<std::string>& pattern, std::optional<unsigned> stack_depth,
                    Describe describe)
     : describe_(std::move(describe)), call_sites_(stack_depth) {
   if (!pattern) return;
@@ -58,21 +60,26 @@ Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t stream) 
   describe_(snapshot);
   snapshot.time = Sample::Clock::now();
   snapshot.seconds = process_.seconds();
-  const auto judge_and_name = [&](auto& usage, Growth& growth) {
-    growth = growth_of(usage.sites, usage.timeline, call_sites_);
-    std::erase_if(usage.sites, [](const SiteUsage& site) { return site.site == no_site; });
-    rank_sites(usage.sites);
-    for (const SiteUsage& site : usage.sites) {
-      snapshot.stacks[site.site] = call_sites_.stack_of(site.site);
+  const auto choose_sites = [&](auto& usage, std::vector<SiteUsage>& history) {
+    if (detail == Detail::brief) return;
+    for (SiteUsage& site : usage.sites) {
+      if (site.site == no_site) site.site = CallSites::unrecorded;
     }
-    if (growth.site != no_site) snapshot.stacks[growth.site] = call_sites_.stack_of(growth.site);
+    history = heaviest_stacks(usage.sites, usage.periods, call_sites_);
+    if (!call_sites_.is_recording()) usage.sites.clear();
+    rank_sites(usage.sites, usage.periods);
+    for (const std::vector<SiteUsage>* sites : {&usage.sites, &history}) {
+      for (const SiteUsage& site : *sites) {
+        snapshot.stacks[site.site] = call_sites_.stack_of(site.site);
+      }
+    }
   };
   for (DeviceSnapshot& device : snapshot.devices) {
     update_names(device.usage.streams);
-    judge_and_name(device.usage, device.growth);
-    if (device.tensors) judge_and_name(*device.tensors, device.growth_of_tensors);
+    choose_sites(device.usage, device.history);
+    if (device.tensors) choose_sites(*device.tensors, device.history_of_tensors);
   }
-  if (snapshot.pinned) judge_and_name(*snapshot.pinned, snapshot.growth_of_pinned);
+  if (snapshot.pinned) choose_sites(*snapshot.pinned, snapshot.history_of_pinned);
   if (std::string why = call_sites_.why_no_python(); !why.empty()) {
     snapshot.notes.push_back(std::move(why));
   }

@@ -19,7 +19,8 @@ class Reporter {
   using Describe = std::function<void(Snapshot&)>;
 
   /// With no pattern, no file is written.
-  Reporter(const std::optional<std::string>& pattern, unsigned stack_depth, Describe describe);
+  Reporter(const std::optional<std::string>& pattern, std::optional<unsigned> stack_depth,
+           Describe describe);
 
   void record(Event event);
 

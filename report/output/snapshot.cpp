@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "report/output/history.h"
+
 namespace spillway {
 namespace {
 
@@ -71,6 +73,8 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
       {"bytes_free", usage.bytes_free},
       {"bytes_outside", usage.bytes_outside},
       {"bytes_native", usage.bytes_native},
+      {"bytes_native_cached", usage.bytes_native_cached},
+      {"bytes_limit", std::min(device.bytes_limit, usage.bytes_total)},
       {"bytes_headroom", usage.bytes_headroom},
       {"requests", usage.requests},
       {"refusals", usage.refusals},
@@ -86,7 +90,6 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
       {"bytes_brought_back", usage.bytes_promoted},
       {"bytes_sent_back", usage.bytes_demoted},
       {"bytes_leaked", leaked(usage, reason)},
-      {"bytes_risen", steady_rise(usage.timeline).leaked()},
       {"largest_free_block", usage.largest_free_block}};
   for (const auto& [name, figure] : figures) json[name] = figure;
   json["pools"] = json_of(usage.pools);
@@ -112,6 +115,9 @@ Json json_of(const StreamUsage& stream, int device) {
 Json json_of(const Frame& frame) {
   if (frame.kind == Frame::Kind::backward) return {{"kind", "backward"}};
   if (frame.kind == Frame::Kind::range) return {{"kind", "range"}, {"name", frame.symbol}};
+  if (frame.kind == Frame::Kind::unrecorded) {
+    return {{"kind", "unrecorded"}, {"name", frame.symbol}};
+  }
   if (frame.kind == Frame::Kind::python) {
     return {{"kind", "python"},
             {"file", frame.module->path},
@@ -157,41 +163,75 @@ class FrameTable {
   std::map<const Frame*, size_t> indices_;
 };
 
-Json figures_of(const SiteUsage& site, Reason reason) {
+Json figures_of(const SiteUsage& site, std::span<const Period> periods, Reason reason) {
   return {{"requests", site.requests},
           {"number_allocs", site.number_allocs},
           {"bytes_in_use", site.bytes_in_use.now},
           {"bytes_in_use_peak", site.bytes_in_use.peak},
           {"bytes_at_peak", site.bytes_at_peak},
           {"bytes_leaked", leaked(site, reason)},
-          {"bytes_grown", bytes_grown(site)}};
+          {"bytes_grown", bytes_grown(site, periods)},
+          {"bytes_near_peak", site.near_peak.bytes},
+          {"repeat_length", site.near_peak.repeat_length}};
 }
 
-Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot, const Traffic& traffic,
-             FrameTable& table) {
+Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot,
+             std::span<const Period> periods, const Traffic& traffic, FrameTable& table) {
   Json json{{"device", device}};
-  json.update(figures_of(site, snapshot.reason));
+  json.update(figures_of(site, periods, snapshot.reason));
   table.add_both_forms(json, snapshot.stacks.at(site.site));
-  if (const auto found = traffic.on_host_by_site.find(site.site);
+  const SiteId as_counted = site.site == CallSites::unrecorded ? no_site : site.site;
+  if (const auto found = traffic.on_host_by_site.find(as_counted);
       found != traffic.on_host_by_site.end()) {
     json["host_share_estimate"] = to_four_places(found->second);
   }
   return json;
 }
 
-Json json_of(const Growth& growth, const Snapshot& snapshot, FrameTable& table) {
-  constexpr std::array verdicts{"too_short", "level", "growing", "leak"};
-  Json json{{"verdict", verdicts.at(static_cast<size_t>(growth.verdict))}, {"bytes", growth.bytes}};
-  if (growth.site != no_site && snapshot.detail == Detail::full) {
-    json["stack"] = table.indices_of(snapshot.stacks.at(growth.site));
+/// To the microsecond, from the start of the process.
+double seconds_at(Sample::Clock::time_point time, const Snapshot& snapshot) {
+  const double age = std::chrono::duration<double>(snapshot.time - time).count();
+  const auto microseconds = static_cast<std::int64_t>(std::max(snapshot.seconds - age, 0.0) * 1e6);
+  return static_cast<double>(microseconds) / 1e6;
+}
+
+Json history_of(const SiteUsage& site, size_t periods) {
+  const std::pair<const char*, std::uint64_t> figures[] = {
+      {"requests", site.requests},
+      {"bytes_kept", site.bytes_kept},
+      {"bytes_near_peak", site.near_peak.bytes},
+      {"blocks_near_peak", site.near_peak.blocks},
+      {"rises", site.near_peak.rises},
+      {"climb_length", site.near_peak.climb_length},
+      {"repeat_length", site.near_peak.repeat_length},
+      {"last_request", site.last_request}};
+  Json json;
+  for (const auto& [name, figure] : figures) json[name] = figure;
+  for (const PeriodUsage& period : std::span(site.periods).first(periods)) {
+    json["bytes_low"].push_back(period.bytes_low);
+    json["blocks_low"].push_back(period.blocks_low);
+    json["bytes_at_period_peak"].push_back(period.bytes_at_peak);
+  }
+  return json;
+}
+
+Json history_of(std::span<const SiteUsage> sites, std::span<const Period> periods,
+                const Snapshot& snapshot, FrameTable& table) {
+  Json json;
+  for (const Period& period : periods) {
+    json["seconds"].push_back(seconds_at(period.end, snapshot));
+    json["allocations"].push_back(period.allocations);
+  }
+  Json& stacks = json["stacks"] = Json::array();
+  for (const SiteUsage& site : sites) {
+    stacks.emplace_back(history_of(site, periods.size()))["stack"] =
+        table.indices_of(snapshot.stacks.at(site.site));
   }
   return json;
 }
 
 Json figures_of(const Sample& sample, const Snapshot& snapshot) {
-  const double age = std::chrono::duration<double>(snapshot.time - sample.end).count();
-  const auto microseconds = static_cast<std::int64_t>(std::max(snapshot.seconds - age, 0.0) * 1e6);
-  return {{"seconds", static_cast<double>(microseconds) / 1e6},
+  return {{"seconds", seconds_at(sample.end, snapshot)},
           {"allocations", sample.allocations},
           {"bytes_allocated", sample.bytes_allocated},
           {"bytes_in_use", sample.bytes_in_use.now},
@@ -209,33 +249,35 @@ Json json_of(const Sample& sample, int device, const Snapshot& snapshot) {
   return json;
 }
 
-Json json_of(const LedgerUsage& usage, const Growth& growth, const Snapshot& snapshot,
+Json json_of(const LedgerUsage& usage, std::span<const SiteUsage> history, const Snapshot& snapshot,
              FrameTable& table) {
   Json json{{"requests", usage.requests()},
             {"number_allocs", usage.number_allocs},
             {"bytes_in_use", usage.bytes_in_use.now},
             {"bytes_in_use_peak", usage.bytes_in_use.peak},
             {"bytes_leaked", leaked(usage, snapshot.reason)},
-            {"growth", json_of(growth, snapshot, table)},
             {"sites", Json::array()},
             {"timeline", Json::array()}};
   if (snapshot.detail == Detail::brief) return json;
   for (const SiteUsage& site : usage.sites) {
-    json["sites"].emplace_back(figures_of(site, snapshot.reason))["stack"] =
+    json["sites"].emplace_back(figures_of(site, usage.periods, snapshot.reason))["stack"] =
         table.indices_of(snapshot.stacks.at(site.site));
   }
   for (const Sample& sample : usage.timeline)
     json["timeline"].push_back(figures_of(sample, snapshot));
+  json["history"] = history_of(history, usage.periods, snapshot, table);
   return json;
 }
 
-Json tensors_of(const TensorUsage& tensors, const Growth& growth, const Snapshot& snapshot,
-                FrameTable& table) {
+Json tensors_of(const TensorUsage& tensors, std::span<const SiteUsage> history,
+                const Snapshot& snapshot, FrameTable& table) {
   Json json{{"bytes_reserved", tensors.bytes_reserved()},
             {"bytes_cached", tensors.bytes_cached},
             {"bytes_fragmented", tensors.bytes_fragmented},
+            {"bytes_gradients", tensors.bytes_gradients},
+            {"bytes_beside_at_peak", tensors.bytes_beside_at_peak},
             {"expandable_segments", tensors.is_expandable}};
-  json.update(json_of(tensors, growth, snapshot, table));
+  json.update(json_of(tensors, history, snapshot, table));
   return json;
 }
 
@@ -247,14 +289,33 @@ Json json_of(const SegmentUse& segment, int device) {
           {"map", segment.map}};
 }
 
+Json json_of(const Shortage& shortage) {
+  const std::pair<const char*, std::uint64_t> figures[] = {
+      {"bytes_in_use", shortage.live},
+      {"bytes_spilled", shortage.spilled},
+      {"bytes_cached", shortage.cached},
+      {"bytes_stranded", shortage.stranded},
+      {"bytes_padding", shortage.padding},
+      {"bytes_padding_in_modes", shortage.padding_in_modes},
+      {"bytes_outside", shortage.outside},
+      {"bytes_limit", shortage.limit},
+      {"bytes_headroom", shortage.headroom},
+      {"bytes_beside_tensors", shortage.beside_tensors},
+      {"slices", shortage.slices}};
+  Json json;
+  for (const auto& [name, figure] : figures) json[name] = figure;
+  json["fits_without_pools"] = shortage.fits_without_pools;
+  return json;
+}
+
 Json json_of(const Event& event, FrameTable& table) {
-  Json json{{"seconds", event.seconds},
-            {"kind", event.kind},
-            {"device", event.device},
-            {"bytes", event.bytes},
-            {"message", event.message},
-            {"cause", event.diagnosis.cause.empty() ? Json() : Json(event.diagnosis.cause)},
-            {"explanation", event.diagnosis.lines}};
+  Json json{{"seconds", event.seconds},    {"kind", event.kind},       {"device", event.device},
+            {"bytes", event.bytes},        {"message", event.message}, {"cause", nullptr},
+            {"explanation", Json::array()}};
+  if (event.shortage) {
+    json["explanation"].push_back(event.shortage->in_words());
+    json["figures"] = json_of(*event.shortage);
+  }
   table.add_both_forms(json, event.stack);
   return json;
 }
@@ -276,6 +337,7 @@ std::string to_json(const Snapshot& snapshot) {
               {"process", json_of(snapshot.process, snapshot.seconds)},
               {"settings", Json::object()},
               {"frameworks", snapshot.frameworks},
+              {"framework_modules", snapshot.framework_modules},
               {"notes", snapshot.notes}};
   FrameTable table;
   if (snapshot.ended_by != nullptr) report["ended_by"] = snapshot.ended_by;
@@ -285,9 +347,8 @@ std::string to_json(const Snapshot& snapshot) {
   for (const auto& [name, value] : snapshot.settings) report["settings"][name] = value;
   for (const DeviceSnapshot& device : snapshot.devices) {
     Json& figures = report["devices"].emplace_back(json_of(device, snapshot.reason));
-    figures["growth"] = json_of(device.growth, snapshot, table);
     if (device.tensors) {
-      figures["tensors"] = tensors_of(*device.tensors, device.growth_of_tensors, snapshot, table);
+      figures["tensors"] = tensors_of(*device.tensors, device.history_of_tensors, snapshot, table);
     }
     const auto list = [&](const char* name, const auto& entries, auto&&... more) {
       Json& json = report[name];
@@ -296,7 +357,11 @@ std::string to_json(const Snapshot& snapshot) {
     };
     list("streams", device.usage.streams);
     if (snapshot.detail == Detail::brief) continue;
-    list("sites", device.usage.sites, snapshot, device.traffic.value_or(Traffic{}), table);
+    if (!device.history.empty()) {
+      figures["history"] = history_of(device.history, device.usage.periods, snapshot, table);
+    }
+    list("sites", device.usage.sites, snapshot, device.usage.periods,
+         device.traffic.value_or(Traffic{}), table);
     list("timeline", device.usage.timeline, snapshot);
     list("pages", device.segments);
   }
@@ -305,7 +370,7 @@ std::string to_json(const Snapshot& snapshot) {
   report["host_memory"] = {{"bytes_held", snapshot.host_memory.now},
                            {"bytes_held_peak", snapshot.host_memory.peak}};
   if (snapshot.pinned) {
-    report["pinned"] = json_of(*snapshot.pinned, snapshot.growth_of_pinned, snapshot, table);
+    report["pinned"] = json_of(*snapshot.pinned, snapshot.history_of_pinned, snapshot, table);
   }
   report["frame_table"] = table.frames();
   return text_of(report) + '\n';

@@ -44,8 +44,8 @@ struct DeviceSnapshot {
   std::optional<TensorUsage> tensors;
   std::vector<SegmentUse> segments;
   std::optional<Traffic> traffic;  ///< Only after a spill.
-  Growth growth;
-  Growth growth_of_tensors;
+  std::vector<SiteUsage> history;  ///< See `heaviest_stacks`.
+  std::vector<SiteUsage> history_of_tensors;
 };
 
 struct Snapshot {
@@ -60,8 +60,10 @@ struct Snapshot {
   std::vector<DeviceSnapshot> devices;
   Gauge host_memory;  ///< What the spills of all devices hold.
   std::optional<LedgerUsage> pinned;
-  Growth growth_of_pinned;
+  std::vector<SiteUsage> history_of_pinned;
   std::set<std::string> frameworks;
+  std::map<std::string, std::string>
+      framework_modules;  ///< Each one's name, by its library's path.
   std::map<SiteId, Stack> stacks;
   std::vector<std::string> notes;
   Events events;

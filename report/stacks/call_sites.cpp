@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "report/base/background_thread.h"
 #include "report/base/log.h"
 
 namespace spillway {
@@ -11,15 +12,7 @@ namespace {
 
 constexpr size_t most_ids = size_t{std::numeric_limits<SiteId>::max()} + 1;
 
-/// PyTorch names these threads before they do any work.
 const Frame* frame_of_backward_pass() {
-  static constinit thread_local std::optional<bool> is_autograd;
-  if (!is_autograd) {
-    std::array<char, 17> name{};
-    prctl(PR_GET_NAME, name.data());
-    is_autograd = std::string_view(name.data()).starts_with("pt_autograd");
-  }
-  if (!*is_autograd) return nullptr;
   static const auto* const frame = new Frame{.kind = Frame::Kind::backward};
   return frame;
 }
@@ -31,13 +24,50 @@ void append_bytes(std::string& key, std::span<const Word> words) {
 
 }  // namespace
 
+CallSites::CallSites(std::optional<unsigned> depth)
+    : walker(depth.value_or(0)),
+      depth_(depth.value_or(0)),
+      is_waiting_to_start_(!depth),
+      stacks_(other_sites + 1) {
+  static const auto* const early = new Frame{.kind = Frame::Kind::unrecorded};
+  static const auto* const late =
+      new Frame{.kind = Frame::Kind::unrecorded, .symbol = "after the first backward pass"};
+  intern({early});
+  intern({early, frame_of_backward_pass()});
+  intern({late});
+}
+
+/// The caller may hold a lock of the program's, for which a library's constructor may be waiting.
+/// So another thread loads libunwind, and until then the compiler's unwinder walks the stacks.
+void CallSites::start_if_automatic() {
+  if (!is_waiting_to_start_.exchange(false)) return;
+  walker.deepen(automatic_depth);
+  depth_ = automatic_depth;
+  const auto load_once = [this, is_done = false](bool /*is_ready*/) mutable {
+    if (!std::exchange(is_done, true)) walker.use_libunwind();
+    return background::Wait{};
+  };
+  background::add(load_once, "stacks are recorded slowly");
+}
+
+/// PyTorch names these threads before they do any work.
+bool CallSites::is_in_backward_pass() noexcept {
+  static constinit thread_local std::optional<bool> is_autograd;
+  if (!is_autograd) [[unlikely]] {
+    std::array<char, 17> name{};
+    prctl(PR_GET_NAME, name.data());
+    is_autograd = std::string_view(name.data()).starts_with("pt_autograd");
+  }
+  return *is_autograd;
+}
+
 SiteId CallSites::record() {
   CallStack stack;
   return record(stack);
 }
 
 SiteId CallSites::record(CallStack& frames) {
-  Running running{.backward = frame_of_backward_pass()};
+  Running running{.backward = is_in_backward_pass() ? frame_of_backward_pass() : nullptr};
   const ForkGuard no_fork;  // The two that nest in it then cost nothing.
   walker.refresh();
   std::span<const Address> native = walker.walk(frames);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <set>
 #include <unordered_map>
 
@@ -17,19 +18,35 @@ class CallSites {
   /// For all the stacks that come once every other id is taken. It has no frames.
   static constexpr SiteId other_sites = 1;
 
+  // For what is allocated before stacks start. PyTorch's tensors are told apart by when they were
+  // made, which needs no stack: before the first backward pass, in such a pass, or after the first.
+  static constexpr SiteId unrecorded = 2;
+  static constexpr SiteId unrecorded_in_backward = 3;
+  static constexpr SiteId unrecorded_after_backward = 4;
+
+  /// The native frames of SPILLWAY_STACKS=auto.
+  static constexpr unsigned automatic_depth = 32;
+
   /// Whatever the depth: the program's own line often lies beyond many frames of a framework.
   static constexpr size_t most_python_frames = 128;
 
-  /// `depth` counts native frames. With 0, it records and loads nothing.
-  explicit CallSites(unsigned depth) : walker(depth), depth_(depth), stacks_(other_sites + 1) {}
+  /// `depth` counts native frames. With 0, it records and loads nothing. With none, as for
+  /// SPILLWAY_STACKS=auto, it does the same until `start_if_automatic`.
+  explicit CallSites(std::optional<unsigned> depth);
+
+  /// For when a device has run short.
+  void start_if_automatic();
+
+  /// Whether this is one of the threads in which PyTorch runs the backward pass.
+  static bool is_in_backward_pass() noexcept;
 
   /// The site of whoever has called the library.
-  SiteId here() { return depth_ == 0 ? no_site : record(); }
-  SiteId here(CallStack& stack) { return depth_ == 0 ? no_site : record(stack); }
+  SiteId here() { return is_recording() ? record() : no_site; }
+  SiteId here(CallStack& stack) { return is_recording() ? record(stack) : no_site; }
 
   Stack stack_of(SiteId site);
 
-  unsigned depth() const noexcept { return depth_; }
+  bool is_recording() const noexcept { return depth_.load(std::memory_order_relaxed) > 0; }
 
   /// Why stacks lack Python's frames, if Python is running and they do.
   std::string why_no_python();
@@ -59,7 +76,8 @@ class CallSites {
   const Frame* frame_at(Address address) REQUIRES(walker.lock);
   bool has_room() const noexcept REQUIRES(walker.lock);
 
-  unsigned depth_;
+  std::atomic<unsigned> depth_;
+  std::atomic<bool> is_waiting_to_start_;
 
   // These hold only while the modules stay where they are.
   std::uint64_t modules_seen_ GUARDED_BY(walker.lock) = 0;

@@ -10,8 +10,9 @@ struct Frame {
   enum class Kind : std::uint8_t {
     native,
     python,
-    backward,  ///< Ends each stack of a thread that runs PyTorch's backward pass.
-    range      ///< An open NVTX range. These come last, the innermost first.
+    backward,    ///< Ends each stack of a thread that runs PyTorch's backward pass.
+    unrecorded,  ///< Stands for the whole stack of what was allocated before stacks started.
+    range        ///< An open NVTX range. These come last, the innermost first.
   };
 
   Kind kind = Kind::native;

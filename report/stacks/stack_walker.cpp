@@ -39,11 +39,25 @@ const Libunwind& libunwind() {
 
 void StackWalker::load_libunwind() { libunwind(); }
 
-StackWalker::StackWalker(unsigned depth)
-    : frames_(std::max(depth + CallStack::most_own_frames, CallStack::frames_to_identify)) {
-  if (depth == 0) return;
-  unw_backtrace_ = libunwind().backtrace;
-  why_slow_ = libunwind().why_not;
+StackWalker::StackWalker(unsigned depth) {
+  deepen(depth);
+  if (depth > 0) use_libunwind();
+}
+
+void StackWalker::deepen(unsigned depth) noexcept {
+  frames_ = std::max(depth + CallStack::most_own_frames, CallStack::frames_to_identify);
+}
+
+void StackWalker::use_libunwind() noexcept {
+  try {
+    const ForkGuard no_fork;
+    const Libunwind& loaded = libunwind();
+    const LockGuard locked(lock);
+    unw_backtrace_ = loaded.backtrace;
+    why_slow_ = loaded.why_not;
+  } catch (const std::bad_alloc&) {
+    // The compiler's unwinder gives the same stacks.
+  }
 }
 
 void StackWalker::refresh() {
@@ -75,7 +89,7 @@ std::span<const Address> StackWalker::walk(CallStack& stack, CodeRange last) {
   const ForkGuard no_fork;               // Both unwinders read the loader's list of modules.
   if (const auto backtrace = unw_backtrace_.load(); stack.count == 0 && backtrace != nullptr) {
     auto** frames = reinterpret_cast<void**>(stack.frames.data());
-    stack.count = static_cast<size_t>(std::max(backtrace(frames, static_cast<int>(frames_)), 0));
+    stack.count = static_cast<size_t>(std::max(backtrace(frames, static_cast<int>(state.most)), 0));
   } else if (stack.count == 0) {
     _Unwind_Backtrace(add_frame, &state);
   }

@@ -32,6 +32,10 @@ class StackWalker {
   /// caller that will hold one while it makes a walker calls this beforehand.
   static void load_libunwind();
 
+  /// The two halves of what the constructor does, for stacks that start in the middle of a run.
+  void deepen(unsigned depth) noexcept;
+  void use_libunwind() noexcept EXCLUDES(lock);
+
   // These two take the loader's lock, and so come before ours.
 
   /// Brings `modules` up to date.
@@ -50,7 +54,7 @@ class StackWalker {
   Modules modules GUARDED_BY(lock);
 
  private:
-  size_t frames_;
+  std::atomic<size_t> frames_{0};
   std::atomic<std::uint64_t> changes_seen_{0};
   std::atomic<int (*)(void** frames, int most)> unw_backtrace_{nullptr};
   std::string why_slow_ GUARDED_BY(lock);

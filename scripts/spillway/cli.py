@@ -16,7 +16,7 @@ from .text import printable
 # Each is a module of `commands` with a `main`, and only the one that is asked for is imported.
 SUBCOMMANDS = {
     "run": "run a CUDA program under Spillway",
-    "show": "print reports as tables and findings",
+    "show": "say why a job needed its memory, and list what held it",
     "diff": "say what grew from one report to another",
     "check": "hold reports to budgets, for CI",
     "top": "watch the processes that are running under Spillway",

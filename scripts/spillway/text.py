@@ -15,6 +15,11 @@ def size(count: int) -> str:
     return f"{count / 1024**power:.1f} {'KMGTPE'[power - 1]}iB"
 
 
+def exact_size(count: int) -> str:
+    """For a figure by which someone may choose a device, where a tenth of a GiB is too coarse."""
+    return f"{round(count / (1 << 20)):,} MiB" if 1 << 30 <= count < 10 << 30 else size(count)
+
+
 def change(count: int) -> str:
     return f"{'+' if count > 0 else '-' if count else ''}{size(abs(count))}"
 

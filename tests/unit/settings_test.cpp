@@ -63,10 +63,12 @@ BOOST_AUTO_TEST_CASE(durations_take_every_spelling_and_bad_ones_are_refused) {
 }
 
 BOOST_AUTO_TEST_CASE(a_depth_is_a_small_whole_number) {
-  BOOST_TEST(read({"SPILLWAY_STACKS= 128"}).stacks == 128U);
+  BOOST_TEST((read({"SPILLWAY_STACKS= 128"}).stacks == 128U));
+  BOOST_TEST((!read({}).stacks && !read({"SPILLWAY_STACKS=Auto"}).stacks));
+  BOOST_TEST((read({"SPILLWAY_STACKS=0"}).stacks == 0U));
   BOOST_TEST(read({"SPILLWAY_STACKS=Off"}).problems.empty());
   for (const char* entry : {"SPILLWAY_STACKS=129", "SPILLWAY_STACKS=-1", "SPILLWAY_STACKS=on"}) {
-    BOOST_TEST((read({entry}).problems.size() == 1 && read({entry}).stacks == 0), entry);
+    BOOST_TEST((read({entry}).problems.size() == 1 && !read({entry}).stacks), entry);
   }
 }
 

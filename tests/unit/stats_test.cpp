@@ -42,7 +42,7 @@ BOOST_AUTO_TEST_CASE(each_site_knows_what_it_held_at_the_devices_peak) {
       total -= live.back().bytes;
       live.pop_back();
     }
-    if (total > peak) std::tie(peak, at_peak) = std::tie(total, now);
+    if (total >= peak) std::tie(peak, at_peak) = std::tie(total, now);
     if (step % 97 != 0) continue;
     for (const SiteUsage& site : rig.allocator.usage().sites) {
       BOOST_REQUIRE(site.bytes_in_use.now == now[site.site]);

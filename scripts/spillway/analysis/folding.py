@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 
-from ..model.report import Frame, Stack
+from ..model.stacks import Frame, Stack
+from . import roles
 from .symbols import Place
 
 RUNTIME_MODULE = re.compile(r"lib(spillway|cudart|cuda)([-.].*)?")
@@ -18,10 +20,17 @@ RUNTIME_FUNCTION = re.compile(
 C_LIBRARY = re.compile(r"lib(c|pthread)[-.].*")
 
 INSTALLED = r"[\\/](site|dist)-packages[\\/]|/lib(64)?/python3[.\d]*t?/"
-LIBRARY_SOURCE = re.compile(rf"{INSTALLED}|^<frozen |/bin/[^./]+$")  # The last is pip's script.
+# `torch.compile` names the files that it generates by a hash, wherever its cache lies.
+GENERATED = re.compile(r"/torchinductor[^/]*/|/[a-z2-7]{2}/c[a-z2-7]{51}\.py$|^<eval_with_key>")
+PIPS_SCRIPT = r"/bin/[^./]+$"
+LIBRARY_SOURCE = re.compile(rf"{INSTALLED}|{GENERATED.pattern}|^<frozen |{PIPS_SCRIPT}")
+FRAMEWORK_SOURCE = re.compile(r"-packages/(torch|jax|jaxlib|tensorflow|cupy|numba)/")
 LIBRARY_MODULE = re.compile(
-    rf"{INSTALLED}|/python[.\d]*t?$|/lib(python3|ffi|c10|torch|rmm|nccl|cublas|cudnn|cufft|curand|"
+    rf"{INSTALLED}|/python[.\d]*t?$|/lib(python3|ffi|c10|torch|rmm|ggml|nccl|cublas|cudnn|cufft|curand|"
     r"cusolver|cusparse)[^/]*$|/lib(c|pthread|stdc\+\+|c\+\+|gomp|omp)[-.][^/]*$"
+)
+PREBUILT_MODULE = re.compile(
+    r"^/(usr/)?lib|^/usr/local/cuda|/(\w*conda\w*|mini\w+|envs)/|/libllama"
 )
 LIBRARY_HEADER = re.compile(r"^/usr/include/|/include/(c\+\+|cccl|thrust|cub|rmm)/")
 LIBRARY_NAMESPACES = {"std", "__gnu_cxx", "thrust", "cub", "rmm", "Kokkos", "boost", "nvtx3"}
@@ -58,8 +67,34 @@ def frames_to_name(stack: Stack) -> Stack:
     if any(frame.kind != "range" for frame in own):
         return own
     if any(frame.kind == "python" for frame in stack):
-        return tuple(frame for frame in stack if frame.kind != "native")
+        python = (frame for frame in stack if frame.kind != "native")
+        return tuple(frame for frame in python if not GENERATED.search(frame.module)) or stack
     return stack
+
+
+def may_be_the_users(module: str) -> bool:
+    """Whether its user could build it again, with line numbers."""
+    return not (LIBRARY_MODULE.search(module) or PREBUILT_MODULE.search(module))
+
+
+def library_frames_beneath(stack: Stack) -> Stack:
+    """The frames inside the user's innermost line, if that calls a library such as a trainer.
+
+    The layers of a model and a framework's own operators say nothing more than that line does.
+    """
+    python = roles.model_call_of(stack) or [frame for frame in stack if frame.kind == "python"]
+    inside = list(itertools.takewhile(_is_a_librarys, python))
+    if len(inside) == len(python) or any(
+        not _is_a_librarys(frame)
+        for frame in stack[: stack.index(python[0])]
+        if frame.kind == "python"
+    ):
+        return ()
+    return tuple(
+        frame
+        for frame in inside
+        if "-packages/" in frame.module and not FRAMEWORK_SOURCE.search(frame.module)
+    )
 
 
 def without_the_runtime(places: list[Place]) -> list[Place]:

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from ..model.report import Held, Layer, Report, Stack, summed
+from ..model.report import Held, Layer, Report, summed
+from ..model.stacks import Stack
 from ..text import counted
-from . import folding
+from . import folding, roles
 from .symbols import Place, Symbols
 
 # Innermost first. It is empty for the sites that a report has folded into one.
@@ -51,7 +52,7 @@ def name_of(site: Site) -> str:
 def _stacks_in(report: Report) -> Iterator[Stack]:
     for layer in report.layers():
         yield from layer.sites.stacks
-        yield layer.growth.stack
+        yield from (each.stack for each in layer.history.stacks)
     yield from (event.stack for event in report.events)
     for device in report.devices:
         yield from (stack for stack, _ in (device.traffic.sites if device.traffic else []))
@@ -69,6 +70,7 @@ class Sites:
         # The reader shares equal stacks, and a stack's id is much quicker to hash than its frames.
         stacks = {id(stack): stack for report in reports for stack in _stacks_in(report)}
         self._keeps_all: bool = options.all_frames
+        parts = {key: roles.llama_part_of(stack) for key, stack in stacks.items()}
         if not self._keeps_all:
             stacks = {key: folding.frames_to_name(stack) for key, stack in stacks.items()}
         frames = (frame for stack in stacks.values() for frame in stack)
@@ -78,6 +80,9 @@ class Sites:
         self._rows: dict[object, Site] = {}
         if not self._keeps_all:
             self._fold_shared_helpers()
+            for key in filter(parts.get, parts):
+                label = Place(f"(llama.cpp's {parts[key]})", "", is_label=True)
+                self._code[key] = (label, *self._code[key])
             self._merge_lines()
 
     def by_stack(self, stack: Stack) -> Site:
@@ -87,6 +92,25 @@ class Sites:
         """The same for all stacks that start at one line, with the callers that they share."""
         site = self.by_stack(stack)
         return self._rows.get(_line_of(site), site)
+
+    def at_model_call(self, stack: Stack) -> Site:
+        """The part of its site from the outermost call of a model on. Empty if it is in none."""
+        callers = {(frame.module, frame.offset) for frame in roles.model_call_of(stack)}
+        return tuple(each for each in self.by_stack(stack) if (each.file, each.line) in callers)
+
+    def beneath(self, stack: Stack) -> Site:
+        """The Python frames of a library that runs the whole loop for one line of the user's."""
+        frames = () if self._keeps_all else folding.library_frames_beneath(stack)
+        return tuple(Place(frame.symbol, "", frame.module, frame.offset) for frame in frames)
+
+    def with_library_frames(self, stack: Stack) -> Site:
+        """As `by_path`, with the Python frames of libraries too."""
+        python = [frame for frame in stack if frame.kind == "python"]
+        if self._keeps_all or not python:
+            return self.by_path(stack)
+        labels = [each for each in self.by_stack(stack) if each.is_label]
+        places = [Place(frame.symbol, "", frame.module, frame.offset) for frame in python]
+        return (*places, *labels, *self._ranges[id(stack)])
 
     def by_range(self, stack: Stack) -> Site:
         return self._ranges[id(stack)] or (NO_RANGE,)
@@ -111,8 +135,14 @@ class Sites:
         return {site: summed(parts, Held) for site, parts in by_site.items()}
 
     def notes(self, shown: Iterable[Site]) -> list[str]:
-        """Why some of these places have no line."""
-        modules = {place.module for site in shown for place in site if not place.line}
+        """Why some of these places have no line. That is no matter in somebody else's library."""
+        modules = {
+            place.module
+            for site in shown
+            if self._keeps_all or not (site and site[0].is_label)  # A label says all that matters.
+            for place in site
+            if not place.line and (self._keeps_all or folding.may_be_the_users(place.module))
+        }
         return [note for module, note in self._symbols.notes.items() if module in modules]
 
     def _places(self, stack: Stack, of_ranges: bool) -> Site:

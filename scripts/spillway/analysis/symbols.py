@@ -12,13 +12,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..model.report import Frame
+from ..model.stacks import Frame
 from ..progress import Progress
 
 TOOLS = ["addr2line", "c++filt", "nm", "readelf"]
 LABELS = {
     "backward": "(the backward pass)",
-    "unrecorded": "(no Python frames: the backward pass, or before the history began)",
+    "unrecorded": "(no stack: made before the device first ran short)",
+    "no_python": "(no Python frames: the backward pass, or before the history began)",
 }
 
 

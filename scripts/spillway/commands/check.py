@@ -5,17 +5,22 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .. import library
+from ..analysis.growth import GROWING, Growth
 from ..analysis.sites import Site, Sites, add_naming_options, name_of
+from ..analysis.verdict import Judgement, judge
 from ..errors import CommandError
 from ..model import caches
-from ..model.report import TENSORS, Held, Layer, Report
+from ..model.report import TENSORS, Layer, Report
+from ..model.stacks import is_recorded
 from ..readers.report_set import by_process, read_all
 from ..render import as_json, ranks, terminal
-from ..render.findings import STACKS_HINT, Finding
+from ..render.advice import STACKS_HINT
+from ..render.verdict_words import Finding
 from ..text import counted, size
 
 MEASURES = {"peak": "in use at the peak", "leaked": "leaked", "spilled": "spilled at the peak"}
@@ -33,7 +38,7 @@ class Figure(NamedTuple):
 
     bytes: int
     report: Report
-    layers: list[Layer]  # The last is the one that it is a figure of.
+    layers: list[tuple[Layer, Growth]]  # The last is the one that it is a figure of.
 
 
 class Breach(NamedTuple):
@@ -45,7 +50,8 @@ class Breach(NamedTuple):
 def main(arguments: list[str]) -> None:
     options = _parser().parse_args(arguments)
     budgets = _budgets(options)
-    reports = _latest(options.reports, budgets)
+    judgements = _latest(options.reports)
+    reports = [each.report for each in judgements]
     is_a_set = len(options.reports) > 1 or os.path.isdir(options.reports[0])
     if is_a_set and not options.allow_missing_ranks and (gaps := ranks.missing(reports)):
         raise CommandError(f"{ranks.name_the_missing(gaps)}; --allow-missing-ranks checks the rest")
@@ -53,15 +59,17 @@ def main(arguments: list[str]) -> None:
     beyond = [
         (budget, figure)
         for budget in budgets
-        for figure in sorted(_figures(budget.measure, reports), key=lambda each: -each.bytes)
+        for figure in sorted(_figures(budget.measure, judgements), key=lambda each: -each.bytes)
         if figure.bytes > budget.bytes
     ]
+    if not beyond:  # A breach is certain whatever came later, and a pass isn't.
+        _require_evidence(budgets, judgements)
     sites = Sites(list({id(each.report): each.report for _, each in beyond}.values()), options)
     breaches = [Breach(*each, _site_of(each[0].measure, each[1], sites)) for each in beyond]
     if options.json:
         as_json.print_document(_document(budgets, reports, breaches))
     else:
-        _print(budgets, reports, breaches)
+        _print(budgets, judgements, breaches)
     if breaches:
         raise CommandError(status=1)
 
@@ -70,7 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway check",
         description="Hold each device of each process to budgets. With none, nothing may leak.",
-        epilog="The status is 0 within the budgets, 1 beyond one, and 2 for bad or missing input.",
+        epilog="The status is 0 within the budgets, 1 beyond one, and 2 if the input is bad or "
+        "can't show whether they were kept.",
     )
     parser.add_argument(
         "reports", nargs="+", metavar="REPORT", help="a report, or a folder of them"
@@ -121,66 +130,96 @@ def _budgets(options: argparse.Namespace) -> list[Budget]:
             for each in MEASURES
             if getattr(options, f"max_{each}") is None
         ]
-        baseline = _latest([options.baseline], rest)
+        baseline = _latest([options.baseline])
+        _require_endings(rest, baseline)
         for budget in rest:
             usual = max((each.bytes for each in _figures(budget.measure, baseline)), default=0)
             budgets.append(budget._replace(bytes=usual + int(usual * options.tolerance / 100)))
     return budgets or [Budget("leaked", 0, "--max-leaked")]
 
 
-def _latest(names: Sequence[str], budgets: Sequence[Budget]) -> list[Report]:
-    reports = [series[-1] for series in by_process(read_all(names))]
-    unfinished = [report for report in reports if not report.ended_by]
-    if unfinished and any(budget.measure == "leaked" for budget in budgets):
-        raise CommandError(
-            f"{unfinished[0].file} is the last report of its process and not of its end, so it "
-            "can't show what leaked; the process may have been killed, or be running still"
-        )
-    return reports
+def _latest(names: Sequence[str]) -> list[Judgement]:
+    return [judge(series[-1]) for series in by_process(read_all(names))]
 
 
-def _leaked(layer: Layer, held: Held | Layer, report: Report) -> int:
-    """Of a layer, or of one of its sites. A signal leaves no time to free, so live is leaked."""
-    if report.reason == "term":
-        return held.leaked + held.in_use - (held.cache if isinstance(held, Layer) else 0)
-    if layer.name == TENSORS and layer.growth.verdict == "leak":  # Python frees them all at exit.
-        return layer.growth.bytes if isinstance(held, Layer) else held.grown
-    return held.leaked
+def _require_endings(budgets: Sequence[Budget], judgements: Sequence[Judgement]) -> None:
+    """A snapshot of PyTorch's is never of an end, but its peak is all that its user can mean."""
+    for report, _, _ in judgements:
+        measures = [each.measure for each in budgets]
+        measures = [each for each in measures if not (report.is_snapshot and each == "peak")]
+        if measures and not report.ended_by:
+            raise CommandError(
+                f"{report.file} is the last report of its process and not of its end, so it can't "
+                f"show what was {MEASURES[measures[0]]}; the process may have been killed, or be "
+                "running still"
+            )
 
 
-def _figures(measure: str, reports: Sequence[Report]) -> Iterator[Figure]:
-    for report in reports:
+def _require_evidence(budgets: Sequence[Budget], judgements: Sequence[Judgement]) -> None:
+    _require_endings(budgets, judgements)
+    for budget in (each for each in budgets if each.measure == "leaked"):
+        for report, _, growths in judgements:
+            for layer, growth in growths:
+                if growth.is_of_a_cache and growth.bytes > budget.bytes:
+                    raise CommandError(
+                        f"{report.file} can't show what leaked: the cache of "
+                        f"{' or '.join(report.frameworks)} grew by {size(growth.bytes)} up to the "
+                        f"end, and hides how much of that {layer.title} was in use"
+                    )
+
+
+def _unfreed(layer: Layer, report: Report) -> int:
+    """A signal leaves no time to free, so what is live then counts, unless a framework holds it."""
+    if layer.name == TENSORS:
+        return 0
+    return layer.leaked + (layer.in_use - layer.cache) * (report.reason == "term")
+
+
+def _leaked(layer: Layer, growth: Growth, report: Report) -> int:
+    """A framework holds its model to the end, so under one only growth shows a leak."""
+    has_grown = bool(report.ended_by) and not growth.is_of_a_cache
+    return max(_unfreed(layer, report), growth.bytes * has_grown)
+
+
+def _figures(measure: str, judgements: Sequence[Judgement]) -> Iterator[Figure]:
+    for report, _, growths in judgements:
         for device in report.devices:
-            layers = [each for each in (device.tensors, device.memory) if each]
+            layers = [each for each in growths if each[0].device == device.ordinal]
             figures = {
                 "peak": device.bytes["in_use_peak"],
                 "spilled": device.bytes["spilled_peak"],
-                "leaked": sum(_leaked(layer, layer, report) for layer in layers),
+                "leaked": sum(_leaked(*each, report) for each in layers),
             }
             yield Figure(figures[measure], report, layers)
         if report.pinned and measure == "leaked":
-            yield Figure(_leaked(report.pinned, report.pinned, report), report, [report.pinned])
+            yield Figure(_leaked(*growths[-1], report), report, growths[-1:])
 
 
 def _site_of(measure: str, figure: Figure, sites: Sites) -> Site | None:
     """The one that accounts for the most of it."""
-    shares: dict[Site, int] = {}
-    for layer in figure.layers:
+    shares: Counter[Site] = Counter()
+    for layer, growth in figure.layers:
+        if measure == "leaked" and growth.bytes > _unfreed(layer, figure.report):
+            for stack, grown in growth.stacks:
+                shares[sites.by_line(stack)] += grown
+            continue
         for stack, held in layer.sites:
             is_cache = layer.cache and caches.is_of_a_cache(stack, layer.name)
-            if not is_cache or (measure != "leaked" and len(figure.layers) == 1):
-                site = sites.by_line(stack)
-                share = _leaked(layer, held, figure.report) if measure == "leaked" else held.at_peak
-                shares[site] = shares.get(site, 0) + share
-    return max(shares, key=shares.__getitem__, default=None)
+            if is_recorded(stack) and (
+                not is_cache or (measure != "leaked" and len(figure.layers) == 1)
+            ):
+                is_live = figure.report.reason == "term" and layer.name != TENSORS
+                unfreed = held.leaked + held.in_use * is_live
+                shares[sites.by_line(stack)] += unfreed if measure == "leaked" else held.at_peak
+    return max(+shares, key=shares.__getitem__, default=None)
 
 
-def _print(budgets: list[Budget], reports: list[Report], breaches: list[Breach]) -> None:
-    checked = counted(len(reports), "process", "processes")
+def _print(budgets: list[Budget], judgements: list[Judgement], breaches: list[Breach]) -> None:
+    checked = counted(len(judgements), "process", "processes")
     print(f"{'Failed' if breaches else 'Passed'}: checked {checked}.")
     rows = []
     for measure, most, source in budgets:
-        worst = max((each.bytes for each in _figures(measure, reports)), default=0)
+        worst = max((each.bytes for each in _figures(measure, judgements)), default=0)
         rows.append(
             [MEASURES[measure], size(worst), size(most), source, "FAILED" if worst > most else "ok"]
         )
@@ -193,11 +232,14 @@ def _print(budgets: list[Budget], reports: list[Report], breaches: list[Breach])
 def _explained(breach: Breach) -> Finding:
     (measure, most, source), (found, report, layers), site = breach
     details = [STACKS_HINT if site is None else f"The most is from {name_of(site)}."]
-    if measure == "leaked" and report.reason == "term":
+    growths = [growth for _, growth in layers if growth.bytes and measure == "leaked"]
+    if any(growth.verdict == GROWING for growth in growths):
+        details.append("It was still growing, and nothing shows that it was only loading.")
+    if measure == "leaked" and report.reason == "term" and not report.frameworks:
         details.append(f"{report.ended_by} ended it, and what was live then counts as leaked.")
     amount = size(found) if size(found) != size(most) else f"{found:,} bytes"
     return Finding(
-        f"{report.label}: {amount} of {layers[-1].title} {'was ' * (measure == 'peak')}"
+        f"{report.label}: {amount} of {layers[-1][0].title} {'was ' * (measure == 'peak')}"
         f"{MEASURES[measure]}, beyond the {size(most)} of {source}.",
         details,
     )
@@ -216,7 +258,7 @@ def _document(
         "breaches": [
             of_budget(budget)
             | {"bytes": figure.bytes, "file": figure.report.file, "rank": figure.report.rank}
-            | {"device": figure.layers[-1].device, "frames": as_json.of_site(site or ())}
+            | {"device": figure.layers[-1][0].device, "frames": as_json.of_site(site or ())}
             for budget, figure, site in breaches
         ],
     }

@@ -10,8 +10,8 @@ from ..analysis.sites import Site, Sites, name_of
 from ..model.report import DEVICE, LAYERS, Held, Report
 from ..readers.report_file import read_report
 from ..render import as_json, terminal
-from ..render.findings import Finding
 from ..render.site_rows import layers_to_list, title_of
+from ..render.verdict_words import Finding
 from ..text import change, size
 
 

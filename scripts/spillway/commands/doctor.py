@@ -12,7 +12,7 @@ from ..analysis import symbols
 from ..errors import CommandError
 from ..installation import LIBRARY, VERSION
 from ..render import as_json, terminal
-from ..render.findings import Finding
+from ..render.verdict_words import Finding
 from ..text import counted, printable, size
 from . import examination
 from .examination import OLDEST_DRIVER, Failure, NoDriver

@@ -12,6 +12,7 @@ from ..analysis.sites import NO_RANGE, OTHER_SITES, Site, Sites, add_naming_opti
 from ..errors import CommandError
 from ..model.report import DEVICE, LAYERS, PINNED, Held, Layer, Report
 from ..readers.report_file import read_report
+from ..readers.report_set import stand_in_for
 from ..render.output import write_output
 from ..text import printable
 
@@ -53,7 +54,7 @@ def main(arguments: list[str]) -> None:
     add_naming_options(parser)
     options = parser.parse_args(arguments)
 
-    report = read_report(options.report, pictures=options.format == "perfetto")
+    report = read_report(stand_in_for(options.report), pictures=options.format == "perfetto")
     sites = Sites([report], options)
     # No tensor counts as leaked, so that weight is of the device's layer.
     layers = report.layers(

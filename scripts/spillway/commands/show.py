@@ -1,4 +1,4 @@
-"""`spillway show`: prints reports as tables and findings."""
+"""`spillway show`: prints the verdict on a run, and then its tables."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median_low
 
 from ..analysis.sites import NO_RANGE, Sites
+from ..analysis.verdict import Judgement, judge
 from ..errors import CommandError
 from ..model.report import (
     GAUGES,
@@ -22,9 +23,10 @@ from ..model.report import (
     summed,
 )
 from ..readers.report_set import by_process, read_each
-from ..render import as_json, ranks, terminal
-from ..render.findings import Finding, findings
+from ..render import as_json, ranks, terminal, verdict_words
+from ..render.findings import further_findings
 from ..render.site_rows import site_tables, title_of
+from ..render.verdict_words import Finding
 from ..text import change, counted, size
 
 MEMORY = {
@@ -34,11 +36,12 @@ MEMORY = {
     "idle": "cached in idle pages",
     "stranded": "stranded between slices",
     "native": "async, array and virtual",
+    "native_cached": "cached in async pools",
     "outside": "used outside the pools",
     "free": "free on the device",
     "leaked": "leaked",
 }
-ONLY_IF_ANY = {"idle", "stranded", "native"}
+ONLY_IF_ANY = {"idle", "stranded", "native", "native_cached"}
 
 
 def main(arguments: list[str]) -> None:
@@ -50,15 +53,15 @@ def main(arguments: list[str]) -> None:
     else:
         series = [[report] for report in reports] if options.each else by_process(reports)
     latest = [each[-1] for each in series]
-    sites = Sites(latest, options)
+    sites, judgements = Sites(latest, options), [judge(report) for report in latest]
     if options.json and reports:
-        as_json.print_document(as_json.of_show(series, is_job, sites, options))
+        as_json.print_document(as_json.of_show(series, judgements, is_job, sites, options))
     elif is_job:
-        _show_job(latest, sites, options)
+        _show_job(judgements, sites, options)
     else:
-        for index, each in enumerate(series):
+        for index, (each, judgement) in enumerate(zip(series, judgements)):
             print(end="\n" if index else "")
-            _show_process(each, sites, options)
+            _show_process(each, judgement, sites, options)
     if failures:
         raise CommandError(*failures)
 
@@ -66,8 +69,8 @@ def main(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway show",
-        description="Print reports as tables and findings. Those of one job's ranks are merged, "
-        "and those of one process are a trend.",
+        description="Print the verdict on a run, and then its tables. The reports of one job's "
+        "ranks are merged, and those of one process are a trend.",
     )
     parser.add_argument(
         "reports",
@@ -89,26 +92,31 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _show_process(series: Sequence[Report], sites: Sites, options: argparse.Namespace) -> None:
-    report = series[-1]
+def _show_process(
+    series: Sequence[Report], judgement: Judgement, sites: Sites, options: argparse.Namespace
+) -> None:
+    """What the program's author can act on comes first, and the allocator's own tables last."""
+    report = judgement.report
     terminal.line(report.command)
     terminal.line(report.summary)
-    if len(series) > 1:
-        _show_trend(series, options.top)
+    terminal.paragraphs(verdict_words.paragraphs(judgement.verdict, report, sites))
     if not report.devices:
         print("\nThe program allocated no device memory through Spillway.")
+    terminal.paragraphs(_show_sites([judgement], sites, options))
+    terminal.paragraphs(further_findings(judgement, sites))
+    if len(series) > 1:
+        _show_trend(series, options.top)
     for device in report.devices:
-        if not report.is_snapshot:
-            _show_device(device)
-        _show_calls([device])
-        _show_pools([device])
-        _show_streams(((str(name), stream) for name, stream in device.streams), options.top)
         _show_tensors(device)
     if pinned := report.pinned:
         row = [pinned.title, f"{pinned.requests:,}", *map(size, [pinned.in_use, pinned.peak])]
         terminal.table(["Host", "Requests", "Now", "Peak"], [row])
-    notes = _show_sites([report], sites, options)
-    terminal.paragraphs(findings(report, sites) + notes)
+    for device in report.devices:
+        if not report.is_snapshot:
+            _show_device(device)
+        _show_calls([device])
+        _show_streams(((str(name), stream) for name, stream in device.streams), options.top)
+        _show_pools([device])
 
 
 def _show_trend(series: Sequence[Report], top: int) -> None:
@@ -145,9 +153,14 @@ def _spread(label: str, values: list[int]) -> list[str]:
     return [label, *map(size, [min(values), median_low(values), max(values), sum(values)])]
 
 
-def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespace) -> None:
+def _show_job(judgements: Sequence[Judgement], sites: Sites, options: argparse.Namespace) -> None:
+    reports = [each.report for each in judgements]
     terminal.line(reports[0].command)
     terminal.line(ranks.summary(reports))
+    terminal.paragraphs(
+        ranks.job_verdict(judgements, sites) + ranks.job_findings(judgements, sites)
+    )
+    terminal.paragraphs(_show_sites(judgements, sites, options))
     rows = []
     for name, label in MEMORY.items():
         field = f"{name}_peak" if name in GAUGES else name
@@ -180,8 +193,6 @@ def _show_job(reports: Sequence[Report], sites: Sites, options: argparse.Namespa
             stream
         )
     _show_streams(((name, summed(parts, Stream)) for name, parts in by_name.items()), options.top)
-    notes = _show_sites(reports, sites, options)
-    terminal.paragraphs(ranks.job_findings(reports, sites) + notes)
 
 
 def _show_device(device: Device) -> None:
@@ -246,11 +257,11 @@ def _show_streams(streams: Iterable[tuple[str, Stream]], top: int) -> None:
 
 
 def _show_sites(
-    reports: Sequence[Report], sites: Sites, options: argparse.Namespace
+    judgements: Sequence[Judgement], sites: Sites, options: argparse.Namespace
 ) -> list[Finding]:
     """Returns the notes that go with the table."""
-    shown = []
-    for table in site_tables(reports, sites, options):
+    shown, started = [], min(each.report.started for each in judgements)
+    for table in site_tables(judgements, sites, options):
         columns = {"at_peak": "At peak", "in_use": "In use", "leaked": "Leaked"}
         if table.layer == TENSORS:
             del columns["leaked"]
@@ -268,7 +279,7 @@ def _show_sites(
             for site, held in table.rows
         ]
         header = [*columns.values(), "Live", "Requests", title_of(table.layer, options.by)]
-        shown += terminal.site_table(header, rows, options, min(each.started for each in reports))
+        shown += terminal.site_table(header, rows, options, started)
     notes = [f"{note}." for note in sites.notes(shown)]
     if options.by == "range" and all(site == (NO_RANGE,) for site in shown):
         notes.append("There are no NVTX ranges here. They are recorded with `--stacks`.")

@@ -6,25 +6,14 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from .history import History, Overall
+from .stacks import Stack
+
 Figures = TypeVar("Figures", "Pool", "Stream", "Held", "Call")
 
 # The three layers of memory. Tensors lie inside the device's, and are never added to it.
 TENSORS, DEVICE, PINNED = LAYERS = "tensors", "device", "pinned"
 GAUGES = ["in_use", "reserved", "spilled"]
-
-
-class Frame(NamedTuple):
-    """For Python, `module` is the file and `offset` the line. For a range, `symbol` is its name."""
-
-    module: str = ""
-    build_id: str = ""
-    stamp: str = ""
-    offset: int = 0
-    symbol: str = ""
-    kind: str = "native"  # or python, backward, unrecorded or range
-
-
-Stack = tuple[Frame, ...]
 
 
 class Held(NamedTuple):
@@ -37,6 +26,8 @@ class Held(NamedTuple):
     at_peak: int = 0
     leaked: int = 0
     grown: int = 0
+    near_peak: int = 0
+    repeat_length: int = 0
 
 
 class SiteTable:
@@ -127,12 +118,6 @@ class Traffic(NamedTuple):
     sites: list[tuple[Stack, float]]
 
 
-class Growth(NamedTuple):
-    verdict: str = ""  # too_short, level, growing or leak. Empty if the file has none.
-    bytes: int = 0
-    stack: Stack = ()
-
-
 class Layer(NamedTuple):
     """What one device holds in one layer, or the process's pinned memory."""
 
@@ -143,9 +128,10 @@ class Layer(NamedTuple):
     in_use: int
     peak: int
     leaked: int  # without what a framework's cache holds
-    growth: Growth
     sites: SiteTable
     timeline: list[Sample]
+    history: History = History()
+    overall: Overall = Overall()
     cache: int = 0  # of `in_use`, what a framework's cache holds
 
     @property
@@ -162,6 +148,9 @@ class TensorCache(NamedTuple):
     cached: int
     fragmented: int
     is_expandable: bool
+    reserved_peak: int = 0
+    gradients: int = 0  # what the latest backward pass left behind
+    beside_at_peak: int = 0  # the device's other live bytes, at the tensors' peak
 
 
 class Device(NamedTuple):
@@ -182,14 +171,32 @@ class Device(NamedTuple):
     tensor_cache: TensorCache | None
 
 
+class Shortage(NamedTuple):
+    """A device's bytes just before a request that it had no room for."""
+
+    live: int = 0
+    spilled: int = 0
+    cached: int = 0
+    stranded: int = 0
+    padding: int = 0
+    padding_in_modes: int = 0
+    outside: int = 0
+    limit: int = 0
+    headroom: int = 0
+    beside_tensors: int = 0
+    slices: int = 0  # a count of blocks
+    fits_without_pools: bool = False
+
+
 class Event(NamedTuple):
     seconds: float
     kind: str
     device: int
     message: str
-    cause: str
     explanation: list[str]
     stack: Stack
+    bytes: int
+    shortage: Shortage | None
 
 
 class Report(NamedTuple):
@@ -210,6 +217,13 @@ class Report(NamedTuple):
     pinned: Layer | None
     events: list[Event]
     host_peak: int = 0  # the most host memory that spills have held
+    pool: str = ""  # the value of SPILLWAY_POOL
+    has_initial_pool: bool = False
+    is_cut_short: bool = False  # It ended on a request that was refused.
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        return self.reason == "exit" and not self.is_cut_short
 
     @property
     def is_snapshot(self) -> bool:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import shlex
+from collections.abc import Callable
 from typing import Any, cast
 
 from ..model import caches
+from ..model.history import History, Overall, StackHistory, Timeline, overall_of
 from ..model.report import (
     DEVICE,
     GAUGES,
@@ -15,20 +18,20 @@ from ..model.report import (
     Call,
     Device,
     Event,
-    Frame,
-    Growth,
     Layer,
     Page,
     Pool,
     Report,
     Sample,
+    Shortage,
     SiteTable,
-    Stack,
     Stream,
     StreamName,
     TensorCache,
     Traffic,
 )
+from ..model.stacks import Frame, Stack
+from . import migration
 from .report_json import Record, read_record
 from .text_file import open_unpacked
 from .torch_report import report_of_snapshot
@@ -37,20 +40,23 @@ from .torch_snapshot import is_snapshot, read_snapshot
 POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
 SHARE = "host_share_estimate"
 BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
-LATER_BYTES = ["native", "idle", "stranded", "risen", "brought_back", "sent_back"]
-LATER_IN_SITES = {"bytes_in_use_peak", "bytes_grown"}
+LATER_BYTES = ["native", "native_cached", "limit", "idle", "stranded", "brought_back", "sent_back"]
+LATER_IN_SITES = {"bytes_in_use_peak", "bytes_grown", "bytes_near_peak", "repeat_length"}
 IN_SITES = [  # as in `Held`
     "requests",
     "number_allocs",
     *(f"bytes_{name}" for name in ("in_use", "in_use_peak", "at_peak", "leaked", "grown")),
+    "bytes_near_peak",
+    "repeat_length",
 ]
+IN_HISTORIES = [  # as in `StackHistory`
+    *("requests", "last_request", "bytes_kept", "bytes_near_peak", "blocks_near_peak"),
+    *("rises", "climb_length", "repeat_length"),
+]
+FOR_EACH_PERIOD = ["bytes_low", "blocks_low", "bytes_at_period_peak"]
 
-
-def _ended_by(report: Record) -> str:
-    """Reports without the field knew only one signal."""
-    if report.has("ended_by"):
-        return report.text("ended_by")
-    return {"exit": "exit", "term": "SIGTERM"}.get(report.text("reason"), "")
+# The library writes 32 and 64. The judge's time grows with their product.
+MOST_PERIODS, MOST_HISTORIES = 256, 256
 
 
 def read_report(file: str, pictures: bool = False) -> Report:
@@ -66,15 +72,22 @@ class _Reader:
     def __init__(self, report: Record, pictures: bool) -> None:
         self._report = report
         self._pictures = pictures
-        self._table = [_frame(each) for each in self._list("frame_table")]
+        self._frameworks: Callable[[str], str] = migration.framework_of
+        if report.has("framework_modules"):
+            names = report.record("framework_modules")
+            self._frameworks = lambda module: names.text(module) if names.has(module) else ""
+        self._table = [_frame(each, self._frameworks) for each in self._list("frame_table")]
 
     def report(self, file: str) -> Report:
         report, process = self._report, self._report.record("process")
         sites = self._sites_by_device()
+        devices = [self._device(each, sites) for each in report.records("devices")]
+        events = [self._event(each) for each in report.records("events")]
+        settings = report.record("settings") if report.has("settings") else Record({}, file)
         return Report(
             file=file,
             reason=report.text("reason"),
-            ended_by=_ended_by(report),
+            ended_by=report.text_or_empty("ended_by"),
             command=shlex.join(process.texts("command")),
             host=process.text("host"),
             pid=process.count("pid"),
@@ -85,14 +98,17 @@ class _Reader:
             started=process.seconds("started") if process.has("started") else 0,
             frameworks=report.texts("frameworks") if report.has("frameworks") else [],
             notes=report.texts("notes") if report.has("notes") else [],
-            devices=[self._device(each, sites) for each in report.records("devices")],
+            devices=devices,
             pinned=self._ledger(PINNED, None, report) if report.has(PINNED) else None,
-            events=[self._event(each) for each in report.records("events")],
+            events=events,
             host_peak=(
                 report.record("host_memory").count("bytes_held_peak")
                 if report.has("host_memory")
                 else 0
             ),
+            pool=settings.text_or_empty("SPILLWAY_POOL").strip().lower(),
+            has_initial_pool=settings.text_or_empty("SPILLWAY_INITIAL_POOL_SIZE") not in ("", "0"),
+            is_cut_short=_is_cut_short(events, devices),
         )
 
     def _list(self, name: str) -> list[Record]:
@@ -115,9 +131,10 @@ class _Reader:
             figures["in_use"],
             figures["in_use_peak"],
             figures["leaked"],
-            self._growth(device),
             sites.get(ordinal, SiteTable()),
             [_sample(each) for each in its("timeline")] if self._pictures else [],
+            self._history(device),
+            _overall(self._report, ordinal, max(figures["in_use"], figures["leaked"])),
         )
         has_tensors = device.has(TENSORS)
         return Device(
@@ -148,11 +165,12 @@ class _Reader:
             in_use=ledger.count("bytes_in_use"),
             peak=ledger.count("bytes_in_use_peak"),
             leaked=ledger.count("bytes_leaked"),
-            growth=self._growth(ledger),
             sites=self._sites(ledger),
             timeline=[_sample(each) for each in ledger.records("timeline")]
             if self._pictures
             else [],
+            history=self._history(ledger),
+            overall=_overall(ledger, None, ledger.count("bytes_in_use")),
         )
 
     def _sites(self, owner: Record) -> SiteTable:
@@ -179,12 +197,22 @@ class _Reader:
             rows.setdefault(device, []).append((stack, row))
         return {device: SiteTable.of(its_own) for device, its_own in rows.items()}
 
-    def _growth(self, owner: Record) -> Growth:
-        if not owner.has("growth"):
-            return Growth()
-        growth = owner.record("growth")
-        stack = self._stack(growth) if growth.has("stack") else ()
-        return Growth(growth.text("verdict"), growth.count("bytes"), stack)
+    def _history(self, owner: Record) -> History:
+        if not owner.has("history"):
+            return History()
+        history = owner.record("history")
+        allocations = history.counts("allocations")
+        if len(allocations) > MOST_PERIODS or len(history.items("stacks")) > MOST_HISTORIES:
+            raise history.error("has more periods or stacks than a history can")
+        stacks = [
+            StackHistory(
+                self._stack(each),
+                *map(each.count, IN_HISTORIES),  # type: ignore[arg-type]
+                *(each.counts(name, len(allocations)) for name in FOR_EACH_PERIOD),
+            )
+            for each in history.records("stacks")
+        ]
+        return History(history.times("seconds", len(allocations)), allocations, stacks)
 
     def _traffic(self, device: Record, sites: list[Record]) -> Traffic:
         shares = [(self._stack(site), site.fraction(SHARE)) for site in sites if site.has(SHARE)]
@@ -196,9 +224,10 @@ class _Reader:
             kind=event.text("kind"),
             device=event.count("device"),
             message=event.text("message"),
-            cause=event.text("cause") if event.has("cause") else "",
             explanation=event.texts("explanation") if event.has("explanation") else [],
             stack=self._stack(event) if event.has("frames") else (),
+            bytes=event.count_or_zero("bytes"),
+            shortage=_shortage(event.record("figures")) if event.has("figures") else None,
         )
 
     def _stack(self, owner: Record) -> Stack:
@@ -209,7 +238,7 @@ class _Reader:
         if id(parsed) not in _checked_stacks:
             if len(_checked_stacks) == MOST_CHECKED_STACKS:
                 _checked_stacks.clear()
-            stack = tuple(map(_frame, owner.records("frames")))
+            stack = tuple(_frame(each, self._frameworks) for each in owner.records("frames"))
             _checked_stacks[id(parsed)] = parsed, _shared(stack)
         return _checked_stacks[id(parsed)][1]
 
@@ -231,7 +260,50 @@ def _tensor_cache(tensors: Record) -> TensorCache:
         cached=tensors.count("bytes_cached"),
         fragmented=tensors.count("bytes_fragmented"),
         is_expandable=tensors.is_set("expandable_segments"),
+        reserved_peak=max(
+            tensors.counts_of_each("timeline", ["bytes_reserved_peak"] * 2, set()), default=0
+        ),
+        gradients=tensors.count_or_zero("bytes_gradients"),
+        beside_at_peak=tensors.count_or_zero("bytes_beside_at_peak"),
     )
+
+
+def _overall(owner: Record, device: int | None, kept: int) -> Overall:
+    """`device` picks the samples of one device from the report's own timeline."""
+    if not owner.has("timeline"):
+        return Overall()
+    fields = ["device", "allocations", "bytes_allocated", "bytes_in_use_low", "bytes_in_use_peak"]
+    names = fields if device is not None else fields[1:]
+    figures = owner.counts_of_each("timeline", names, {"allocations", "bytes_allocated"})
+    columns: list[Any] = [figures[at :: len(names)] for at in range(len(names))]
+    columns.insert(len(names) - 4, owner.times_of_each("timeline", "seconds"))
+    if device is not None:
+        is_its = [each == device for each in columns.pop(0)]
+        columns = [list(itertools.compress(column, is_its)) for column in columns]
+    return overall_of(Timeline(*columns), kept)
+
+
+def _shortage(figures: Record) -> Shortage:
+    sizes = ["in_use", *Shortage._fields[1:-2]]
+    return Shortage._make(
+        [
+            *(figures.count_or_zero(f"bytes_{name}") for name in sizes),
+            figures.count_or_zero("slices"),
+            figures.is_set("fits_without_pools"),
+        ]
+    )
+
+
+def _is_cut_short(events: list[Event], devices: list[Device]) -> bool:
+    """Whether the program made hardly any request after one of them was refused."""
+    for device in devices:
+        history = (device.tensors or device.memory).overall.history
+        refusals = [
+            each for each in events if each.device == device.ordinal and each.kind != "spill"
+        ]
+        if refusals and (len(history.seconds) < 3 or refusals[-1].seconds >= history.seconds[-3]):
+            return True
+    return False
 
 
 def _pools(owner: Record) -> dict[str, Record]:
@@ -273,7 +345,7 @@ def _page(page: Record) -> Page:
     return Page(page.text("pool"), page.count("bytes"), page.count("bytes_used"), page.text("map"))
 
 
-def _frame(frame: Record) -> Frame:
+def _frame(frame: Record, frameworks: Callable[[str], str]) -> Frame:
     """A kind that a later release has added is shown by its name."""
     kind = frame.text("kind") if frame.has("kind") else "native"
     if kind == "python":
@@ -283,5 +355,6 @@ def _frame(frame: Record) -> Frame:
     else:
         stamp = frame.text("stamp") if frame.has("stamp") else ""
         module, build_id = frame.text("module"), frame.text("build_id")
-        found = Frame(module, build_id, stamp, frame.count("offset"), frame.text("symbol"))
+        place = frame.count("offset"), frame.text("symbol")
+        found = Frame(module, build_id, stamp, *place, framework=frameworks(module))
     return cast(Frame, _shared(found))

@@ -13,6 +13,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from ..errors import CommandError
+from . import file_kinds, migration
 
 NEWEST_FORMAT = 1
 
@@ -73,6 +74,25 @@ class Record:
     def text(self, name: str) -> str:
         return self._get(name, str, "text")
 
+    def text_or_empty(self, name: str) -> str:
+        return self.text(name) if self.has(name) else ""
+
+    def counts(self, name: str, length: int | None = None) -> array[int]:
+        with contextlib.suppress(TypeError, OverflowError):
+            if (found := array("Q", self.items(name))) and length in (None, len(found)):
+                return found
+        raise self._error(f"{self._where}{name} is not a list with a whole number for each period")
+
+    def times(self, name: str, length: int) -> array[float]:
+        with contextlib.suppress(TypeError, OverflowError):
+            found = array("d", self.items(name))
+            if len(found) == length and all(0 <= each < 1 << 64 for each in found):
+                return found
+        raise self._error(f"{self._where}{name} is not a list with a time for each period")
+
+    def times_of_each(self, name: str, field: str) -> list[float]:
+        return [each.seconds(field) for each in self.records(name)]
+
     def items(self, name: str) -> list[Any]:
         return self._get(name, list, "a list")
 
@@ -98,8 +118,13 @@ class Record:
 
     def counts_of_each(self, name: str, fields: Sequence[str], later: set[str]) -> array[int]:
         """Those fields of each object in a list. The `later` ones may be absent."""
-        with contextlib.suppress(KeyError, TypeError, OverflowError):  # The slow way says why.
-            rows = map(operator.itemgetter(*fields), self.items(name))
+        with contextlib.suppress(
+            KeyError, TypeError, AttributeError, OverflowError
+        ):  # The slow way says why.
+            items = self.items(name)
+            if items and (absent := dict.fromkeys(later - items[0].keys(), 0)):
+                items = [absent | each for each in items]
+            rows = map(operator.itemgetter(*fields), items)
             return array("Q", list(chain.from_iterable(rows)))
         return array(
             "Q",
@@ -122,6 +147,9 @@ class Record:
             raise self._error(f"{self._where}{name} is out of range")
         return value
 
+    def error(self, fault: str) -> CommandError:
+        return self._error(f"{self._where.rstrip('.')} {fault}")
+
     def _error(self, fault: str) -> CommandError:
         return CommandError(f"{self._file}: not a Spillway report: {fault}")
 
@@ -135,6 +163,9 @@ def read_record(stream: io.BufferedReader, file: str) -> Record:
     try:
         fields = _parse(content)
     except ValueError as error:
+        kind = file_kinds.kind_of(content[:1000].decode(errors="replace"))
+        if kind not in ("", file_kinds.REPORT):
+            raise CommandError(f"{file}: it is {kind}") from None
         raise CommandError(f"{file}: not JSON, or cut short: {error}") from None
     except RecursionError:
         raise CommandError(f"{file}: not a Spillway report: it is nested too deeply") from None
@@ -145,6 +176,7 @@ def read_record(stream: io.BufferedReader, file: str) -> Record:
         raise NotAReport(*error.args) from None
     if version > NEWEST_FORMAT:
         raise CommandError(f"{file}: format {version} needs a newer Spillway than this one")
+    migration.migrate(fields)
     return report
 
 

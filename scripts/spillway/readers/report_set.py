@@ -5,11 +5,13 @@ from __future__ import annotations
 import gc
 import os
 import re
+import sys
 from collections.abc import Sequence
 
 from ..errors import CommandError
 from ..model.report import Report
 from ..progress import Progress
+from ..text import printable
 from .report_file import read_report
 from .report_json import NotAReport
 
@@ -26,7 +28,7 @@ def read_each(names: Sequence[str], pictures: bool = False) -> tuple[list[Report
     with Progress("reading reports") as progress:
         for name in progress.over(names):
             is_folder, before = os.path.isdir(name), len(reports) + len(failures)
-            for file in progress.over(_files_in(name)) if is_folder else [name]:
+            for file in progress.over(_files_in(name)) if is_folder else [stand_in_for(name)]:
                 try:
                     reports.append(read_report(file, pictures))
                 except CommandError as error:
@@ -41,6 +43,37 @@ def read_all(names: Sequence[str], pictures: bool = False) -> list[Report]:
     if failures:
         raise CommandError(*failures)
     return reports
+
+
+def stand_in_for(name: str) -> str:
+    """Only a report at exit gets the name that was asked for. If a signal has ended the job, its
+    last report has a number, as in `run.2.json`, and any `run.json` is an earlier job's."""
+    folder, (stem, extension) = os.path.dirname(name), os.path.splitext(os.path.basename(name))
+    numbered = re.compile(rf"{re.escape(stem)}\.(\d{{1,9}}){re.escape(extension)}")
+    try:
+        siblings = [
+            (each.stat().st_mtime_ns, int(found[1]), os.path.join(folder, each.name))
+            for each in os.scandir(folder or ".")
+            if (found := numbered.fullmatch(each.name))
+        ]
+        if not siblings or (os.path.exists(name) and not _is_of_a_later_job(max(siblings), name)):
+            return name
+    except (OSError, CommandError):
+        return name  # Reading it will say what is wrong.
+    latest = max(siblings)[2]
+    why = "is an earlier job's" if os.path.exists(name) else "was not written"
+    print(printable(f"spillway: {name} {why}, so this is {latest}"), file=sys.stderr)
+    return latest
+
+
+def _is_of_a_later_job(sibling: tuple[int, int, str], name: str) -> bool:
+    if not os.path.isfile(name) or sibling[0] <= os.stat(name).st_mtime_ns:
+        return False
+    named, other = read_report(name), read_report(sibling[2])
+    is_the_same_job = (other.rank, other.command) == (named.rank, named.command)
+    return (
+        other.reason != "exit" and is_the_same_job and other.started > named.started + named.seconds
+    )
 
 
 def by_process(reports: Sequence[Report]) -> list[list[Report]]:

@@ -6,20 +6,21 @@ import itertools
 from collections import defaultdict
 
 from ..errors import CommandError
+from ..model.history import Timeline, overall_of
 from ..model.report import (
     DEVICE,
     TENSORS,
     Device,
     Event,
-    Growth,
     Layer,
     Report,
     Sample,
+    Shortage,
     SiteTable,
-    Stack,
 )
 from ..text import size
-from .torch_snapshot import Change, History
+from .torch_history import evidence_of
+from .torch_snapshot import Failure, History
 
 MOST_SAMPLES = 256
 PART_OF_THE_RUN = (
@@ -51,16 +52,23 @@ def report_of_snapshot(histories: list[History], file: str) -> Report:
         notes=[] if all(each.is_whole for each in histories) else [PART_OF_THE_RUN],
         devices=devices,
         pinned=None,
-        events=[
-            _failure(one, each.device, start) for each in histories for one in each.failures[:3]
-        ],
+        events=[_failure(one, each, start) for each in histories for one in each.failures[:3]],
     )
 
 
-def _failure(request: Change, device: int, start: int) -> Event:
-    message = f"PyTorch ran out of memory on device {device}, asking for {size(request.size)}"
+def _failure(failure: Failure, history: History, start: int) -> Event:
+    """A snapshot doesn't have the device's size, but says how much of it was free."""
+    request, before = failure.request, history.changes[: failure.after]
+    reserved = max(sum(each.size for each in before if each.address is None), 0)
+    live = sum(each.size for each in before if each.address is not None)
+    message = (
+        f"PyTorch ran out of memory on device {history.device}, asking for {size(request.size)}"
+    )
     seconds = max(request.microseconds - start, 0) / 1e6
-    return Event(seconds, "oom", device, message, "", [], request.stack)
+    shortage = Shortage(
+        live=reserved, limit=reserved + failure.device_free, beside_tensors=max(reserved - live, 0)
+    )
+    return Event(seconds, "oom", history.device, message, [], request.stack, request.size, shortage)
 
 
 def _device(history: History, start: int) -> Device:
@@ -71,7 +79,7 @@ def _device(history: History, start: int) -> Device:
         itertools.accumulate(each.size if each.address is None else 0 for each in history.changes)
     )
     peak = max(live, default=0)
-    sites = _sites(history.changes, live.index(peak) if live else 0)
+    sites, evidence = evidence_of(history.changes, live, start)
     stride = len(live) // MOST_SAMPLES + 1
     timeline = [
         Sample(
@@ -85,6 +93,16 @@ def _device(history: History, start: int) -> Device:
         for at in range(0, len(live), stride)
     ]
     requests, blocks, in_use = (sum(held[at] for _, held in sites) for at in range(3))
+    gains = [max(each.size, 0) * (each.address is not None) for each in history.changes]
+    ends = [min(at + stride, len(live)) - 1 for at in range(0, len(live), stride)]
+    made, gained = (list(itertools.accumulate(each)) for each in (map(bool, gains), gains))
+    columns = Timeline(
+        [each.seconds for each in timeline],
+        [made[end] for end in ends],
+        [gained[end] for end in ends],
+        [each.low for each in timeline],
+        [each.in_use for each in timeline],
+    )
     ordinal, held_now, most_held = history.device, history.cache.reserved, max([0, *reserved])
     figures = {"in_use": held_now, "in_use_peak": most_held}
     figures |= {"reserved": held_now, "reserved_peak": most_held}
@@ -102,31 +120,20 @@ def _device(history: History, start: int) -> Device:
         pages=[],
         traffic=None,
         memory=Layer(
-            DEVICE, ordinal, 0, 0, held_now, most_held, 0, Growth(), SiteTable(), [], held_now
+            DEVICE, ordinal, 0, 0, held_now, most_held, 0, SiteTable(), [], cache=held_now
         ),
         tensors=Layer(
-            TENSORS, ordinal, requests, blocks, in_use, peak, 0, Growth(), sites, timeline
+            TENSORS,
+            ordinal,
+            requests,
+            blocks,
+            in_use,
+            peak,
+            0,
+            sites,
+            timeline,
+            evidence,
+            overall_of(columns, in_use),
         ),
-        tensor_cache=history.cache,
-    )
-
-
-def _sites(changes: list[Change], peak_at: int) -> SiteTable:
-    stacks: dict[int, Stack] = {}
-    figures: defaultdict[int, list[int]] = defaultdict(lambda: [0, 0, 0, 0])  # as `Held` starts
-    made_by: dict[int, int] = {}
-    at_peak: dict[int, int] = {}
-    for at, (_, address, change, stack) in enumerate(changes):
-        if address is not None and change > 0:
-            stacks[id(stack)], made_by[address] = stack, id(stack)
-        if address is not None and change:
-            site = figures[made_by[address]]
-            site[0] += change > 0
-            site[1] += 1 if change > 0 else -1
-            site[2] += change
-            site[3] = max(site[3], site[2])
-        if at == peak_at:
-            at_peak = {key: site[2] for key, site in figures.items()}
-    return SiteTable.of(
-        [(stacks[key], (*site, at_peak.get(key, 0), 0, 0)) for key, site in figures.items()]
+        tensor_cache=history.cache._replace(reserved_peak=most_held),
     )

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ..errors import CommandError
-from ..model.report import Frame, Stack, TensorCache
+from ..model.report import TensorCache
+from ..model.stacks import Frame, Stack
 from . import data_pickle
 
 LARGEST_SNAPSHOT = 256 << 20
@@ -38,6 +39,14 @@ class Change(NamedTuple):
     stack: Stack = ()
 
 
+class Failure(NamedTuple):
+    """A request that ran out of memory."""
+
+    request: Change
+    after: int  # the number of changes before it
+    device_free: int
+
+
 class History(NamedTuple):
     """Of one device. Its changes start with all that was there before PyTorch's record does."""
 
@@ -45,7 +54,7 @@ class History(NamedTuple):
     changes: list[Change]
     cache: TensorCache
     is_whole: bool
-    failures: list[Change]  # requests that ran out of memory
+    failures: list[Failure]
 
 
 def is_snapshot(stream: io.BufferedReader) -> bool:
@@ -166,7 +175,8 @@ class _Stacks:
         self._is_autograd = functools.cache(lambda name: "autograd::Engine" in name)
 
     def of(self, owner: Any) -> Stack:
-        frames = owner.get("frames") or ()
+        # PyTorch 2.0 keeps a block's frames in its history, whose first entry is the latest.
+        frames = owner.get("frames") or (owner.get("history") or [{}])[0].get("frames") or ()
         if (stack := self._by_list.get(id(frames))) is None:
             if (stack := self._by_frames.get(ids := tuple(map(id, frames)))) is None:
                 stack = self._by_frames[ids] = self._share(self._read(frames))
@@ -179,8 +189,13 @@ class _Stacks:
             for each in frames
             if each["filename"].endswith((".py", ">")) or each["name"] == "<module>"
         )
-        is_backward = not stack and any(self._is_autograd(_name(each["name"])) for each in frames)
-        return stack or (Frame(kind="backward" if is_backward else "unrecorded"),)
+        # A compiled backward pass runs Python, but none of the user's.
+        is_backward = any(self._is_autograd(_name(each["name"])) for each in frames) or (
+            stack and stack[-1].module.endswith("torch/autograd/function.py")
+        )
+        if is_backward:
+            return (*stack, Frame(kind="backward"))
+        return stack or (Frame(kind="no_python"),)
 
     def _share(self, stack: Stack) -> Stack:
         if (shared := self._shared.setdefault(stack, stack)) is stack:
@@ -238,7 +253,8 @@ class _Replay:
                 self._remove_edge(address + size)
                 changes.append(Change(time, None, -size))
             elif action == "oom":
-                failures.append(Change(time, None, size, self._stacks.of(entry)))
+                request = Change(time, None, size, self._stacks.of(entry))
+                failures.append(Failure(request, len(changes), _count(entry.get("device_free", 0))))
         return History(device, changes, self._cache(), is_whole, failures)
 
     def _what_was_there(self, time: int) -> list[Change]:

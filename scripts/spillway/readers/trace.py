@@ -14,6 +14,7 @@ from .. import library
 from ..errors import CommandError
 from ..progress import Progress
 from ..text import counted
+from . import file_kinds
 from .text_file import as_text, open_unpacked
 from .torch_snapshot import History, is_snapshot, read_snapshot
 
@@ -21,6 +22,7 @@ COLUMNS = ("action", "pointer", "size")
 USUAL_HEADER = ["thread", "time", *COLUMNS, "stream"]
 EARLY_NAMES = {"event type": "action", "address": "pointer", "size (bytes)": "size"}  # early RMM's
 ACTIONS = ("allocate", "free", "allocate failure")
+OTHER_SPELLINGS = {"alloc": "allocate", "deallocate": "free", "dealloc": "free"}
 LARGEST_REQUEST = 1 << 48
 LONGEST_LINE = 1 << 16
 MOST_LINES_BEFORE_THE_HEADER = 20
@@ -95,9 +97,10 @@ def read(path: str) -> Trace:
 def _add_tensors(trace: Trace, histories: list[History]) -> None:
     if not histories:
         return
-    history = max(histories, key=lambda each: len(each.changes))
+    history = max(histories, key=lambda each: (bool(each.failures), len(each.changes)))
     if len(histories) > 1:
-        trace.note(f"of its devices only the busiest, {history.device}, is replayed", 0)
+        which = "the one that ran out of memory" if history.failures else "the busiest"
+        trace.note(f"of its devices only {which}, {history.device}, is replayed", 0)
     for _, address, change, _ in history.changes:
         if address is not None and change < 0:
             trace.free(address, 0)
@@ -184,13 +187,15 @@ def _find_header(
     switched on or cut in the middle of a run has none.
     """
     for number, line in itertools.islice(lines, MOST_LINES_BEFORE_THE_HEADER):
+        if (kind := file_kinds.kind_of(line)) in (file_kinds.DEBUG_LOG, file_kinds.REPORT):
+            raise CommandError(f"{path}: it is {kind}")
         for delimiter in ",;\t|":
             cells = _cells(line.replace("\0", ""), delimiter)
             if set(COLUMNS) <= set(_as_header(cells)):
                 return delimiter, _as_header(cells), number, []
             if (
                 len(cells) == len(USUAL_HEADER)
-                and cells[2] in ACTIONS
+                and OTHER_SPELLINGS.get(cells[2], cells[2]) in ACTIONS
                 and cells[3].startswith(("0x", "(nil)"))
             ):
                 return delimiter, USUAL_HEADER, number, [(number, line)]
@@ -216,7 +221,7 @@ def _check_width(cells: list[str], header: list[str]) -> None:
 
 def _add_row(trace: Trace, line: int, action: str, pointer: str, size: str) -> None:
     address, count = _pointer(pointer), _size(size)
-    action = "allocate" if action == "alloc" else action
+    action = OTHER_SPELLINGS.get(action, action)
     if action == "allocate failure":
         trace.note("a request that failed is left out", line)
     elif action == "realloc":

@@ -7,11 +7,14 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ..analysis.growth import Growth
 from ..analysis.sites import Site, Sites
+from ..analysis.verdict import Judgement
 from ..model.report import Device, Held, Layer, Report
-from . import ranks
-from .findings import Finding, findings, layers_to_judge
+from . import advice, ranks
+from .findings import all_findings, growths_to_tell
 from .site_rows import site_tables
+from .verdict_words import Finding, main_stack
 
 VERSION = 1
 BYTES = ["total", "in_use", "in_use_peak", "reserved", "reserved_peak", "spilled", "spilled_peak"]
@@ -50,23 +53,48 @@ def of_report(report: Report) -> Object:
 
 
 def of_show(
-    series: Sequence[Sequence[Report]], is_job: bool, sites: Sites, options: argparse.Namespace
+    series: Sequence[Sequence[Report]],
+    judgements: Sequence[Judgement],
+    is_job: bool,
+    sites: Sites,
+    options: argparse.Namespace,
 ) -> Object:
     """A job has its sites and findings once, and any other process has its own."""
-    processes, latest = [], [each[-1] for each in series]
-    for *earlier, report in series:
+    processes = []
+    for (*earlier, report), judgement in zip(series, judgements):
         process = of_report(report) | {"earlier": [of_report(each) for each in earlier]}
-        process["growth"] = [_of_growth(layer, sites) for layer in layers_to_judge(report)]
+        process["verdict"] = _of_verdict(judgement, sites)
+        process["growth"] = [_of_growth(*each, sites) for each in growths_to_tell(judgement)]
         if not is_job:
-            process["sites"] = _of_sites([report], sites, options)
-            process["findings"] = of_findings(findings(report, sites))
+            process["sites"] = _of_sites([judgement], sites, options)
+            process["findings"] = of_findings(all_findings(judgement, sites))
         processes.append(process)
+    gaps = ranks.missing([each.report for each in judgements])
     job = is_job and {
-        "missing_ranks": [[gap.start, gap.stop - 1] for gap in ranks.missing(latest)],
-        "sites": _of_sites(latest, sites, options),
-        "findings": of_findings(ranks.job_findings(latest, sites)),
+        "missing_ranks": [[gap.start, gap.stop - 1] for gap in gaps],
+        "sites": _of_sites(judgements, sites, options),
+        "findings": of_findings(
+            ranks.job_verdict(judgements, sites) + ranks.job_findings(judgements, sites)
+        ),
     }
     return {"processes": processes, "job": job or None}
+
+
+def _of_verdict(judgement: Judgement, sites: Sites) -> Object:
+    report, verdict, _ = judgement
+    stack, _ = main_stack(verdict.stacks, sites)
+    return {
+        "cause": verdict.cause,
+        "device": verdict.device and verdict.device.ordinal,
+        "bytes_needed": verdict.needed,
+        "bytes_wanted": verdict.wanted,
+        "bytes_available": verdict.room,
+        "bytes": verdict.bytes,
+        "frames": of_site(sites.beneath(stack) + sites.by_stack(stack) if stack else ()),
+        "roles": verdict.split and verdict.split.bytes,
+        "advice": advice.step_for(verdict, report) or None,
+        "missing": verdict.missing or None,
+    }
 
 
 def _of_device(device: Device) -> Object:
@@ -92,11 +120,11 @@ def _of_layer(layer: Layer) -> Object:
     }
 
 
-def _of_growth(layer: Layer, sites: Sites) -> Object:
-    verdict, grown, stack = layer.growth
-    frames = of_site(sites.by_stack(stack))
+def _of_growth(layer: Layer, growth: Growth, sites: Sites) -> Object:
+    stack, _ = main_stack(growth.stacks, sites)
+    frames = of_site(sites.by_stack(stack) if stack else ())
     where = {"layer": layer.name, "device": layer.device}
-    return where | {"verdict": verdict, "bytes": grown, "frames": frames}
+    return where | {"verdict": growth.verdict, "bytes": growth.bytes, "frames": frames}
 
 
 def _of_held(held: Held) -> Object:
@@ -106,10 +134,10 @@ def _of_held(held: Held) -> Object:
     return {"requests": held.requests, "number_allocs": held.blocks} | figures
 
 
-def _of_sites(reports: Sequence[Report], sites: Sites, options: argparse.Namespace) -> Object:
+def _of_sites(judgements: Sequence[Judgement], sites: Sites, options: argparse.Namespace) -> Object:
     return {
         table.layer: [
             _of_held(held) | {"frames": of_site(site)} for site, held in table.rows[: options.top]
         ]
-        for table in site_tables(reports, sites, options)
+        for table in site_tables(judgements, sites, options)
     }

@@ -1,9 +1,11 @@
-// Draws the page of `spillway html` from the data that html.py has gathered.
+// Draws the page of `spillway html` from the data that page_data.py has gathered.
 
-const { stacks, views } = JSON.parse(document.getElementById("data").textContent);
-const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", tensors: "#009e73", free: "#f5d9a8" };
+const { places, stacks, views } = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", tensors: "#009e73", free: "#f5d9a8", match: "#e78ae7", muted: "#e4e7eb" };
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const MOST_STREAMS = 20;
+
+const [chooser, search, libraries, period] = ["view", "search", "libraries", "period"].map((id) => document.getElementById(id));
 
 const powerFor = (bytes) => Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), 6);
 const greatest = (numbers) => numbers.reduce((most, each) => Math.max(most, each), 0);
@@ -24,14 +26,14 @@ function paragraph(text) {
   return Object.assign(document.createElement("p"), { textContent: text });
 }
 
-// A section with no hint is hidden, and one with no traces has only its hint.
-function draw(id, hint, traces = [], layout = {}) {
+// A section with no traces is left out.
+function draw(id, hint = "", traces = [], layout = {}) {
   const chart = document.getElementById(id);
   Plotly.purge(chart);
-  chart.parentElement.hidden = !hint;
+  chart.parentElement.hidden = !traces.length;
   chart.previousElementSibling.textContent = hint;
-  chart.style.height = `${traces.length ? layout.height : 0}px`;
   if (!traces.length) return;
+  chart.style.height = `${layout.height}px`;
   const common = {
     font: { family: "system-ui, sans-serif", size: 12 },
     margin: { l: 60, r: 10, t: 28, b: 40 },
@@ -44,9 +46,12 @@ function draw(id, hint, traces = [], layout = {}) {
 
 function drawTimeline(view) {
   const timelines = view.timelines.filter(({ samples }) => samples.length);
-  if (!timelines.length) return draw("timeline", "This report has no timeline.");
+  if (!timelines.length) return draw("timeline");
   const peakOf = ({ samples }, columns) => greatest(samples.flatMap((each) => columns.map((at) => each[at])));
-  const top = greatest(timelines.map((each) => peakOf(each, [2, 3, 4])));
+  const used = greatest(timelines.map((each) => peakOf(each, [2, 3, 4])));
+  // A line far above the job would flatten its curves, so the hint gives that size instead.
+  const marks = view.sizes.filter(([, bytes]) => bytes <= 4 * used);
+  const top = greatest([used, ...marks.map(([, bytes]) => bytes)]);
   const unit = 1024 ** powerFor(top);
   const series = (samples, column, name, line, more) => ({
     name,
@@ -89,12 +94,32 @@ function drawTimeline(view) {
     });
   }
   const what = view.isJob ? "Each rank's live bytes, with the highest in orange." : "Each step shows the extremes of its stretch of time.";
-  draw("timeline", `${what} Drag to zoom, and double-click to go back.`, traces, {
+  const unmarked = view.sizes.filter((each) => !marks.includes(each)).map(([name, bytes]) => `Far above the chart is ${name}, ${size(bytes)}.`);
+  const click = view.moments ? ["Click a moment to see which call sites held the memory then."] : [];
+  const sizeLine = ([name, bytes], index) => ({
+    type: "line", xref: "paper", x0: 0, x1: 1, y0: bytes / unit, y1: bytes / unit,
+    line: { color: "#1f2933", width: 1, dash: "dash" },
+    label: { text: `${name}, ${size(bytes)}`, textposition: index ? "end" : "start", yanchor: "bottom" },
+  });
+  const chosen = { type: "rect", yref: "paper", y0: 0, y1: 1, visible: false, layer: "below", fillcolor: "#e69f0033", line: { width: 0 } };
+  draw("timeline", [what, ...unmarked, ...click, "Drag to zoom, and double-click to go back."].join(" "), traces, {
     height: 300,
+    shapes: [chosen, ...marks.map(sizeLine)],
     hovermode: view.isJob ? "closest" : "x unified",
     hoverdistance: view.isJob ? 20 : -1, // A quiet stretch may have no sample near the pointer.
     xaxis: { title: { text: "seconds" }, zeroline: false },
-    yaxis: { title: { text: UNITS[powerFor(top)] }, rangemode: "tozero" },
+    yaxis: { title: { text: UNITS[powerFor(top)] }, range: [0, (1.12 * top) / unit] },
+  });
+  if (!view.moments) return;
+  const chart = document.getElementById("timeline");
+  chart.on("plotly_click", ({ event, points }) => {
+    // The nearest sample may lie far from the pointer, in a quiet stretch.
+    const box = chart.querySelector(".nsewdrag").getBoundingClientRect();
+    const [from, to] = points[0].xaxis.range;
+    const seconds = from + ((event.clientX - box.left) / box.width) * (to - from);
+    const found = view.moments.seconds.findIndex((end) => end >= seconds);
+    period.selectedIndex = found < 0 ? view.moments.seconds.length : found + 1;
+    drawMoment(view);
   });
 }
 
@@ -103,26 +128,35 @@ function warmColour(name) {
   return `hsl(${12 + (hash % 38)}, 85%, ${66 + (hash % 13)}%)`;
 }
 
-function drawFlames(id, sites, column, whenEmpty) {
-  const nodes = [{ name: "all", where: "", parent: "", bytes: 0, children: new Map() }];
+function drawFlames(id, sites, column, intro = "") {
+  const nodes = [{ name: "all", where: "", text: "", parent: "", bytes: 0, children: new Map() }];
+  const wanted = search.value.trim().toLowerCase();
+  const matches = (words) => words.some((each) => each.toLowerCase().includes(wanted));
   let depth = 0;
+  let matched = 0;
   for (const site of sites.filter((each) => each[column])) {
-    const stack = stacks[site[0]].length ? stacks[site[0]] : [["(other sites)", ""]];
+    const indices = stacks[site[0]][libraries.checked ? 1 : 0];
+    const stack = indices.length ? indices.map((at) => places[at]) : [["(other sites)", "", ""]];
     depth = Math.max(depth, stack.length);
     let at = 0;
     nodes[at].bytes += site[column];
-    for (const [name, where] of stack) {
+    matched += stack.some(matches) ? site[column] : 0;
+    for (const [name, where, text] of stack) {
       const key = `${name}\n${where}`;
       if (!nodes[at].children.has(key)) {
         nodes[at].children.set(key, nodes.length);
-        nodes.push({ name, where, parent: `n${at}`, bytes: 0, children: new Map() });
+        nodes.push({ name, where, text, parent: `n${at}`, bytes: 0, children: new Map() });
       }
       at = nodes[at].children.get(key);
       nodes[at].bytes += site[column];
     }
   }
-  if (!depth) return draw(id, whenEmpty);
-  const label = ({ name, where }) => `${name.replace(/(.)\(.*/, "$1").slice(0, 60)} ${where.split("/").pop()}`.trim();
+  if (!depth) return draw(id);
+  const label = ({ name, where, text }) => `${name.replace(/(.)\(.*/, "$1").slice(0, 60)} ${where.split("/").pop()}  ${text}`.trim();
+  const colour = ({ name, where, text }) => {
+    if (!wanted) return warmColour(name || where);
+    return matches([name, where, text]) ? COLOURS.match : COLOURS.muted;
+  };
   const flames = {
     type: "icicle",
     ids: nodes.map((_, at) => `n${at}`),
@@ -130,17 +164,18 @@ function drawFlames(id, sites, column, whenEmpty) {
     labels: nodes.map((node) => plain(label(node))),
     values: nodes.map((node) => node.bytes),
     branchvalues: "total",
-    hovertext: nodes.map(({ name, where, bytes }) =>
-      [wrapped(name), wrapped(where), `${size(bytes)}, ${((100 * bytes) / nodes[0].bytes).toFixed(1)}%`].filter(Boolean).join("<br>")),
+    hovertext: nodes.map(({ name, where, text, bytes }) =>
+      [wrapped(name), wrapped(where), wrapped(text), `${size(bytes)}, ${((100 * bytes) / nodes[0].bytes).toFixed(1)}%`].filter(Boolean).join("<br>")),
     hoverinfo: "text",
-    marker: { colors: nodes.map((node) => warmColour(node.name || node.where)), line: { color: "#fff", width: 1 } },
+    marker: { colors: nodes.map(colour), line: { color: "#fff", width: 1 } },
     leaf: { opacity: 1 },
     tiling: { orientation: "v", flip: "y" },
     pathbar: { side: "bottom" },
     textposition: "middle left",
     textfont: { color: "#1f2933" },
   };
-  draw(id, `${size(nodes[0].bytes)}. Callers are below what they call. Click a frame to zoom.`, [flames], {
+  const found = wanted ? `, of which ${size(matched)} matches the search` : "";
+  draw(id, `${intro}${size(nodes[0].bytes)}${found}. Callers are below what they call. Click a frame to zoom.`, [flames], {
     height: 24 * (depth + 1) + 34,
     margin: { l: 0, r: 0, t: 4, b: 30 },
     uniformtext: { minsize: 10, mode: "hide" },
@@ -148,7 +183,7 @@ function drawFlames(id, sites, column, whenEmpty) {
 }
 
 function drawPages(view) {
-  if (!view.pages.length) return draw("pages", view.isJob || view.isSnapshot ? "" : "This report lists no pages.");
+  if (!view.pages.some(([, , , digits]) => /0/.test(digits) && /[1-9]/.test(digits))) return draw("pages");
   const parts = 64;
   const pages = [...view.pages].sort((one, other) => one[0].localeCompare(other[0]));
   const edges = [0];
@@ -193,7 +228,7 @@ function drawPages(view) {
 }
 
 function drawStreams(view) {
-  if (!view.streams.length) return draw("streams", "");
+  if (view.streams.length < 2) return draw("streams");
   const streams = [...view.streams].sort((one, other) => other[4] - one[4]).slice(0, MOST_STREAMS);
   const power = powerFor(streams[0][4]);
   const bars = (name, column, color) => ({
@@ -221,32 +256,61 @@ function drawStreams(view) {
   });
 }
 
-function show(view) {
-  document.getElementById("command").textContent = view.command;
-  document.getElementById("notes").replaceChildren(...view.notes.map(paragraph));
-  document.getElementById("findings").replaceChildren(
-    ...view.findings.map(([text, details]) => {
-      const finding = Object.assign(document.createElement("div"), { className: "finding" });
-      finding.append(...[text, ...details].map(paragraph));
-      return finding;
-    }),
-  );
-  drawTimeline(view);
+function stretchOf({ seconds }, index) {
+  return [seconds[index - 1] ?? 0, seconds[index]];
+}
+
+// The list's first entry stands for no moment.
+function drawMoment(view) {
+  const index = period.selectedIndex - 1;
+  const [x0, x1] = index < 0 ? [0, 0] : stretchOf(view.moments, index);
+  if (view.moments && !document.getElementById("timeline").parentElement.hidden) {
+    Plotly.relayout("timeline", { "shapes[0].visible": index >= 0, "shapes[0].x0": x0, "shapes[0].x1": x1 });
+  }
+  const intro = `At the fullest moment ${period.value}: `;
+  drawFlames("moment", index < 0 ? [] : view.moments.sites, index + 1, intro);
+}
+
+function drawAllFlames(view) {
   const { tensors, device, pinned } = view.sites;
   const main = tensors.length ? tensors : device;
-  const ifAny = (hint) => (device.length ? hint : "");
-  drawFlames("grown", main, 4, "");
-  drawFlames("tensors", tensors, 1, "");
-  drawFlames("peak", device, 1, view.isSnapshot ? "" : ifAny("Nothing was ever live.") || "`spillway run --stacks 32` records call sites.");
-  const noneLeft = "Nothing was left at the end, apart from any framework's cache.";
-  drawFlames("leaks", device, 2, view.hasEnded ? ifAny(noneLeft) : "");
-  drawFlames("live", view.hasEnded ? [] : main, 3, view.hasEnded ? "" : ifAny("Nothing is live."));
-  drawFlames("pinned", pinned, 1, "");
+  drawMoment(view);
+  drawFlames("grown", view.grows ? main : [], 4);
+  drawFlames("tensors", tensors, 1);
+  drawFlames("peak", device, 1);
+  drawFlames("leaks", view.hasEnded ? device : [], 2);
+  drawFlames("live", view.hasEnded ? [] : main, 3);
+  drawFlames("pinned", pinned, 1);
+}
+
+function findingOf([text, details]) {
+  const finding = Object.assign(document.createElement("div"), { className: "finding" });
+  finding.append(...[text, ...details].map(paragraph));
+  return finding;
+}
+
+function show(view) {
+  const hasSites = Object.values(view.sites).some((each) => each.length);
+  const notes = hasSites ? view.notes : ["`spillway run --stacks 32` records call sites."];
+  document.getElementById("command").textContent = view.command;
+  document.getElementById("notes").replaceChildren(...notes.map(paragraph));
+  document.getElementById("verdict").replaceChildren(...view.verdict.map(findingOf));
+  document.querySelector("#more div").replaceChildren(...view.findings.map(findingOf));
+  document.getElementById("more").hidden = !view.findings.length;
+  document.getElementById("controls").hidden = !hasSites;
+  document.getElementById("when").hidden = !view.moments;
+  const stretches = (view.moments?.seconds ?? []).map((_, index) => stretchOf(view.moments, index));
+  const named = stretches.map(([from, to]) => `from ${from.toFixed(3)} s to ${to.toFixed(3)} s`);
+  period.replaceChildren(...["none chosen", ...named].map((each) => new Option(each)));
+  drawTimeline(view);
+  drawAllFlames(view);
   drawPages(view);
   drawStreams(view);
 }
 
-const chooser = document.getElementById("view");
+const current = () => views[chooser.selectedIndex];
 chooser.append(...views.map((view) => new Option(view.title)));
-chooser.addEventListener("change", () => show(views[chooser.selectedIndex]));
+chooser.addEventListener("change", () => show(current()));
+period.addEventListener("change", () => drawMoment(current()));
+for (const control of [search, libraries]) control.addEventListener("input", () => drawAllFlames(current()));
 show(views[0]);

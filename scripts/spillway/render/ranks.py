@@ -7,10 +7,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
+from ..analysis.growth import LEAK
 from ..analysis.sites import Sites, name_of
+from ..analysis.verdict import NONE, Judgement, urgency
 from ..model.report import DEVICE, Held, Layer, Report
 from ..text import counted, size
-from .findings import Finding, explained, layers_to_judge, sentence, verdict
+from . import verdict_words
+from .findings import explained, sentence
+from .verdict_words import Finding
 
 # The figures in which a rank can stand out, and the sites' figure that accounts for each.
 MEASURES = [
@@ -64,7 +68,21 @@ def summary(ranks: Sequence[Report]) -> str:
     return f"{who} on {hosts}, each by its latest report"
 
 
-def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:
+def job_verdict(judgements: Sequence[Judgement], sites: Sites) -> list[Finding]:
+    """That of the rank in the worst state."""
+    report, verdict, _ = max(judgements, key=lambda each: urgency(each.verdict))
+    alike = sum(each.verdict.cause == verdict.cause for each in judgements) - 1
+    others = []
+    if alike and verdict.cause != NONE:
+        others = [f"The cause is the same on {counted(alike, 'other rank')}."]
+    paragraphs = verdict_words.paragraphs(verdict, report, sites)
+    return [Finding(f"The verdict is that of {report.label}.", others), *paragraphs] * bool(
+        paragraphs
+    )
+
+
+def job_findings(judgements: Sequence[Judgement], sites: Sites) -> list[Finding]:
+    ranks = [each.report for each in judgements]
     found = [each for measure in MEASURES for each in _outlier(ranks, sites, *measure)]
     found = found or [Finding("No rank stands out from the others.")]
     if gaps := missing(ranks):
@@ -81,29 +99,27 @@ def job_findings(ranks: Sequence[Report], sites: Sites) -> list[Finding]:
                     f"{count} {what}. The first was {report.label}:", [first.text, *first.details]
                 )
             )
-    found += _leaks(ranks, sites)
+    found += _leaks(judgements, sites)
     signals = Counter(report.ended_by for report in ranks if report.reason == "term")
     found += [Finding(f"{name} ended {counted(ended, 'rank')}.") for name, ended in signals.items()]
     notes = dict.fromkeys(itertools.chain.from_iterable(report.notes for report in ranks))
     return found + [Finding(sentence(note)) for note in notes]
 
 
-def _leaks(ranks: Sequence[Report], sites: Sites) -> Iterator[Finding]:
+def _leaks(judgements: Sequence[Judgement], sites: Sites) -> Iterator[Finding]:
     leaks = [
-        (report, layer)
-        for report in ranks
-        for layer in layers_to_judge(report)
-        if layer.growth.verdict == "leak"
+        (report, layer, growth)
+        for report, _, growths in judgements
+        for layer, growth in growths
+        if growth.verdict == LEAK
     ]
     if leaks:
-        report, layer = max(leaks, key=lambda pair: pair[1].growth.bytes)
-        worst, count = verdict(layer, report, sites), len({each.process for each, _ in leaks})
-        text = f"Memory leaks on {counted(count, 'rank')}, and most on {report.label}:"
-        yield Finding(text, [worst.text, *worst.details])
-    elif rising := [report for report in ranks if report.total("risen") and not report.frameworks]:
-        report = max(rising, key=lambda each: each.total("risen"))
-        text = f"Live bytes have risen steadily on {counted(len(rising), 'rank')}, as with a leak."
-        yield Finding(text, [f"It rose most on {report.label}, by {size(report.total('risen'))}."])
+        report, layer, growth = max(leaks, key=lambda each: each[2].bytes)
+        count = counted(len({each.process for each, _, _ in leaks}), "rank")
+        details = [f"There, {layer.title} grew by {size(growth.bytes)}."]
+        if stack := verdict_words.main_stack(growth.stacks, sites)[0]:
+            details.append(f"Most of that is from {name_of(sites.by_stack(stack))}.")
+        yield Finding(f"Memory leaks on {count}, and most on {report.label}.", details)
 
 
 def _outlier(

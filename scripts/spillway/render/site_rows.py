@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..analysis.sites import Site, Sites
+from ..analysis.verdict import Judgement
 from ..model import caches
 from ..model.report import DEVICE, LAYERS, PINNED, TENSORS, Held, Layer, Report, SiteTable
-from .findings import layers_to_judge
+from ..model.stacks import Stack, is_recorded
 
 
 class Table(NamedTuple):
@@ -23,25 +24,32 @@ def title_of(layer: str, by: str = "line") -> str:
     return ("Range" if by == "range" else "Call site") + of_what
 
 
+def _is_beside_the_cache(stack: Stack, held: Held) -> bool:
+    return not caches.is_of_a_cache(stack, DEVICE) if is_recorded(stack) else held.leaked > 0
+
+
 def layers_to_list(reports: Sequence[Report], name: str) -> list[Layer]:
     """Where PyTorch's tensors are known, the segments that they lie in would only repeat them."""
     layers = []
     for report in reports:
         for layer in report.layers(name):
             if name == DEVICE and report.main_layer == TENSORS:
-                others = [each for each in layer.sites if not caches.is_of_a_cache(each[0], name)]
+                others = [
+                    (stack, held)
+                    for stack, held in layer.sites
+                    if _is_beside_the_cache(stack, held)
+                ]
                 layer = layer._replace(sites=SiteTable.of(others))
             layers.append(layer)
     return layers
 
 
 def site_tables(
-    reports: Sequence[Report], sites: Sites, options: argparse.Namespace
+    judgements: Sequence[Judgement], sites: Sites, options: argparse.Namespace
 ) -> list[Table]:
     """In a layer that grows, what has grown most comes first."""
-    growing = {
-        each.name for report in reports for each in layers_to_judge(report) if each.growth.bytes
-    }
+    reports = [each.report for each in judgements]
+    growing = {layer.name for each in judgements for layer, growth in each.growths if growth.bytes}
     tables = []
     for name in [options.layer] if options.layer else LAYERS:
         if options.layer:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from .. import text
 from ..analysis import source
 from ..analysis.sites import OTHER_SITES, Site, add_naming_options
-from .findings import Finding
+from .verdict_words import Finding
 
 LONGEST_FUNCTION = 120
 USUAL_FRAMES = 4

@@ -1,0 +1,170 @@
+"""Finds memory that has piled up across the iterations of a loop. docs/verdict.md has the rules."""
+
+from __future__ import annotations
+
+import functools
+import re
+from statistics import median
+from typing import NamedTuple
+
+from ..model.history import StackHistory
+from ..model.report import Layer
+from ..model.stacks import Stack, is_recorded, once_for_each_stack
+from .roles import ACTIVATIONS, BACKWARD, OPTIMIZER, OTHER, model_call_of, role_of
+
+# Fewer blocks from one stack are as likely to be what a single step needs.
+FEWEST_ITERATIONS = 4
+
+# A loop that keeps more of its blocks than this does nothing but allocate, as in setting up.
+MOST_KEPT_BY_A_WORKING_LOOP = 2 / 3
+
+# Hugging Face's Trainer gathers predictions with the first. The second is a language model's
+# key-value cache, which grows with each token but is needed whole for the next.
+GATHERS = re.compile(r"/transformers/trainer_pt_utils\.py:.*(nested_concat|pad_and_concatenate)$")
+IS_NEEDED_WHOLE = re.compile(r"/transformers/cache_utils\.py:")
+
+
+class Pile(NamedTuple):
+    history: StackHistory
+    iterations: int
+
+
+@once_for_each_stack
+def _names_in(stack: Stack) -> list[str]:
+    return [f"{frame.module}:{frame.symbol}" for frame in stack if frame.kind == "python"]
+
+
+def is_gathered_by_a_trainer(stack: Stack) -> bool:
+    return any(map(GATHERS.search, _names_in(stack)))
+
+
+def is_standing(history: StackHistory) -> bool:
+    """Whether the job went on working for a quarter of its run while it held those bytes."""
+    closed = history.lows[:-1]
+    return bool(closed) and 4 * sum(low >= 0.9 * history.near_peak for low in closed) >= len(closed)
+
+
+class Loops:
+    """Counts the iterations whose blocks each stack held near the peak."""
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    def piles(self) -> list[Pile]:
+        """The largest first."""
+        stacks = self._layer.history.stacks
+        found = [
+            Pile(each, iterations)
+            for each in stacks
+            if max(each.blocks, each.rises) > 1 or is_gathered_by_a_trainer(each.stack)
+            if each.near_peak and is_recorded(each.stack) and not is_standing(each)
+            if (iterations := self.iterations(each)) >= self._fewest_for(each)
+        ]
+        if not any(map(self._shows_work, found)) and not self._has_work_between(found):
+            return []
+        return sorted(found, key=lambda pile: -pile.history.near_peak)
+
+    def iterations(self, history: StackHistory) -> int:
+        role = role_of(history.stack)
+        if role not in (ACTIVATIONS, OTHER) or any(
+            map(IS_NEEDED_WHOLE.search, _names_in(history.stack))
+        ):
+            return 0
+        count = max(history.blocks, history.rises)
+        if role == ACTIVATIONS:
+            return self._passes(history, count)
+        # A model that is written without modules has a loop over its layers, which is one step.
+        return 1 if self._trains_without_modules and count <= self._lasting_blocks else count
+
+    def _fewest_for(self, history: StackHistory) -> int:
+        """Stacks may have started late in the loop, and so have seen only its last iterations."""
+        if is_gathered_by_a_trainer(history.stack):
+            return 1
+        has_only_climbed = history.requests == history.rises
+        return 2 if has_only_climbed and self.unrecorded_blocks > 1 else FEWEST_ITERATIONS
+
+    @staticmethod
+    def _shows_work(pile: Pile) -> bool:
+        """It comes from calls of a model, or is one buffer that is replaced by ever larger ones."""
+        stack, rises, blocks = pile.history.stack, pile.history.rises, pile.history.blocks
+        return role_of(stack) == ACTIVATIONS or is_gathered_by_a_trainer(stack) or rises > blocks
+
+    def _has_work_between(self, piles: list[Pile]) -> bool:
+        """Whether other blocks came and went while these piled up."""
+        length = max((pile.history.climb_length for pile in piles), default=0)
+        kept = sum(
+            each.blocks
+            for each in self._layer.history.stacks
+            if is_recorded(each.stack) and each.climb_length <= length
+        )
+        return 0 < kept <= length * MOST_KEPT_BY_A_WORKING_LOOP
+
+    def _passes(self, history: StackHistory, count: int) -> int:
+        """A stack in a model may run once for each layer, so `count` blocks may be a single pass.
+
+        The blocks of one pass are the stack's requests divided by those of a line that runs once
+        for each pass. That is a line beside the model's call, or else the rarest one inside it.
+        """
+        call = model_call_of(history.stack)
+        gap = (history.climb_length - history.repeat_length) / max(count - 2, 1)
+        beside, inside = [], []
+        for stack, requests, repeat_length, is_freed in self._forward_sites:
+            if model_call_of(stack) != call:
+                # It has run twice since the climb began, and not only after the climb had ended.
+                if history.repeat_length - gap <= repeat_length <= history.climb_length:
+                    beside.append(requests)
+            elif is_freed:
+                inside.append(requests)
+        if beside:
+            return min(count, int(count * median(beside) / max(history.requests, 1)))
+        if inside and 2 * min(inside) <= max(inside):
+            passes = min(count, count * min(inside) // max(history.requests, 1))
+            if passes > 1 and not self._may_be_one_sequence(history):
+                return passes
+        # One pass makes no more blocks at one stack than the model has parameters.
+        return max(count // max(self._lasting_blocks, 1), 1)
+
+    @staticmethod
+    def _may_be_one_sequence(history: StackHistory) -> bool:
+        """In an `nn.Sequential` no line need run just once for each pass."""
+        python = [frame for frame in history.stack if frame.kind == "python"]
+        inner = python[: len(python) - len(model_call_of(history.stack))]
+        outermost = [frame for frame in inner if frame.symbol.endswith("forward")][-1:]
+        return all(frame.module.endswith("/container.py") for frame in outermost)
+
+    @functools.cached_property
+    def _forward_sites(self) -> list[tuple[Stack, int, int, bool]]:
+        """Workspaces and lazily made buffers are never freed, and say nothing of the passes."""
+        return [
+            (stack, site.requests, site.repeat_length or 1 << 64, site.requests > site.blocks)
+            for stack, site in self._layer.sites
+            if is_recorded(stack) and role_of(stack) not in (BACKWARD, OPTIMIZER)
+        ]
+
+    @functools.cached_property
+    def _trains_without_modules(self) -> bool:
+        roles = set(map(role_of, self._layer.sites.stacks))
+        return BACKWARD in roles and ACTIVATIONS not in roles
+
+    @functools.cached_property
+    def _lasting_blocks(self) -> int:
+        """At least the number of the model's parameters."""
+        return sum(
+            _lasting_blocks_of(each)
+            for each in self._layer.history.stacks
+            if role_of(each.stack) != ACTIVATIONS
+        )
+
+    @functools.cached_property
+    def unrecorded_blocks(self) -> int:
+        """Those from before stacks started that were live near the peak, and didn't last."""
+        return sum(
+            max(each.blocks - _lasting_blocks_of(each), 0)
+            for each in self._layer.history.stacks
+            if each.stack and not is_recorded(each.stack)
+        )
+
+
+def _lasting_blocks_of(history: StackHistory) -> int:
+    closed = history.low_blocks[:-1]
+    return min(closed[len(closed) // 2 :], default=0)

@@ -1,0 +1,229 @@
+"""The one judge: why a process needed the memory that it did. docs/verdict.md has the rules."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..model.report import DEVICE, Device, Event, Layer, Report, Shortage
+from ..model.stacks import Stack, is_recorded
+from .growth import GROWING, LEAK, Growth, growth_of
+from .piles import Loops, Pile
+from .roles import BACKWARD, OPTIMIZER, PARAMETERS, Split, lasting_bytes, role_of, split_of
+
+NONE, SIZE, ACCUMULATION, FRAGMENTATION, NEIGHBOUR, UNKNOWN = (
+    "none",
+    "size",
+    "accumulation",
+    "fragmentation",
+    "neighbour",
+    "unknown",
+)
+
+# What an unknown verdict lacks.
+STACKS, THE_END, THE_DRIVERS_REASON = "stacks", "the end of the run", "the driver's reason"
+
+# A little is always lost in gaps, and a context alone takes some of the device. Less than this
+# share of the device is never the cause.
+NOTABLE_SHARE = 1 / 10
+
+# With more unexplained blocks than this at the peak, they may as well be a loop's as one step's.
+MOST_BLOCKS_OF_A_PLAIN_STEP = 16
+
+
+class Verdict(NamedTuple):
+    cause: str = NONE
+    device: Device | None = None  # the fullest one
+    layer: Layer | None = None  # the one with the memory behind the cause
+    needed: int = 0  # the most that was live at once
+    refused: int = 0  # what was live at the last refusal, with that request; 0 if none was refused
+    room: int = 0  # what the job had; 0 if that isn't known
+    bytes: int = 0  # how much the cause accounts for
+    stacks: tuple[tuple[Stack, int], ...] = ()  # behind the cause, each with its bytes
+    iterations: int = 0  # of an accumulation
+    split: Split | None = None  # only under PyTorch
+    shortage: Shortage | None = None
+    missing: str = ""  # of an unknown verdict
+
+    @property
+    def wanted(self) -> int:
+        return max(self.needed, self.refused)
+
+
+class Judgement(NamedTuple):
+    """The verdict on a process, and the growth of each of its layers."""
+
+    report: Report
+    verdict: Verdict
+    growths: list[tuple[Layer, Growth]]
+
+
+def judge(report: Report) -> Judgement:
+    growths = [(layer, growth_of(layer, report)) for layer in report.layers()]
+    verdicts = [_Case(device, report, growths).verdict() for device in report.devices]
+    return Judgement(report, max(verdicts, key=urgency, default=Verdict()), growths)
+
+
+def urgency(verdict: Verdict) -> tuple[bool, bool, float, int]:
+    """Orders devices, and a job's ranks."""
+    fullness = verdict.wanted / verdict.room if verdict.room else 0
+    has_run_short = verdict.shortage is not None
+    return has_run_short, verdict.cause != NONE, fullness, verdict.bytes
+
+
+def bytes_needed(device: Device) -> int:
+    """PyTorch's cache doesn't count, but its tensors and what lies beside the cache do."""
+    if not device.tensors or not device.tensor_cache:
+        return device.memory.peak
+    cache = device.tensor_cache
+    return max(device.tensors.peak + cache.beside_at_peak, device.memory.peak - cache.reserved_peak)
+
+
+class _Case:
+    def __init__(self, device: Device, report: Report, growths: list[tuple[Layer, Growth]]) -> None:
+        self._device, self._report = device, report
+        self._layer = device.tensors or device.memory
+        self._events = [each for each in report.events if each.device == device.ordinal]
+        self._grown, self._growth = max(
+            (each for each in growths if each[0] is device.tensors or each[0] is device.memory),
+            key=lambda each: (each[1].verdict == LEAK, each[1].bytes),
+        )
+
+    def verdict(self) -> Verdict:
+        device, growth = self._device, self._growth
+        facts = self._facts()
+        if facts.shortage is not None:
+            verdict = self._of_shortage(facts, facts.shortage)
+        elif growth.verdict in (LEAK, GROWING):
+            verdict = self._of_growth(facts)
+        else:
+            verdict = facts
+        if "PyTorch" not in self._report.frameworks:
+            return verdict
+        keeps_results = verdict.cause in (LEAK, ACCUMULATION, UNKNOWN)
+        return verdict._replace(split=split_of(device, verdict.needed, keeps_results))
+
+    def _facts(self) -> Verdict:
+        figures = self._device.bytes
+        now = Shortage(outside=figures["outside"], limit=figures["limit"] or figures["total"])
+        with_figures = [each for each in self._events if each.shortage]
+        shortage = with_figures[-1].shortage if with_figures else None
+        if shortage is None and (self._events or figures["spilled_peak"]):
+            shortage = now._replace(stranded=figures["stranded"])
+        then = shortage or now
+        unused = (figures["total"] or then.limit) - then.outside - then.headroom
+        refusals = [each for each in with_figures if each.kind != "spill"]
+        return Verdict(
+            device=self._device,
+            layer=self._layer,
+            needed=bytes_needed(self._device),
+            refused=_wanted_at(refusals[-1]) if refusals else 0,
+            room=max(min(then.limit, unused), 0),
+            shortage=shortage,
+        )
+
+    def _of_growth(self, facts: Verdict) -> Verdict:
+        growth = self._growth
+        verdict = facts._replace(layer=self._grown, bytes=growth.bytes, stacks=growth.stacks)
+        if growth.verdict == LEAK:
+            return verdict._replace(cause=LEAK)
+        return verdict._replace(cause=UNKNOWN, missing=THE_END)
+
+    def _of_shortage(self, facts: Verdict, shortage: Shortage) -> Verdict:
+        wanted, room, growth = facts.wanted, facts.room, self._growth
+        notable = NOTABLE_SHARE * shortage.limit
+        if growth.verdict == LEAK and 2 * growth.bytes >= wanted:
+            return self._of_growth(facts)
+        wasted = shortage.stranded + shortage.padding + shortage.beside_tensors
+        leaked = growth.bytes if growth.verdict == LEAK else 0
+        if (
+            wanted <= room
+            and (wasted >= notable or shortage.fits_without_pools)
+            and wasted > leaked
+        ):
+            return facts._replace(cause=FRAGMENTATION, bytes=wasted)
+        total = self._device.bytes["total"] or shortage.limit
+        alone = min(shortage.limit, total - shortage.headroom)
+        if wanted <= alone and alone - room >= notable and wanted + wasted + notable > room:
+            return facts._replace(cause=NEIGHBOUR, bytes=shortage.outside)
+        if wanted + wasted + notable < room or not wanted:
+            return facts._replace(cause=UNKNOWN, missing=THE_DRIVERS_REASON)
+        return self._of_own_need(facts)
+
+    def _of_own_need(self, facts: Verdict) -> Verdict:
+        """A leak or a pile is the cause if the job about fits without it, or it is half of all."""
+        excess = max(facts.wanted - facts.room, facts.room / 20)
+        enough = min(0.8 * excess, facts.wanted / 2)
+        growth, loops = self._growth, Loops(self._layer)
+        piles = loops.piles()
+        piled = self._bytes_in(piles)
+        leaked = growth.bytes if growth.verdict == LEAK else 0
+        leaking = {id(stack) for stack, _ in growth.stacks} if leaked else set()
+        passing = [pile for pile in piles if id(pile.history.stack) not in leaking]
+        if leaked and leaked >= (others := self._bytes_in(passing)) and leaked + others >= enough:
+            return self._of_growth(facts)
+        if piles and piled >= enough:
+            return facts._replace(
+                cause=ACCUMULATION,
+                bytes=piled,
+                stacks=tuple((pile.history.stack, pile.history.near_peak) for pile in piles),
+                iterations=0 if self._unrecorded_passing() else piles[0].iterations,
+            )
+        if growth.verdict == GROWING and growth.bytes >= enough and not self._ended_in_a_step():
+            return self._of_growth(facts)
+        if self._may_hide_a_pile(loops, enough):
+            return facts._replace(cause=UNKNOWN, missing=STACKS)
+        return facts._replace(cause=SIZE, bytes=facts.wanted, stacks=self._holders())
+
+    def _bytes_in(self, piles: list[Pile]) -> int:
+        """What passed before stacks started is taken to be like what passed after."""
+        piled = sum(pile.history.near_peak for pile in piles)
+        passing = sum(
+            max(each.near_peak - lasting_bytes(each), 0)
+            for each in self._layer.history.stacks
+            if is_recorded(each.stack)
+        )
+        return piled + (self._unrecorded_passing() if piled and 2 * piled >= passing else 0)
+
+    def _unrecorded_passing(self) -> int:
+        """Of the peak, what had no stack and didn't last."""
+        return sum(
+            max(each.near_peak - lasting_bytes(each), 0)
+            for each in self._layer.history.stacks
+            if each.stack and not is_recorded(each.stack)
+        )
+
+    def _ended_in_a_step(self) -> bool:
+        """Whether the request that ran short was plainly a model's, and not a loop's."""
+        stacks = [each.stack for each in self._events]
+        return any(role_of(stack) in (PARAMETERS, BACKWARD, OPTIMIZER) for stack in stacks)
+
+    def _may_hide_a_pile(self, loops: Loops, enough: float) -> bool:
+        layer = self._layer
+        recorded = [stack for stack in layer.sites.stacks if is_recorded(stack)]
+        if self._ended_in_a_step() or BACKWARD in map(role_of, recorded):
+            return False
+        if layer.name != DEVICE and layer.history.stacks:
+            is_large = self._unrecorded_passing() >= max(enough, layer.peak / 4)
+            return is_large and loops.unrecorded_blocks > MOST_BLOCKS_OF_A_PLAIN_STEP
+        if any(each.near_peak for each in layer.history.stacks if is_recorded(each.stack)):
+            return False
+        overall = layer.overall.history.stacks
+        lasting = lasting_bytes(overall[0]) if overall else 0
+        return min(layer.overall.gradual, layer.peak - lasting) >= max(enough, layer.peak / 2)
+
+    def _holders(self) -> tuple[tuple[Stack, int], ...]:
+        """The stacks that held the peak. A request that was refused counts as one of them."""
+        held = [
+            (stack, site.near_peak or site.at_peak)
+            for stack, site in self._layer.sites
+            if is_recorded(stack) and (site.near_peak or site.at_peak)
+        ]
+        asked = [(each.stack, each.bytes) for each in self._events[-1:] if each.stack]
+        if not held or (self._events and self._events[-1].kind != "spill"):
+            held += asked
+        return tuple(sorted(held, key=lambda part: -part[1]))
+
+
+def _wanted_at(event: Event) -> int:
+    shortage = event.shortage or Shortage()
+    return max(shortage.live - shortage.beside_tensors, 0) + event.bytes

@@ -1,0 +1,59 @@
+"""JAX jobs whose need for memory has a known cause. With `mended`, each does as its verdict advises.
+
+usage: jax_jobs.py JOB [mended]
+"""
+
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+MENDED = len(sys.argv) > 2
+
+
+@jax.jit
+def predict(weights, batch):
+    return jnp.tanh(batch * weights)
+
+
+@jax.jit
+def update(weights, batch):
+    return weights - jax.grad(lambda each: predict(each, batch).sum())(weights)
+
+
+def ones(mebibytes):
+    return jax.device_put(np.ones((mebibytes, 512, 512), np.float32))
+
+
+def kept_history():
+    global history
+    weights, history = ones(4), []
+    for _ in range(90):
+        weights = update(weights, ones(4)).block_until_ready()  # site: kept_history
+        history.append(np.array(weights) if MENDED else weights)
+
+
+def evaluate(weights):
+    outputs = []
+    for _ in range(80):
+        output = predict(weights, ones(4)).block_until_ready()  # site: gathered_outputs
+        outputs.append(np.array(output) if MENDED else output)
+
+
+def gathered_outputs():
+    weights = ones(4)
+    for _ in range(2):
+        evaluate(weights)
+        for _ in range(100):
+            weights = update(weights, ones(4)).block_until_ready()
+
+
+def large_arrays():
+    weights = ones(50 if MENDED else 110)
+    for _ in range(20):
+        weights = update(weights, ones(len(weights))).block_until_ready()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()

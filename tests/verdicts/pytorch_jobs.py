@@ -1,0 +1,176 @@
+"""PyTorch jobs whose need for memory has a known cause. With a second argument, each does the same
+work as its verdict advises. A number there is the factor by which the batch shrinks.
+
+usage: pytorch_jobs.py JOB [mended|FACTOR]
+"""
+
+import atexit
+import os
+import signal
+import sys
+
+import torch
+from torch import nn
+
+MENDED = len(sys.argv) > 2
+MiB = 1 << 20
+
+
+class Residual(nn.Module):
+    def __init__(self, width=1024, depth=4):
+        super().__init__()
+        self.first, self.last = nn.Linear(256, width), nn.Linear(width, 10)
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+
+    def forward(self, values):
+        values = self.first(values)
+        for layer in self.layers:
+            values = values + layer(values).relu()
+        return self.last(values)
+
+
+def stack_of(depth, width=1024):
+    return nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(width, width), nn.GELU())))
+
+
+def inputs(rows, width=256):
+    return torch.zeros(rows, width).cuda()
+
+
+def update(optimiser, loss):
+    loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+def kept_predictions():
+    """All of it lies in one function, so Python frees the leak before the program's end."""
+    model, data, predictions = stack_of(2).cuda(), inputs(256, 1024), []
+    for _ in range(120):
+        prediction = model(data)  # site: kept_predictions
+        predictions.append(prediction.detach().cpu() if MENDED else prediction)
+
+
+def logged_features():
+    """A test follows the training, so the leak has stopped growing before the end."""
+    global log
+    model, log = stack_of(2).cuda(), []
+    optimiser = torch.optim.SGD(model.parameters(), momentum=0.9)
+    for _ in range(100):
+        features = model(inputs(1024, 1024))  # site: logged_features
+        update(optimiser, features.sum())
+        log.append(features.detach().cpu() if MENDED else features.detach())
+    with torch.no_grad():
+        for _ in range(100):
+            model(inputs(1024, 1024))
+
+
+def summed_validation_loss():
+    model = Residual().cuda()
+    optimiser = torch.optim.Adam(model.parameters())
+    for _ in range(2):
+        for _ in range(30):
+            update(optimiser, model(inputs(256)).square().mean())
+        validate(model)
+
+
+def validate(model):
+    total = 0
+    for _ in range(60):
+        loss = model(inputs(256)).square().mean()  # site: summed_validation_loss
+        total += loss.item() if MENDED else loss
+    return total
+
+
+def trainer_gathers_logits():
+    import transformers
+
+    global trainer
+    shape = {"n_layer": 2, "n_embd": 128, "n_head": 2, "attn_implementation": "eager"}
+    texts = [{"input_ids": [1] * 64, "labels": [1] * 64}] * 24
+    options = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "max_steps": 4}
+    options |= {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "no", "report_to": []}
+    trainer = transformers.Trainer(
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)),
+        transformers.TrainingArguments(eval_accumulation_steps=1 if MENDED else None, **options),
+        train_dataset=texts,
+        eval_dataset=texts,
+        compute_metrics=lambda _: {},
+    )
+    trainer.train()  # site: trainer_gathers_logits
+
+
+def large_batch():
+    """Each of its layers has the same stack, as the iterations of a loop would."""
+    model = stack_of(24, 512).cuda()
+    optimiser = torch.optim.Adam(model.parameters())
+    rows = int(4096 / float(sys.argv[2])) if MENDED else 4096
+    for _ in range(4):
+        update(optimiser, model(inputs(rows, 512)).sum())  # site: large_batch
+
+
+def large_model():
+    model = stack_of(24).cuda()
+    if MENDED:
+        model[:-4].requires_grad_(False)
+    optimiser = torch.optim.Adam(model.parameters())
+    for _ in range(4):
+        update(optimiser, model(inputs(64, 1024)).sum())
+
+
+def optimiser_temporaries():
+    model = stack_of(16).cuda()
+    optimiser = torch.optim.Adam(model.parameters(), fused=MENDED or None)
+    for _ in range(4):
+        update(optimiser, model(inputs(16, 1024)).sum())
+
+
+def large_weights():
+    precision = torch.float16 if MENDED else torch.float32
+    model = stack_of(20, 2048).to("cuda", precision)  # site: large_weights
+    with torch.no_grad():
+        for _ in range(10):
+            model(inputs(16, 2048).to(precision))
+
+
+def kept_models():
+    global results
+    results = []
+    for _ in range(20):
+        model = stack_of(4).cuda()  # site: kept_models
+        optimiser = torch.optim.SGD(model.parameters())
+        for _ in range(5):
+            update(optimiser, model(inputs(64, 1024)).sum())
+        results = [model] if MENDED else [*results, model]
+
+
+def pinned_segments():
+    """A small tensor that lasts is cut from each large segment, which then can't go back."""
+    kept = []
+    for size in range(60, 120, 10):
+        torch.empty(size * MiB, dtype=torch.uint8, device="cuda")
+        kept.append(torch.empty(12 * MiB, dtype=torch.uint8, device="cuda"))
+        kept.append(torch.empty((size - 22) * MiB, dtype=torch.uint8, device="cuda"))
+        del kept[-1]
+
+
+def session_cache():
+    """A server that a signal ends. Its requests vary in length."""
+    model, sessions = Residual().cuda(), {}
+    with torch.inference_mode():
+        for number in range(200):
+            hidden = model.first(inputs(300 + number * 37 % 400))  # site: session_cache
+            model.last(hidden)
+            sessions[number % 40 if MENDED else number] = hidden
+    say_the_peak()
+    os.kill(os.getpid(), signal.SIGTERM)
+    signal.pause()
+
+
+@atexit.register
+def say_the_peak():
+    print("peak", torch.cuda.max_memory_allocated(), flush=True)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
