@@ -89,7 +89,7 @@ void OomReporter::report_first_spill(const OomEvent& oom, SiteId site, const std
   const std::string report = reporter_.write(Reason::spill);
 
   const std::string fact = spill.shortage->fits_without_pools
-                               ? "free memory is fragmented, which SPILLWAY_POOL=off avoids"
+                               ? "SPILLWAY_POOL=off avoids this one spill"
                                : readable_size(spill.shortage->live) + " was live";
   log(LogLevel::warn, "%s%s", full.c_str(), so.c_str());
   log(LogLevel::warn,

@@ -53,6 +53,7 @@ std::optional<TensorUsage> Tensors::describe() {
   if (ledger_ == nullptr) return std::nullopt;
   TensorUsage usage{ledger_->describe()};
   usage.bytes_gradients = backward_.bytes_left_behind();
+  usage.bytes_gradients_at_peak = backward_.bytes_at_peak();
   usage.bytes_beside_at_peak = bytes_beside_at_peak_;
   std::map<Address, Piece> unused = pieces_;
   ledger_->for_each([&](Address address, size_t bytes) {

@@ -39,6 +39,7 @@ class Tensors {
     if (site == no_site) site = backward_.site_without_a_stack(is_backward);
     backward_.allocated(site, bytes, is_backward);
     ledger_->add(address, bytes, site);
+    if (ledger_->bytes_in_use().now >= peak) backward_.note_peak(ledger_->allocations());
     if (UseLog::is_watching())
       log({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
     return ledger_->bytes_in_use().now > peak;
@@ -48,8 +49,7 @@ class Tensors {
     const bool is_backward = CallSites::is_in_backward_pass();
     const LockGuard locked(lock_);
     if (ledger_ == nullptr) return;
-    const auto [site, bytes] = ledger_->remove(address);
-    backward_.freed(site, bytes, is_backward);
+    backward_.freed(ledger_->remove(address), is_backward);
     if (UseLog::is_watching()) log({.kind = UseEvent::Kind::tensor_freed, .address = address});
   }
 

@@ -13,6 +13,13 @@ namespace spillway {
 /// One thread at a time may use it.
 class Ledger {
  public:
+  /// A block that has been removed. `number` counts the ledger's allocations, from 1.
+  struct Removed {
+    SiteId site = no_site;
+    size_t bytes = 0;  ///< 0 if there was no such block.
+    std::uint64_t number = 0;
+  };
+
   /// It replaces a block at the same address, whose end must have gone unseen.
   void add(Address address, size_t bytes, SiteId site) {
     table_.prepare();
@@ -27,10 +34,10 @@ class Ledger {
     ++blocks_;
     sites_.allocated(site, bytes);
     timeline_.allocated(bytes);
+    block.id = timeline_.allocations();
   }
 
-  /// Returns the block's site and size. The size is 0 if there was no such block.
-  std::pair<SiteId, size_t> remove(Address address) noexcept {
+  Removed remove(Address address) noexcept {
     Block* block = table_.take(address);
     if (block == nullptr) return {};
     const size_t bytes = std::exchange(block->size, 0);
@@ -38,7 +45,7 @@ class Ledger {
     sites_.freed(block->site, bytes);
     timeline_.freed(bytes);
     block->above = std::exchange(spare_, block);
-    return {SiteId{block->site}, bytes};
+    return {block->site, bytes, block->id};
   }
 
   /// For a block that has gone with its context, and was never freed.
@@ -62,6 +69,7 @@ class Ledger {
     }
   }
 
+  std::uint64_t allocations() const noexcept { return timeline_.allocations(); }
   Gauge bytes_in_use() const noexcept { return timeline_.bytes_in_use(); }
 
   LedgerUsage describe() {

@@ -106,7 +106,9 @@ struct NearPeak {
     blocks += more.blocks;
     rises += more.rises;
     climb_length = std::max(climb_length, more.climb_length);
-    repeat_length = std::max(repeat_length, more.repeat_length);
+    if (repeat_length == 0 || (more.repeat_length > 0 && more.repeat_length < repeat_length)) {
+      repeat_length = more.repeat_length;
+    }
   }
 
   size_t bytes = 0;
@@ -176,7 +178,8 @@ struct TensorUsage : LedgerUsage {
   size_t bytes_cached = 0;      ///< In segments without a tensor, which it can give back.
   size_t bytes_fragmented = 0;  ///< Free, but in a segment with a tensor.
   bool is_expandable = false;
-  size_t bytes_gradients = 0;       ///< What the latest backward pass made and left behind.
+  size_t bytes_gradients = 0;  ///< What the latest backward pass made and left behind.
+  size_t bytes_gradients_at_peak = 0;
   size_t bytes_beside_at_peak = 0;  ///< The device's live bytes outside this cache, at its peak.
 };
 

@@ -74,7 +74,7 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
       {"bytes_outside", usage.bytes_outside},
       {"bytes_native", usage.bytes_native},
       {"bytes_native_cached", usage.bytes_native_cached},
-      {"bytes_limit", std::min(device.bytes_limit, usage.bytes_total)},
+      {"bytes_allowed", std::min(device.bytes_limit, usage.bytes_total)},
       {"bytes_headroom", usage.bytes_headroom},
       {"requests", usage.requests},
       {"refusals", usage.refusals},
@@ -265,7 +265,7 @@ Json json_of(const LedgerUsage& usage, std::span<const SiteUsage> history, const
   }
   for (const Sample& sample : usage.timeline)
     json["timeline"].push_back(figures_of(sample, snapshot));
-  json["history"] = history_of(history, usage.periods, snapshot, table);
+  json["stack_history"] = history_of(history, usage.periods, snapshot, table);
   return json;
 }
 
@@ -275,6 +275,7 @@ Json tensors_of(const TensorUsage& tensors, std::span<const SiteUsage> history,
             {"bytes_cached", tensors.bytes_cached},
             {"bytes_fragmented", tensors.bytes_fragmented},
             {"bytes_gradients", tensors.bytes_gradients},
+            {"bytes_gradients_at_peak", tensors.bytes_gradients_at_peak},
             {"bytes_beside_at_peak", tensors.bytes_beside_at_peak},
             {"expandable_segments", tensors.is_expandable}};
   json.update(json_of(tensors, history, snapshot, table));
@@ -358,7 +359,7 @@ std::string to_json(const Snapshot& snapshot) {
     list("streams", device.usage.streams);
     if (snapshot.detail == Detail::brief) continue;
     if (!device.history.empty()) {
-      figures["history"] = history_of(device.history, device.usage.periods, snapshot, table);
+      figures["stack_history"] = history_of(device.history, device.usage.periods, snapshot, table);
     }
     list("sites", device.usage.sites, snapshot, device.usage.periods,
          device.traffic.value_or(Traffic{}), table);

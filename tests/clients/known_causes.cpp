@@ -96,10 +96,12 @@ void release_all(std::vector<CUdeviceptr>& pointers) {
 }  // namespace
 
 int main(int count, char** words) try {
-  const std::map<std::string, void (*)(bool)> jobs{
-      {"forgotten_halo", forgotten_halo},       {"frames_of_a_clip", frames_of_a_clip},
-      {"many_layers", many_layers},             {"one_large_grid", one_large_grid},
-      {"thinned_particles", thinned_particles}, {"beside_a_neighbour", beside_a_neighbour}};
+  const std::map<std::string, void (*)(bool)> jobs{{"forgotten_halo", forgotten_halo},
+                                                   {"frames_of_a_clip", frames_of_a_clip},
+                                                   {"many_layers", many_layers},
+                                                   {"one_large_grid", one_large_grid},
+                                                   {"thinned_particles", thinned_particles},
+                                                   {"beside_a_neighbour", beside_a_neighbour}};
   jobs.at(count > 1 ? words[1] : "")(count > 2);
 } catch (const std::exception& error) {
   std::cerr << "known_causes: " << error.what() << '\n';

@@ -142,6 +142,11 @@ def spillway(folder, *arguments, command=COMMAND, **options):
     return run([sys.executable, command, *arguments], folder, preload=False, **options)
 
 
+def verdict_in(folder, report="r.json"):
+    (process,) = json.loads(spillway(folder, "show", "--json", report).stdout)["processes"]
+    return process["verdict"]
+
+
 @contextlib.contextmanager
 def started(command, folder, **variables):
     """A process that takes lines on stdin and answers on stdout. It is killed if a test fails."""

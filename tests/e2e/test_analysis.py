@@ -43,7 +43,9 @@ def test_reports_of_separate_runs_are_shown_in_turn_unless_they_are_to_be_merged
 
 def test_a_sound_program_has_no_findings(tmp_path):
     run([SOLVER, "leak", "7"], tmp_path, report="r.json")
-    assert spillway(tmp_path, "show", "r.json").stdout.splitlines()[-1].startswith("  thread 1")
+    (process,) = json.loads(spillway(tmp_path, "show", "r.json", "--json").stdout)["processes"]
+    (finding,) = process["findings"]
+    assert finding["text"].endswith("It fitted.") and process["verdict"]["advice"] is None
 
 
 def crowd_the_device(cuda):

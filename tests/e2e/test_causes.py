@@ -1,4 +1,4 @@
-"""A leak, fragmentation, a neighbour and sheer size each get their own explanation."""
+"""A leak, fragmentation, a neighbour and sheer size each get their own verdict."""
 
 import contextlib
 import re
@@ -6,21 +6,11 @@ import re
 import pytest
 
 from driver import OUT_OF_MEMORY
-from harness import MiB, exit_report, play, reasons_in, reports, run, spillway
+from harness import MiB, exit_report, play, reasons_in, reports, run, spillway, verdict_in
+from judging import causes_named_in
 from solver import SOLVER, place
 from test_sharing import unpooled_calls
 
-WORDS = {
-    "leak": "is a leak",
-    "fragmentation": "is fragmentation",
-    "neighbour": "neighbour has the room",
-    "size": "at once and has room for",
-}
-IN_SHORT = WORDS | {
-    "leak": "is leaking",
-    "fragmentation": "fragmented",
-    "neighbour": "something else",
-}
 CLOSE_GAPS = "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive"
 
 
@@ -72,18 +62,19 @@ def first_shortage(folder):
 def test_each_cause_is_told_from_the_others(program, spill, reason, tmp_path):
     done = play(program, tmp_path, mib=256, spill=spill, report="r.json")
     event = first_shortage(tmp_path)
-    assert (event["kind"], event["cause"]) == (reason, program.__name__)
-    assert "SPILLWAY_" in event["explanation"][2]
-    lines, shown = done.stderr.splitlines(), spillway(tmp_path, "show", "r.1.json").stdout
-    assert [cause for cause, words in WORDS.items() if words in shown] == [program.__name__]
+    assert event["kind"] == reason
+    for report in "r.1.json", "r.json":
+        assert verdict_in(tmp_path, report)["cause"] == program.__name__
+        assert causes_named_in(spillway(tmp_path, "show", report).stdout) == [program.__name__]
+
+    # The library states facts, and says where to look.
+    first, second, next_step = done.stderr.replace(f"{tmp_path}/", "").splitlines()
+    assert causes_named_in(done.stderr) == [] and next_step.endswith("spillway show r.1.json")
     if reason == "oom":
-        assert lines[1:4] == [f"spillway:   {line}" for line in event["explanation"]]
-        return
-    what, cost, next_step = (line.replace(f"{tmp_path}/", "") for line in lines)
-    assert "spills to host memory" in what and "slower" in cost
-    assert IN_SHORT[program.__name__] in next_step and next_step.endswith("spillway show r.1.json")
-    assert max(map(len, [what, cost, next_step])) <= 110
-    assert ("takes a spill for success" in shown) == (program is size)
+        assert [second] == [f"spillway:   {line}" for line in event["explanation"]]
+    else:
+        assert "spills to host memory" in first and "slower" in second
+        assert max(map(len, [first, second, next_step])) <= 110
 
 
 @pytest.mark.parametrize(
@@ -105,6 +96,11 @@ def pad_each_block(cuda):
         cuda.try_allocate(MiB + 1)
 
 
+def keep_the_first_and_outgrow(cuda):
+    cuda.allocate(4 * MiB)
+    cuda.allocate(210 * MiB)
+
+
 def hold_200_mib(cuda):
     cuda.try_allocate(200 * MiB)
 
@@ -115,14 +111,21 @@ def hold_200_mib(cuda):
         (fragmentation, {}, CLOSE_GAPS, {"pool": "mapped"}),
         (fragmentation, {}, CLOSE_GAPS, {"pool": "exclusive"}),
         (pad_each_block, {"pool": "exclusive"}, "SPILLWAY_POOL=adaptive", {}),
-        (hold_200_mib, {"device_limit": "128M"}, "a higher SPILLWAY_DEVICE_LIMIT", {}),
-        (hold_200_mib, {"headroom": "100M"}, "a smaller SPILLWAY_HEADROOM", {"headroom": "50M"}),
+        (pad_each_block, {"mode": "dedicated"}, "Blocks share pages only in auto mode", {}),
+        (
+            keep_the_first_and_outgrow,
+            {"initial_pool_size": "200M"},
+            "A smaller SPILLWAY_INITIAL",
+            {"initial_pool_size": "20M"},
+        ),
+        (hold_200_mib, {"device_limit": "128M"}, "Raise SPILLWAY_DEVICE_LIMIT", {}),
+        (hold_200_mib, {"headroom": "100M"}, "Lower SPILLWAY_HEADROOM", {"headroom": "50M"}),
     ],
 )
 def test_the_setting_that_it_names_does_help(program, before, advice, after, tmp_path):
     play(program, tmp_path, mib=256, report="r.json", **before)
-    assert first_shortage(tmp_path)["explanation"][2].startswith(advice)
-    assert "but" not in first_shortage(tmp_path)["explanation"][2]
+    given = verdict_in(tmp_path)["advice"]
+    assert given.startswith(advice) and "but" not in given
     assert play(program, tmp_path, mib=256, report="off", **after).stderr == ""
 
 
@@ -134,16 +137,16 @@ def fragment_with_awkward_sizes(cuda):
 
 def test_a_setting_that_may_not_be_enough_is_named_with_its_price(tmp_path):
     play(fragment_with_awkward_sizes, tmp_path, mib=256, report="r.json")
-    assert "their rounding may take about 45.0 MiB" in first_shortage(tmp_path)["explanation"][2]
+    assert "their rounding may take about 45.0 MiB" in verdict_in(tmp_path)["advice"]
     assert "spills" in play(fragment_with_awkward_sizes, tmp_path, mib=256, pool="exclusive").stderr
 
 
 def test_a_program_that_never_frees_is_told_that_it_may_leak(tmp_path):
     play(load_more_than_fits, tmp_path, mib=256, report="r.json")
-    event = first_shortage(tmp_path)
-    assert event["cause"] == "size" and "loads its data or leaks" in event["explanation"][2]
+    verdict = verdict_in(tmp_path, "r.1.json")
+    assert (verdict["cause"], verdict["missing"]) == ("unknown", "the end of the run")
     shown = spillway(tmp_path, "show", "r.1.json").stdout
-    assert "This may be a leak" in shown and "Run it twice as long" in shown
+    assert "This may be a leak" in shown and "Let it run twice as long" in shown
 
 
 def test_one_report_names_the_request_and_the_likely_leak(tmp_path):
@@ -172,9 +175,8 @@ def test_a_call_that_no_pool_serves_gets_a_report_too(tmp_path):
         report="r.json",
     )
     event = first_shortage(tmp_path)
-    assert (
-        event["cause"] == "neighbour" and event["bytes"] > 0 and "cuMemCreate" in event["message"]
-    )
+    assert event["bytes"] > 0 and "cuMemCreate" in event["message"]
+    assert verdict_in(tmp_path)["cause"] == "neighbour"
 
 
 def be_refused_often(cuda):

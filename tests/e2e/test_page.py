@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness import SAMPLES, play
+from harness import PROGRAMS, SAMPLES, MiB, exit_report, play, run, spillway
 from page import expect, frame, hover, opened, plot_of, point_in
 from solver import run_ranks
 from test_causes import fragmentation
@@ -24,9 +24,7 @@ def test_each_chart_answers_a_hover_and_zooms(browser, tmp_path):
         expect(hover(page, "leaks", frame(page, "leaks", "record_residual"))).to_contain_text(
             "125.0 MiB, 100.0%"
         )
-        expect(hover(page, "streams", plot_of(page, "streams"), 0.1)).to_contain_text(
-            "125.0 MiB in 500 blocks"
-        )
+        expect(page.locator("#streams")).to_be_hidden()  # One stream has nothing to compare with.
 
         def seconds_shown():
             start, end = page.evaluate("document.getElementById('timeline').layout.xaxis.range")
@@ -44,6 +42,40 @@ def test_each_chart_answers_a_hover_and_zooms(browser, tmp_path):
         page.mouse.click(*point_in(frame(page, "peak", "load_mesh"), 0.5, 0.5))
         expect(page.locator("#peak .iciclelayer")).not_to_contain_text("record_residual")
         assert frame(page, "peak", "load_mesh").bounding_box()["width"] > 1000
+
+
+def test_it_leads_with_the_verdict_and_a_click_shows_what_was_held_then(browser, tmp_path):
+    run(
+        [PROGRAMS / "known_causes", "frames_of_a_clip"],
+        tmp_path,
+        mib=256,
+        stacks=8,
+        report="r.json",
+    )
+    leading = spillway(tmp_path, "show", "r.json").stdout.split("\n\n")[1:3]
+    timeline = exit_report(tmp_path)["timeline"]
+    with opened(browser, tmp_path, "r.json") as page:
+        said = page.locator("#verdict p").all_inner_texts()
+        assert said == [line.strip() for each in leading for line in each.splitlines()]
+        expect(page.locator("#timeline")).to_contain_text("the device's size, 256.0 MiB")
+        for chart in "moment", "grown", "leaks", "pinned", "tensors":
+            expect(page.locator(f"#{chart}")).to_be_hidden()
+
+        def click_at(sample):
+            start, end = page.evaluate("document.getElementById('timeline').layout.xaxis.range")
+            across = (sample["seconds"] - start) / (end - start)
+            hover(page, "timeline", plot_of(page, "timeline"), across)
+            page.mouse.click(*point_in(plot_of(page, "timeline"), across, 0.5), delay=50)
+
+        click_at(next(each for each in timeline if each["bytes_in_use"] > 300 * MiB))
+        expect(page.locator("#moment")).to_contain_text("frames.push_back(device_array(8 * MiB));")
+        page.select_option("#period", index=1)
+        expect(page.locator("#moment")).to_contain_text("const CUdeviceptr model")
+        expect(page.locator("#moment")).not_to_contain_text("frames.push_back")
+
+        page.fill("#search", "FRAMES.push")
+        expect(page.get_by_text("of which 320.0 MiB matches the search")).to_be_visible()
+        expect(page.get_by_text("of which 0 B matches the search")).to_be_visible()
 
 
 def test_a_long_stretch_with_no_sample_answers_a_hover_too(browser, tmp_path):
@@ -79,7 +111,10 @@ def test_a_job_has_a_view_of_all_its_ranks_and_one_of_each_report(browser, tmp_p
 def test_a_report_of_the_first_release_draws_what_it_has(browser, tmp_path):
     with opened(browser, tmp_path, SAMPLES / "report-format-1.json") as page:
         expect(page.locator("#streams")).to_contain_text("thread 2 (loader) on device 0")
-        expect(page.get_by_text("This report has no timeline.")).to_be_visible()
+        expect(hover(page, "streams", plot_of(page, "streams"), 0.1, 0.25)).to_contain_text(
+            "blocks"
+        )
+        expect(page.locator("#timeline")).to_be_hidden()
 
 
 def test_hostile_names_stay_text(browser, tmp_path):

@@ -264,11 +264,12 @@ def outcomes_under_caps(commands, cpu_seconds=MOST_CPU_SECONDS):
 def load_the_commands():
     """Once, and not in each fork. Plotly's 5 MB would take most of the time that `html` takes."""
     sys.path.insert(0, str(BUILD / "lib/spillway"))
-    for name in "cli", "show", "html", "check", "diff", "export", "replay":
-        importlib.import_module(f"spillway.{name}")
+    for name in "show", "html", "check", "diff", "export", "replay":
+        importlib.import_module(f"spillway.commands.{name}")
+    importlib.import_module("spillway.cli")
     importlib.import_module("rich.table")
     importlib.import_module("rich.console")
-    sys.modules["spillway.html"].find_plotly = lambda: Path(os.devnull)
+    sys.modules["spillway.commands.html"].find_plotly = lambda: Path(os.devnull)
 
 
 def fuzz(kind, seed, cases):

@@ -176,6 +176,7 @@ def allocate_under_hostile_names(cuda):
             )
 
     cuda.in_thread(work)
+    cuda.free(cuda.allocate(1))  # The page draws streams only if there are two.
 
 
 def hostile_report(folder):

@@ -77,6 +77,10 @@ def test_a_loop_that_keeps_its_logits_is_a_leak_at_their_line(allocator, browser
         expect(hover(page, "timeline", plot_of(page, "timeline"))).to_contain_text("tensors")
         expect(page.locator("#grown")).to_contain_text("[forward]")
         expect(page.locator("#pinned")).to_contain_text("train")
+        expect(page.locator("#peak")).to_be_hidden()  # It would show only PyTorch's cache.
+        expect(page.locator("#grown")).not_to_contain_text("linear.py")
+        page.check("#libraries")
+        expect(page.locator("#grown")).to_contain_text("linear.py")
     replayed = json.loads(spillway(tmp_path, "replay", "--json", "late.pickle").stdout)
     assert replayed["bytes_in_use_peak"] == figures["late"]["peak"]
     assert "history starts after" in spillway(tmp_path, "show", "wrapped.pickle").stdout
@@ -93,6 +97,18 @@ def test_the_same_loop_without_the_leak_is_not_called_one(stacks, tmp_path):
         )
     assert exit_report(tmp_path)["devices"][0]["bytes_leaked"] > 200 * MiB  # the cache, as released
     spillway(tmp_path, "check", "r.json")
+
+
+@pytest.mark.clients
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_a_job_that_frees_every_tensor_passes_without_stacks(allocator, tmp_path):
+    job(tmp_path, "free_every_tensor", report="r.json", PYTORCH_CUDA_ALLOC_CONF=allocator)
+    assert spillway(tmp_path, "check", "r.json").stdout.startswith("Passed")
+    shown = spillway(tmp_path, "show", "r.json").stdout
+    assert (
+        "leak" not in shown.replace("leaked", "").replace("no leak", "")
+        and "twice as long" not in shown
+    )
 
 
 @pytest.mark.parametrize("stacks", [0, 4])

@@ -7,7 +7,7 @@ from statistics import geometric_mean
 
 import pytest
 
-from harness import BUILD, PROGRAMS, ROOT, MiB, exit_report, reports, run, spillway
+from harness import BUILD, PROGRAMS, ROOT, MiB, exit_report, run, spillway, verdict_in
 from spillway.readers.trace import read as read_trace
 
 TRACES = ROOT.parent / "shared" / "traces"
@@ -76,13 +76,16 @@ def test_mapped_pools_need_little_more_than_is_live_and_seldom_call_the_driver(t
     assert geometric_mean(smallest) <= 1.02 and max(smallest) <= 1.05
 
 
-def test_on_a_device_that_is_too_small_each_is_put_down_to_its_size(tmp_path):
+def test_no_recorded_job_is_given_a_fault_that_it_lacks(tmp_path):
+    """A trace has no stacks, so what piles up in one may be a step's layers or a loop's results."""
     for trace in TRACES.glob("*.csv.xz"):
         rows = lzma.decompress(trace.read_bytes())
-        peak = json.loads(
-            run([PROGRAMS / "replay"], tmp_path, stdin=rows, mib=80 * 1024, report="off").stdout
-        )["peak_live"]
+        done = run([PROGRAMS / "replay"], tmp_path, stdin=rows, mib=80 * 1024, report="r.json")
+        peak, verdict = json.loads(done.stdout)["peak_live"], verdict_in(tmp_path)
+        assert (verdict["cause"], verdict["bytes_needed"]) == ("none", peak), trace
         for percent in 50, 90:
             options = {"mib": peak * percent // 100 // MiB, "spill": "off", "report": "r.json"}
             run([PROGRAMS / "replay"], tmp_path, status=1, stdin=rows, **options)
-            assert reports(tmp_path)["r.1.json"]["events"][0]["cause"] == "size", trace
+            figures = exit_report(tmp_path)["events"][0]["figures"]
+            right = ["fragmentation"] if figures["fits_without_pools"] else ["size", "unknown"]
+            assert verdict_in(tmp_path)["cause"] in right, (trace, percent)

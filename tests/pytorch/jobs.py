@@ -176,6 +176,16 @@ def kernels():
 # the process if Python is already shutting down.
 atexit.register(time.sleep, 0.2)
 
+
+def free_every_tensor():
+    """A segment's last mapping may be more than any tensor reaches."""
+    for _ in range(20):
+        tensors = [
+            torch.empty(size << 20, dtype=torch.uint8, device="cuda") for size in (30, 3, 50)
+        ]
+        del tensors
+
+
 if __name__ == "__main__":
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:2"
     torch.manual_seed(0)

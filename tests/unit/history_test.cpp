@@ -55,7 +55,7 @@ BOOST_AUTO_TEST_CASE(each_period_has_the_lows_and_the_fullest_moment_of_its_stre
       ++now.allocations;
     } else {
       std::swap(live[random() % live.size()], live.back());
-      const auto [site, bytes] = job.ledger.remove(live.back());
+      const auto [site, bytes, number] = job.ledger.remove(live.back());
       now.bytes[site] -= bytes;
       live.pop_back();
     }

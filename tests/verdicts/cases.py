@@ -1,6 +1,5 @@
 """Jobs whose cause is known, how to run them, and how to follow the advice that they get."""
 
-import json
 import re
 import signal
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import pytest
 
 import stand_ins
-from harness import PROGRAMS, ROOT, run, spillway
+from harness import PROGRAMS, ROOT, run
 from test_pytorch import job as pytorch_job
 
 HERE = Path(__file__).parent
@@ -35,9 +34,12 @@ class Case(NamedTuple):
     cause: str
     advice: str  # a pattern; its group, if it has one, is the figure for following it
     words: tuple = ()  # the job's arguments, if not its name
-    mended_words: tuple = ("mended",)  # added to those, to follow the advice; one may be a function of the figure
+    mended_words: tuple = (
+        "mended",
+    )  # added to those, to follow the advice; one may be a function of the figure
     mended_with: tuple = ()  # pairs of a setting and its value, for the same
     ends_by: int = 0  # a signal
+    needs_all_stacks: bool = False  # Those from the first spill on leave its cause unknown.
 
     def run(self, folder, more=(), **options):
         """Requires that it finishes."""
@@ -69,11 +71,6 @@ class Case(NamedTuple):
         return words, settings
 
 
-def verdict_in(folder, report="r.json"):
-    (process,) = json.loads(spillway(folder, "show", "--json", report).stdout)["processes"]
-    return process["verdict"]
-
-
 KEEP_ON_THE_HOST = r"Keep `.item\(\)` or `.detach\(\).cpu\(\)` instead"
 LARGER_DEVICE = {"advice": r"a device of ([\d,]+)", "mended_with": [("mib", "{}")]}
 EXPANDABLE = [("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")]
@@ -83,9 +80,16 @@ CASES = [
     Case("native", "frames_of_a_clip", 256, "accumulation", "Free what that line allocates"),
     Case("native", "many_layers", 256, "size", **LARGER_DEVICE),
     Case("native", "one_large_grid", 256, "size", r"smaller by 1[12]\d\.\d MiB"),
-    Case("native", "thinned_particles", 256, "fragmentation", "POOL=mapped", mended_with=[("pool", "mapped")]),
+    Case(
+        "native",
+        "thinned_particles",
+        256,
+        "fragmentation",
+        "POOL=mapped",
+        mended_with=[("pool", "mapped")],
+    ),
     Case("native", "beside_a_neighbour", 256, "neighbour", "Stop the other one"),
-    Case("pytorch", "kept_predictions", 256, "leak", KEEP_ON_THE_HOST),
+    Case("pytorch", "kept_predictions", 256, "leak", KEEP_ON_THE_HOST, needs_all_stacks=True),
     Case("pytorch", "logged_features", 300, "leak", KEEP_ON_THE_HOST),
     Case("pytorch", "kept_models", 256, "leak", "let each go before the next"),
     Case("pytorch", "session_cache", 256, "leak", "keep only the latest", ends_by=signal.SIGTERM),
@@ -95,10 +99,25 @@ CASES = [
     Case("pytorch", "large_model", 300, "size", "no batch size will fit. Freeze most"),
     Case("pytorch", "optimiser_temporaries", 320, "size", "`fused=True`"),
     Case("pytorch", "large_weights", 256, "size", "parameters alone .* lower precision"),
-    Case("pytorch", "pinned_segments", 400, "fragmentation", "expandable_segments:True", mended_with=EXPANDABLE),
+    Case(
+        "pytorch",
+        "pinned_segments",
+        400,
+        "fragmentation",
+        "expandable_segments:True",
+        mended_with=EXPANDABLE,
+    ),
     Case("jax", "kept_history", 256, "leak", "Keep a NumPy copy"),
     Case("jax", "gathered_outputs", 256, "accumulation", "Keep a NumPy copy"),
     Case("jax", "large_arrays", 256, "size", "Make the problem smaller"),
     Case("llama", "all_layers", 300, "size", "`-ngl`", ["-c", "256", "-ngl", "99"], ["-ngl", "2"]),
-    Case("llama", "long_context", 800, "size", r"`-c`\) by a factor of ([\d.]+)", ["-c", "8192", "-ngl", "99"], ["-c", lambda factor: int(8192 / float(factor))]),
+    Case(
+        "llama",
+        "long_context",
+        800,
+        "size",
+        r"`-c`\) by a factor of ([\d.]+)",
+        ["-c", "8192", "-ngl", "99"],
+        ["-c", lambda factor: int(8192 / float(factor))],
+    ),
 ]

@@ -1,4 +1,4 @@
-"""JAX jobs whose need for memory has a known cause. With `mended`, each does as its verdict advises.
+"""JAX jobs whose need for memory has a known cause. With `mended`, each follows its advice.
 
 usage: jax_jobs.py JOB [mended]
 """

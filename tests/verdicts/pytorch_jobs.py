@@ -30,7 +30,9 @@ class Residual(nn.Module):
 
 
 def stack_of(depth, width=1024):
-    return nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(width, width), nn.GELU())))
+    return nn.Sequential(
+        *(each for _ in range(depth) for each in (nn.Linear(width, width), nn.GELU()))
+    )
 
 
 def inputs(rows, width=256):
@@ -146,12 +148,17 @@ def kept_models():
 
 def pinned_segments():
     """A small tensor that lasts is cut from each large segment, which then can't go back."""
-    kept = []
-    for size in range(60, 120, 10):
-        torch.empty(size * MiB, dtype=torch.uint8, device="cuda")
-        kept.append(torch.empty(12 * MiB, dtype=torch.uint8, device="cuda"))
-        kept.append(torch.empty((size - 22) * MiB, dtype=torch.uint8, device="cuda"))
-        del kept[-1]
+
+    def make(mebibytes):
+        return torch.empty(mebibytes * MiB, dtype=torch.uint8, device="cuda")
+
+    kept, passing = [], []
+    for _ in range(8):
+        make(44)
+        kept.append(make(12))
+        passing.append(make(32))
+    passing.clear()
+    make(160)
 
 
 def session_cache():

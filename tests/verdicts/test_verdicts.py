@@ -4,19 +4,9 @@ import re
 
 import pytest
 
-from cases import CASES, MARKS, verdict_in
-from harness import spillway
-
-# What `show` says of each cause. No output may have the words of two.
-WORDS = {
-    "leak": "is a leak",
-    "accumulation": "is an accumulation",
-    "size": "is the job's size",
-    "fragmentation": "is fragmentation",
-    "neighbour": "a neighbour has the room",
-    "unknown": "cause is unknown",
-    "none": "It fitted.",
-}
+from cases import CASES, MARKS
+from harness import spillway, verdict_in
+from judging import causes_named_in
 
 each_case = pytest.mark.parametrize(
     "case", [pytest.param(each, id=each.name, marks=MARKS[each.kind]) for each in CASES]
@@ -26,23 +16,29 @@ each_case = pytest.mark.parametrize(
 def assert_verdict(case, cause, folder, done):
     verdict, shown = verdict_in(folder), spillway(folder, "show", "r.json").stdout
     assert verdict["cause"] == cause, shown
-    assert [each for each, words in WORDS.items() if words in shown] == [cause], shown
+    assert causes_named_in(shown) == [cause], shown
     assert ("No growth" not in shown) or cause not in ("leak", "accumulation")
     assert "with -g" not in shown and "twice as long" not in shown
     if peak := re.search(r"peak (\d+)", done.stdout):
         assert verdict["bytes_needed"] == pytest.approx(int(peak[1]), rel=0.02)
         assert sum(verdict["roles"].values()) == verdict["bytes_needed"]
-    spillway(folder, "check", "r.json", status=1 if cause == "leak" else 0)
+    spillway(folder, "check", "r.json", status=int(cause in ("leak", "unknown")))
     if cause != "none" and case.line():
         assert case.line() in [(each["file"], each["line"]) for each in verdict["frames"]], shown
     return verdict
 
 
 @each_case
-def test_with_default_settings_the_verdict_is_right_and_its_advice_makes_the_job_fit(case, tmp_path):
+def test_with_default_settings_the_verdict_is_right_and_its_advice_makes_the_job_fit(
+    case, tmp_path
+):
     done = case.run(tmp_path / "faulty", report="r.json")
-    verdict = assert_verdict(case, case.cause, tmp_path / "faulty", done)
     assert "spills to" in done.stderr
+    if case.needs_all_stacks:
+        verdict = assert_verdict(case, "unknown", tmp_path / "faulty", done)
+        assert verdict["missing"] == "stacks" and "--stacks 32" in verdict["advice"]
+        done = case.run(tmp_path / "faulty", report="r.json", stacks=32)
+    verdict = assert_verdict(case, case.cause, tmp_path / "faulty", done)
 
     words, settings = case.followed(verdict["advice"])
     case.run(tmp_path / "alone", words, preload=False, **settings)

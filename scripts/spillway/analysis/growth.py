@@ -5,12 +5,14 @@ It goes by the least that each stack held in each period, which a step's tempora
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..model import caches
 from ..model.history import History, StackHistory
 from ..model.report import DEVICE, TENSORS, Layer, Report
-from ..model.stacks import Stack, is_recorded
+from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .piles import MOST_KEPT_BY_A_WORKING_LOOP, Loops, is_gathered_by_a_trainer
 from .roles import ACTIVATIONS, BACKWARD, OTHER, PARAMETERS, role_of
 
@@ -30,6 +32,7 @@ class Growth(NamedTuple):
     bytes: int = 0
     stacks: tuple[tuple[Stack, int], ...] = ()  # each with its part, the largest first
     is_of_a_cache: bool = False  # A framework's pool has grown, and hides what is in use.
+    only_allocates: bool = False  # Nothing came and went meanwhile, as is also so in setting up.
 
 
 class Rise(NamedTuple):
@@ -42,7 +45,10 @@ class Rise(NamedTuple):
     @property
     def bytes(self) -> int:
         lows = self.history.lows[:-1]
-        gained = max(self.history.kept, lows[-1]) - lows[self.start]
+        # What it holds now includes the open period's growth, and perhaps a step's temporaries.
+        in_a_period = (lows[-1] - lows[self.start]) // (self.end - self.start)
+        now = min(max(self.history.kept, lows[-1]), lows[-1] + 3 * in_a_period)
+        gained = now - lows[self.start]
         if is_recorded(self.history.stack):
             return gained
         # Memory without a stack includes the model, which was loaded in the first periods.
@@ -55,8 +61,11 @@ def growth_of(layer: Layer, report: Report) -> Growth:
     return _Run(layer, report).growth()
 
 
-def rise_of(each: StackHistory, history: History) -> Rise | None:
-    """None unless the stack has grown steadily for as long as it went on allocating."""
+def rise_of(each: StackHistory, history: History, head_start: int) -> Rise | None:
+    """None unless the stack has grown steadily for as long as it went on allocating.
+
+    `head_start` is the number of periods in which memory grew before stacks started.
+    """
     lows, blocks = each.lows[:-1], each.low_blocks[:-1]
     middle, last = len(lows) // 2, len(lows) - 1
     if len(lows) < FEWEST_PERIODS or lows[last] <= lows[middle]:
@@ -71,6 +80,11 @@ def rise_of(each: StackHistory, history: History) -> Rise | None:
     late = [at for at in rises if at > middle]
     if len(rises) < FEWEST_RISES or len(late) < (2 if has_more_blocks else FEWEST_RISES):
         return None
+    largest_step = max(lows[at] - lows[at - 1] for at in late)
+    if not has_more_blocks and (
+        start > middle or 3 * largest_step > 2 * (lows[last] - lows[middle])
+    ):
+        return None
     # The same few blocks must grow as one buffer does that is replaced by ever larger ones.
     if blocks and not has_more_blocks and 4 * (lows[last] - lows[middle]) < lows[last]:
         return None
@@ -78,9 +92,36 @@ def rise_of(each: StackHistory, history: History) -> Rise | None:
     longest_pause = max(after - before for before, after in zip(late, late[1:]))
     if last - rises[-1] > longest_pause:
         has_gone_on = each.last_request > history.allocations[rises[-1] + longest_pause]
-        if has_gone_on or rises[-1] - rises[0] < middle:  # It has levelled off, or was loading.
-            return None
+        if has_gone_on or head_start + rises[-1] - rises[0] < middle:
+            return None  # It has levelled off, or was loading.
     return Rise(each, rises[0] - 1, rises[-1])
+
+
+def _readings_of(each: StackHistory, has_ended: bool) -> Iterator[StackHistory]:
+    """In a short run a period holds only part of a step, so its low has some temporaries in it.
+    After the lows as they are, this gives two readings that leave those out."""
+    yield each
+    if len(each.lows) <= FEWEST_PERIODS or max(each.lows) < SMALLEST_LEAK / 64:
+        return
+    if len(each.lows) > 2 * FEWEST_PERIODS:
+        yield each._replace(lows=_in_pairs(each.lows), low_blocks=_in_pairs(each.low_blocks))
+    if has_ended and each.low_blocks and each.lows[-2] <= 2 * each.kept:
+        floors = _floors(each.lows, each.kept)
+        yield each._replace(lows=floors, low_blocks=_floors(each.low_blocks, max(each.low_blocks)))
+
+
+def _in_pairs(lows: Sequence[int]) -> list[int]:
+    """Each period gets the lower of its pair's lows. The pairs end with the last closed period."""
+    closed = lows[:-1]
+    odd = len(closed) % 2
+    starts = (max(at - (at + odd) % 2, 0) for at in range(len(closed)))
+    return [*(min(closed[start : start + 2]) for start in starts), *lows[-1:]]
+
+
+def _floors(lows: Sequence[int], at_the_end: int) -> list[int]:
+    """What was held from each period on."""
+    floors = itertools.accumulate(reversed(lows[:-1]), min, initial=at_the_end)
+    return list(floors)[::-1]
 
 
 class _Run:
@@ -93,9 +134,13 @@ class _Run:
         history = self._own_history()
         rises = self._rises_in(history)
         whole = self._rises_in(overall) if history is layer.history else []
-        has_all_stacks = all(is_recorded(each.stack) for each in history.stacks if each.stack)
+        has_all_stacks = not any(is_unrecorded(each.stack) for each in history.stacks)
         if not rises and not has_all_stacks and len(history.allocations) <= 2 * FEWEST_PERIODS:
             history, rises = overall, whole  # Stacks have only just started.
+        if not rises and layer.steady_growth and history.stacks:
+            verdict = LEAK if self._report.ended_by else GROWING
+            stacks = _largest_first(self._sites_that_grew())
+            return Growth(verdict, layer.steady_growth, stacks, self._is_a_hidden_cache())
         if not rises:
             return self._late_piles() or Growth(self._level_or_too_short())
 
@@ -107,8 +152,15 @@ class _Run:
         verdict = self._leak_or_loading(history, rises)
         if verdict == LEVEL:
             return Growth(LEVEL)
+        only_allocates = self._share_kept(history, rises) > MOST_KEPT_BY_A_WORKING_LOOP and all(
+            role_of(stack) != ACTIVATIONS for stack, _ in named
+        )
         return Growth(
-            verdict, min(grown, layer.peak), _largest_first(named), self._is_a_hidden_cache()
+            verdict,
+            min(grown, layer.peak),
+            _largest_first(named),
+            self._is_a_hidden_cache(),
+            only_allocates,
         )
 
     def _own_history(self) -> History:
@@ -132,13 +184,13 @@ class _Run:
         )
 
     def _rises_in(self, history: History) -> list[Rise]:
-        rises = [
-            rise
-            for each in history.stacks
-            if (rise := rise_of(each, history))
-            and self._spans_steps(rise, history)
-            and self._was_kept(rise, history)
-        ]
+        head_start, rises = _head_start(history), []
+        for each in history.stacks:
+            ahead = head_start * is_recorded(each.stack)
+            readings = _readings_of(each, self._report.ran_to_its_end)
+            rise = next(filter(None, (rise_of(one, history, ahead) for one in readings)), None)
+            if rise and self._spans_steps(rise, history) and self._was_kept(rise, history):
+                rises.append(rise)
         if not rises:
             return []
         # One stack may only be taking over from another.
@@ -155,7 +207,8 @@ class _Run:
             return True
         if role == ACTIVATIONS:
             is_the_peaks = 2 * each.near_peak >= each.lows[-2]
-            return not is_the_peaks or self._loops.iterations(each) >= FEWEST_RISES
+            is_many_passes = self._loops.iterations(each) >= FEWEST_RISES
+            return not is_the_peaks or is_many_passes or self._loops.is_in_doubt(each)
         has_run = {ACTIVATIONS, BACKWARD} & {role_of(stack) for stack in self._layer.sites.stacks}
         return bool(has_run) and self._share_kept(history, [rise]) <= MOST_KEPT_BY_A_SLOW_LEAK
 
@@ -168,13 +221,13 @@ class _Run:
             return False
         if not each.low_blocks:  # Nothing tells the program's own frees from Python's last ones.
             return True
-        if each.low_blocks[-2] < FEWEST_RISES or 2 * (rise.end - rise.start) < len(each.lows):
+        span = _head_start(history) * is_recorded(each.stack) + rise.end - rise.start
+        if each.low_blocks[-2] < FEWEST_RISES or 2 * span < len(each.lows):
             return False
         models = [
             other
             for other in history.stacks
-            if role_of(other.stack) == PARAMETERS
-            or (other.stack[:1] and other.stack[0].kind == "unrecorded")
+            if role_of(other.stack) == PARAMETERS or is_unrecorded(other.stack)
         ]
         early = len(history.allocations) // FEWEST_PERIODS
         return sum(other.kept for other in models) < 0.9 * sum(
@@ -213,10 +266,16 @@ class _Run:
         if share <= MOST_KEPT_BY_A_SLOW_LEAK or ended - began >= LONGEST_LOADING:
             return LEAK
         if ACTIVATIONS in roles:
+            if any(self._loops.is_in_doubt(rise.history) for rise in rises):
+                return GROWING
             return LEAK if self._has_run_its_course(history, rises) else GROWING
-        if report.ran_to_its_end:  # Native code may load, and then compute without allocating.
-            return LEVEL if is_quiet and not self._is_collected else LEAK
         only_allocates = share > MOST_KEPT_BY_A_WORKING_LOOP
+        if report.ran_to_its_end and self._is_collected:
+            return LEAK
+        if report.ran_to_its_end:
+            # Native code may load, compute without allocating, and leave all to the driver.
+            frees_nothing = self._layer.blocks == self._layer.requests
+            return LEVEL if is_quiet else GROWING if frees_nothing else LEAK
         if is_quiet and only_allocates and self._is_collected:
             return LEVEL
         is_named = any(is_recorded(rise.history.stack) for rise in rises)
@@ -246,7 +305,7 @@ class _Run:
         parts = [
             (each.stack, each.kept)
             for each, _ in self._loops.piles()
-            if each.kept >= 0.9 * each.near_peak and each.requests <= max(each.blocks, each.rises)
+            if each.kept >= 0.9 * each.near_peak and not _has_gone_before(each)
         ]
         if (grown := sum(part for _, part in parts)) < SMALLEST_LEAK:
             return None
@@ -270,6 +329,23 @@ class _Run:
         quarter = len(lows) // 4
         before, since = lows[-2 * quarter : -quarter + 1], lows[-quarter:]
         return LEVEL if min(since) < max(before) + SMALLEST_LEAK else TOO_SHORT
+
+
+def _head_start(history: History) -> int:
+    unrecorded = [each.lows[1:-1] for each in history.stacks if is_unrecorded(each.stack)]
+    lows = list(map(sum, zip(*unrecorded)))
+    return sum(after > before for before, after in zip(lows, lows[1:]))
+
+
+def _has_gone_before(each: StackHistory) -> bool:
+    """Whether an earlier pile of the same stack has come and gone."""
+    if each.requests <= max(each.blocks, each.rises):
+        return False
+    highs = itertools.accumulate(each.at_period_peak, max)
+    has_fallen = any(
+        2 * high >= each.near_peak > 4 * low for high, low in zip(highs, each.lows[1:-1])
+    )
+    return has_fallen or not any(each.lows[:-1])
 
 
 def _largest_first(parts: list[tuple[Stack, int]]) -> tuple[tuple[Stack, int], ...]:

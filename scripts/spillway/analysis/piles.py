@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
+from collections import defaultdict
 from statistics import median
 from typing import NamedTuple
 
 from ..model.history import StackHistory
-from ..model.report import Layer
-from ..model.stacks import Stack, is_recorded, once_for_each_stack
+from ..model.report import Held, Layer
+from ..model.stacks import Stack, is_recorded, is_unrecorded, once_for_each_stack, without_ranges
 from .roles import ACTIVATIONS, BACKWARD, OPTIMIZER, OTHER, model_call_of, role_of
 
 # Fewer blocks from one stack are as likely to be what a single step needs.
@@ -72,9 +74,24 @@ class Loops:
             return 0
         count = max(history.blocks, history.rises)
         if role == ACTIVATIONS:
-            return self._passes(history, count)
+            passes = self._passes_by_requests(history, count)
+            # One pass makes no more blocks at one stack than the model has parameters.
+            return max(count // max(self._lasting_blocks, 1), 1) if passes is None else passes
         # A model that is written without modules has a loop over its layers, which is one step.
         return 1 if self._trains_without_modules and count <= self._lasting_blocks else count
+
+    def is_in_doubt(self, history: StackHistory) -> bool:
+        """Whether its blocks could be many passes as well as one. The model's parameters would
+        tell, but can't be counted among the blocks that piled up before stacks started."""
+        count = max(history.blocks, history.rises)
+        return (
+            role_of(history.stack) == ACTIVATIONS
+            and FEWEST_ITERATIONS <= history.requests <= count
+            and self._passes_by_requests(history, count) is None
+            and self._may_be_one_sequence(history)
+            and any(map(is_unrecorded, self._layer.sites.stacks))
+            and BACKWARD not in map(role_of, self._layer.sites.stacks)
+        )
 
     def _fewest_for(self, history: StackHistory) -> int:
         """Stacks may have started late in the loop, and so have seen only its last iterations."""
@@ -99,11 +116,12 @@ class Loops:
         )
         return 0 < kept <= length * MOST_KEPT_BY_A_WORKING_LOOP
 
-    def _passes(self, history: StackHistory, count: int) -> int:
+    def _passes_by_requests(self, history: StackHistory, count: int) -> int | None:
         """A stack in a model may run once for each layer, so `count` blocks may be a single pass.
 
         The blocks of one pass are the stack's requests divided by those of a line that runs once
         for each pass. That is a line beside the model's call, or else the rarest one inside it.
+        The answer is None if there is no such line.
         """
         call = model_call_of(history.stack)
         gap = (history.climb_length - history.repeat_length) / max(count - 2, 1)
@@ -121,8 +139,7 @@ class Loops:
             passes = min(count, count * min(inside) // max(history.requests, 1))
             if passes > 1 and not self._may_be_one_sequence(history):
                 return passes
-        # One pass makes no more blocks at one stack than the model has parameters.
-        return max(count // max(self._lasting_blocks, 1), 1)
+        return None
 
     @staticmethod
     def _may_be_one_sequence(history: StackHistory) -> bool:
@@ -133,12 +150,21 @@ class Loops:
         return all(frame.module.endswith("/container.py") for frame in outermost)
 
     @functools.cached_property
-    def _forward_sites(self) -> list[tuple[Stack, int, int, bool]]:
-        """Workspaces and lazily made buffers are never freed, and say nothing of the passes."""
+    def _forward_sites(self) -> list[tuple[Stack, int, float, bool]]:
+        """Each stack with its requests, its `repeat_length`, and whether it has freed a block.
+        Workspaces and lazily made buffers haven't, and say nothing of the passes."""
+        by_code: defaultdict[Stack, list[Held]] = defaultdict(list)
+        for stack, site in self._layer.sites:
+            if is_recorded(stack) and role_of(stack) not in (BACKWARD, OPTIMIZER):
+                by_code[without_ranges(stack)].append(site)
         return [
-            (stack, site.requests, site.repeat_length or 1 << 64, site.requests > site.blocks)
-            for stack, site in self._layer.sites
-            if is_recorded(stack) and role_of(stack) not in (BACKWARD, OPTIMIZER)
+            (
+                stack,
+                sum(site.requests for site in sites),
+                min((site.repeat_length for site in sites if site.repeat_length), default=math.inf),
+                any(site.requests > site.blocks for site in sites),
+            )
+            for stack, sites in by_code.items()
         ]
 
     @functools.cached_property
@@ -161,7 +187,7 @@ class Loops:
         return sum(
             max(each.blocks - _lasting_blocks_of(each), 0)
             for each in self._layer.history.stacks
-            if each.stack and not is_recorded(each.stack)
+            if is_unrecorded(each.stack)
         )
 
 

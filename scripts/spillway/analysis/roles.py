@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..model.history import StackHistory
 from ..model.report import Device, Layer
-from ..model.stacks import Frame, Stack, is_recorded, once_for_each_stack
+from ..model.stacks import Frame, Stack, is_recorded, is_unrecorded, once_for_each_stack
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, OTHER = ROLES = (
     "parameters",
@@ -41,7 +41,10 @@ WORKSPACE = re.compile(r"[Ww]orkspace|BlasHandle")  # PyTorch keeps cuBLAS's as 
 
 # llama.cpp takes all its memory through one function of ggml's. Its callers tell the parts apart.
 LLAMA_PARTS = [
-    ("scratch", re.compile(r"ggml_gallocr|ggml_backend_sched|ggml_cuda_pool|graph_compute|output_reserve")),
+    (
+        "scratch",
+        re.compile(r"ggml_gallocr|ggml_backend_sched|ggml_cuda_pool|graph_compute|output_reserve"),
+    ),
     ("cache", re.compile(r"llama_(kv_cache|memory_)")),
     ("weights", re.compile(r"load_tensors|llama_model_load|llama_adapter_lora")),
 ]
@@ -100,7 +103,7 @@ def lasting_bytes(history: StackHistory) -> int:
 def split_of(device: Device, needed: int, keeps_results: bool) -> Split:
     """`keeps_results` is whether the job leaks or piles up memory, which outlasts steps too."""
     layer = device.tensors or device.memory
-    is_estimated = not layer.sites or not all(map(is_recorded, filter(None, layer.sites.stacks)))
+    is_estimated = not layer.sites or any(map(is_unrecorded, layer.sites.stacks))
     held: Counter[str] = Counter()
     optimizer_at_most = fixed_other = 0
     for stack, site in layer.sites:
@@ -120,9 +123,10 @@ def split_of(device: Device, needed: int, keeps_results: bool) -> Split:
     held += estimates
     fixed_other += estimates[OTHER] + max(needed - layer.peak, 0)
     optimizer_state += estimates[OPTIMIZER]
-    # Where no pass was seen to end, each parameter is taken to have a gradient.
-    gradients = gradients or min(held[BACKWARD], held[PARAMETERS])
-    held[GRADIENTS] = min(held[BACKWARD], gradients)
+    if gradients and device.tensor_cache:
+        held[GRADIENTS] = min(held[BACKWARD], device.tensor_cache.gradients_at_peak)
+    else:  # No pass was seen to end, so each parameter is taken to have a gradient.
+        held[GRADIENTS] = gradients = min(held[BACKWARD], held[PARAMETERS])
     held[ACTIVATIONS] += held[BACKWARD] - held[GRADIENTS]
     held[OTHER] = max(needed - sum(held[role] for role in ROLES[:-1]), 0)
     return Split(
@@ -142,7 +146,7 @@ def _without_stacks(layer: Layer, gradients: int, keeps_results: bool) -> Counte
     )
     held: Counter[str] = Counter()
     for each in layer.history.stacks:
-        if is_recorded(each.stack) or not each.stack:
+        if not is_unrecorded(each.stack):
             continue
         lasting = min(lasting_bytes(each), each.near_peak)
         if role_of(each.stack) == BACKWARD:

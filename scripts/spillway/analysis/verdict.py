@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..model.report import DEVICE, Device, Event, Layer, Report, Shortage
-from ..model.stacks import Stack, is_recorded
+from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .growth import GROWING, LEAK, Growth, growth_of
 from .piles import Loops, Pile
 from .roles import BACKWARD, OPTIMIZER, PARAMETERS, Split, lasting_bytes, role_of, split_of
@@ -104,7 +104,7 @@ class _Case:
 
     def _facts(self) -> Verdict:
         figures = self._device.bytes
-        now = Shortage(outside=figures["outside"], limit=figures["limit"] or figures["total"])
+        now = Shortage(outside=figures["outside"], limit=figures["allowed"] or figures["total"])
         with_figures = [each for each in self._events if each.shortage]
         shortage = with_figures[-1].shortage if with_figures else None
         if shortage is None and (self._events or figures["spilled_peak"]):
@@ -126,21 +126,20 @@ class _Case:
         verdict = facts._replace(layer=self._grown, bytes=growth.bytes, stacks=growth.stacks)
         if growth.verdict == LEAK:
             return verdict._replace(cause=LEAK)
-        return verdict._replace(cause=UNKNOWN, missing=THE_END)
+        loops = Loops(self._grown)
+        lacks_stacks = any(map(loops.is_in_doubt, self._grown.history.stacks))
+        return verdict._replace(cause=UNKNOWN, missing=STACKS if lacks_stacks else THE_END)
 
     def _of_shortage(self, facts: Verdict, shortage: Shortage) -> Verdict:
         wanted, room, growth = facts.wanted, facts.room, self._growth
         notable = NOTABLE_SHARE * shortage.limit
-        if growth.verdict == LEAK and 2 * growth.bytes >= wanted:
-            return self._of_growth(facts)
         wasted = shortage.stranded + shortage.padding + shortage.beside_tensors
         leaked = growth.bytes if growth.verdict == LEAK else 0
-        if (
-            wanted <= room
-            and (wasted >= notable or shortage.fits_without_pools)
-            and wasted > leaked
-        ):
+        is_fragmented = wanted <= room and (wasted >= notable or shortage.fits_without_pools)
+        if is_fragmented and (growth.only_allocates or leaked < min(wasted, wanted / 2)):
             return facts._replace(cause=FRAGMENTATION, bytes=wasted)
+        if 2 * leaked >= wanted > 0:
+            return self._of_growth(facts)
         total = self._device.bytes["total"] or shortage.limit
         alone = min(shortage.limit, total - shortage.headroom)
         if wanted <= alone and alone - room >= notable and wanted + wasted + notable > room:
@@ -166,13 +165,20 @@ class _Case:
                 cause=ACCUMULATION,
                 bytes=piled,
                 stacks=tuple((pile.history.stack, pile.history.near_peak) for pile in piles),
-                iterations=0 if self._unrecorded_passing() else piles[0].iterations,
+                iterations=piles[0].iterations if self._saw_all_of(piles[0]) else 0,
             )
         if growth.verdict == GROWING and growth.bytes >= enough and not self._ended_in_a_step():
             return self._of_growth(facts)
         if self._may_hide_a_pile(loops, enough):
             return facts._replace(cause=UNKNOWN, missing=STACKS)
         return facts._replace(cause=SIZE, bytes=facts.wanted, stacks=self._holders())
+
+    def _saw_all_of(self, pile: Pile) -> bool:
+        """Stacks may have started in the middle of its loop."""
+        history = pile.history
+        has_run_before = history.requests > max(history.blocks, history.rises)
+        has_all_stacks = not any(map(is_unrecorded, self._layer.sites.stacks))
+        return has_all_stacks or (has_run_before and not self._unrecorded_passing())
 
     def _bytes_in(self, piles: list[Pile]) -> int:
         """What passed before stacks started is taken to be like what passed after."""
@@ -189,7 +195,7 @@ class _Case:
         return sum(
             max(each.near_peak - lasting_bytes(each), 0)
             for each in self._layer.history.stacks
-            if each.stack and not is_recorded(each.stack)
+            if is_unrecorded(each.stack)
         )
 
     def _ended_in_a_step(self) -> bool:
@@ -202,6 +208,11 @@ class _Case:
         recorded = [stack for stack in layer.sites.stacks if is_recorded(stack)]
         if self._ended_in_a_step() or BACKWARD in map(role_of, recorded):
             return False
+        if (
+            sum(each.near_peak for each in layer.history.stacks if loops.is_in_doubt(each))
+            >= enough
+        ):
+            return True
         if layer.name != DEVICE and layer.history.stacks:
             is_large = self._unrecorded_passing() >= max(enough, layer.peak / 4)
             return is_large and loops.unrecorded_blocks > MOST_BLOCKS_OF_A_PLAIN_STEP

@@ -237,9 +237,12 @@ def _explained(breach: Breach) -> Finding:
         details.append("It was still growing, and nothing shows that it was only loading.")
     if measure == "leaked" and report.reason == "term" and not report.frameworks:
         details.append(f"{report.ended_by} ended it, and what was live then counts as leaked.")
+    layer = layers[-1][0]
+    if growths and not _unfreed(layer, report):
+        layer = max(layers, key=lambda each: each[1].bytes)[0]
     amount = size(found) if size(found) != size(most) else f"{found:,} bytes"
     return Finding(
-        f"{report.label}: {amount} of {layers[-1][0].title} {'was ' * (measure == 'peak')}"
+        f"{report.label}: {amount} of {layer.title} {'was ' * (measure == 'peak')}"
         f"{MEASURES[measure]}, beyond the {size(most)} of {source}.",
         details,
     )

@@ -132,6 +132,7 @@ class Layer(NamedTuple):
     timeline: list[Sample]
     history: History = History()
     overall: Overall = Overall()
+    steady_growth: int = 0  # over the last half of the run, in a report without histories
     cache: int = 0  # of `in_use`, what a framework's cache holds
 
     @property
@@ -150,6 +151,7 @@ class TensorCache(NamedTuple):
     is_expandable: bool
     reserved_peak: int = 0
     gradients: int = 0  # what the latest backward pass left behind
+    gradients_at_peak: int = 0
     beside_at_peak: int = 0  # the device's other live bytes, at the tensors' peak
 
 

@@ -29,6 +29,11 @@ def is_recorded(stack: Stack) -> bool:
     return bool(stack) and stack[0].kind != "unrecorded"
 
 
+def is_unrecorded(stack: Stack) -> bool:
+    """Whether it stands for memory from before stacks started."""
+    return bool(stack) and stack[0].kind == "unrecorded"
+
+
 def once_for_each_stack(function: Callable[[Stack], Answer]) -> Callable[[Stack], Answer]:
     """The readers share equal stacks, and a stack's id is much quicker to hash than its frames."""
     answers: dict[int, tuple[Stack, Answer]] = {}  # The stack is kept, so its id stays its own.
@@ -40,3 +45,9 @@ def once_for_each_stack(function: Callable[[Stack], Answer]) -> Callable[[Stack]
         return answers[id(stack)][1]
 
     return remembered
+
+
+@once_for_each_stack
+def without_ranges(stack: Stack) -> Stack:
+    """An NVTX range for each step of a loop splits one piece of code into many stacks."""
+    return tuple(frame for frame in stack if frame.kind != "range")

@@ -1,8 +1,8 @@
 """Brings a report of an earlier release up to today's fields, before the reader looks at it.
 
 Those releases judged each shortage as it happened, and wrote a verdict where there is now evidence.
-Their verdicts are dropped, so that one judge speaks for every report. Whatever is malformed here
-is left as it is, for the reader to name.
+Their causes and advice are dropped, so that one judge speaks for every report. Whatever is
+malformed here is left as it is, for the reader to name.
 """
 
 from __future__ import annotations
@@ -18,6 +18,9 @@ FRAMEWORK_MODULES = {
     "/libtensorflow_": "TensorFlow",
     "/xla_cuda_plugin": "JAX",
 }
+
+# Those releases kept no histories, so their figure for a steady rise is all the evidence of one.
+STEADY_GROWTH = "bytes_grown_steadily"
 
 SIZE = r"(\d{1,4}(?:\.\d)?) (B|[KMGT]iB)"
 FIGURES_IN_WORDS = {
@@ -48,6 +51,12 @@ def migrate(report: dict[str, Any]) -> None:
         totals = {device["ordinal"]: device["bytes_total"] for device in report["devices"]}
         for event in report["events"]:
             _add_figures(event, totals.get(event["device"], 0))
+    with contextlib.suppress(KeyError, TypeError, AttributeError):
+        tensors = [device.get("tensors") for device in report["devices"]]
+        for layer in filter(None, [*report["devices"], *tensors, report.get("pinned")]):
+            growth = layer.get("growth") or {}
+            is_steady = growth.get("verdict") == "leak"
+            layer[STEADY_GROWTH] = growth["bytes"] if is_steady else layer.get("bytes_risen")
 
 
 def _trim_title(process: dict[str, Any]) -> None:

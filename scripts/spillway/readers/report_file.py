@@ -40,7 +40,15 @@ from .torch_snapshot import is_snapshot, read_snapshot
 POOLS = ["small", "adaptive", "exclusive", "persistent", "dedicated", "async", "spill", "unpooled"]
 SHARE = "host_share_estimate"
 BYTES = [*GAUGES, *(f"{name}_peak" for name in GAUGES), "total", "free", "outside", "leaked"]
-LATER_BYTES = ["native", "native_cached", "limit", "idle", "stranded", "brought_back", "sent_back"]
+LATER_BYTES = [
+    "native",
+    "native_cached",
+    "allowed",
+    "idle",
+    "stranded",
+    "brought_back",
+    "sent_back",
+]
 LATER_IN_SITES = {"bytes_in_use_peak", "bytes_grown", "bytes_near_peak", "repeat_length"}
 IN_SITES = [  # as in `Held`
     "requests",
@@ -133,8 +141,9 @@ class _Reader:
             figures["leaked"],
             sites.get(ordinal, SiteTable()),
             [_sample(each) for each in its("timeline")] if self._pictures else [],
-            self._history(device),
-            _overall(self._report, ordinal, max(figures["in_use"], figures["leaked"])),
+            history := self._history(device),
+            _overall(self._report, ordinal, _kept(history, figures["in_use"], figures["leaked"])),
+            device.count_or_zero(migration.STEADY_GROWTH),
         )
         has_tensors = device.has(TENSORS)
         return Device(
@@ -169,8 +178,9 @@ class _Reader:
             timeline=[_sample(each) for each in ledger.records("timeline")]
             if self._pictures
             else [],
-            history=self._history(ledger),
-            overall=_overall(ledger, None, ledger.count("bytes_in_use")),
+            history=(history := self._history(ledger)),
+            steady_growth=ledger.count_or_zero(migration.STEADY_GROWTH),
+            overall=_overall(ledger, None, _kept(history, ledger.count("bytes_in_use"))),
         )
 
     def _sites(self, owner: Record) -> SiteTable:
@@ -198,9 +208,9 @@ class _Reader:
         return {device: SiteTable.of(its_own) for device, its_own in rows.items()}
 
     def _history(self, owner: Record) -> History:
-        if not owner.has("history"):
+        if not owner.has("stack_history"):
             return History()
-        history = owner.record("history")
+        history = owner.record("stack_history")
         allocations = history.counts("allocations")
         if len(allocations) > MOST_PERIODS or len(history.items("stacks")) > MOST_HISTORIES:
             raise history.error("has more periods or stacks than a history can")
@@ -264,8 +274,13 @@ def _tensor_cache(tensors: Record) -> TensorCache:
             tensors.counts_of_each("timeline", ["bytes_reserved_peak"] * 2, set()), default=0
         ),
         gradients=tensors.count_or_zero("bytes_gradients"),
+        gradients_at_peak=tensors.count_or_zero("bytes_gradients_at_peak"),
         beside_at_peak=tensors.count_or_zero("bytes_beside_at_peak"),
     )
+
+
+def _kept(history: History, *at_least: int) -> int:
+    return max(sum(each.kept for each in history.stacks), *at_least)
 
 
 def _overall(owner: Record, device: int | None, kept: int) -> Overall:

@@ -83,13 +83,15 @@ def _of_growth(layer: Layer, growth: Growth, judgement: Judgement, sites: Sites)
     is_the_verdicts = layer is verdict.layer
     if is_the_verdicts and verdict.cause in (LEAK, ACCUMULATION, UNKNOWN):
         return None
+    if is_the_verdicts and verdict.cause != NONE and growth.only_allocates:
+        return None
     if growth.verdict == LEVEL:
         return Finding(f"No growth: {layer.title} stayed level towards the end of the run.")
-    also = f"Apart from that, {layer.title} grew steadily, by {size(growth.bytes)}."
+    grew = f"{layer.title} grew steadily, by {size(growth.bytes)}"
     if growth.verdict == LEAK:
-        text = f"{also} This is a leak."
+        text = f"{'This is' if verdict.cause == NONE else 'There is also'} a leak: {grew}."
     elif growth.verdict == GROWING and not (is_the_verdicts and verdict.shortage):
-        text = f"{also} This may be a leak, or data being loaded."
+        text = f"This may be a leak, or data being loaded: {grew}."
     elif not report.ended_by and not report.is_snapshot and layer.in_use and verdict.cause == NONE:
         return Finding(f"The run is too short so far to tell whether its {layer.title} will grow.")
     else:
@@ -115,7 +117,13 @@ def explained(event: Event, sites: Sites) -> Finding:
     details = [sentence(line) for line in event.explanation]
     if event.stack:
         details.append(f"The request came from {name_of(sites.by_stack(event.stack))}.")
-    return Finding(f"At {event.seconds:.1f} s, {event.message}.", details)
+    return Finding(f"At {event.seconds:.1f} s, {message_of(event)}.", details)
+
+
+def message_of(event: Event) -> str:
+    """Without the library's remark that the one request could have fitted, which the verdict on the
+    whole run may contradict."""
+    return event.message.partition("; it would have fitted")[0]
 
 
 def _how_to_close_gaps(device: Device) -> str:

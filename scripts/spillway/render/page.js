@@ -4,6 +4,7 @@ const { places, stacks, views } = JSON.parse(document.getElementById("data").tex
 const COLOURS = { live: "#0072b2", reserved: "#8a94a0", spilled: "#d55e00", tensors: "#009e73", free: "#f5d9a8", match: "#e78ae7", muted: "#e4e7eb" };
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const MOST_STREAMS = 20;
+const PIXELS_FOR_A_LETTER = 7.5;
 
 const [chooser, search, libraries, period] = ["view", "search", "libraries", "period"].map((id) => document.getElementById(id));
 
@@ -112,11 +113,11 @@ function drawTimeline(view) {
   });
   if (!view.moments) return;
   const chart = document.getElementById("timeline");
-  chart.on("plotly_click", ({ event, points }) => {
-    // The nearest sample may lie far from the pointer, in a quiet stretch.
-    const box = chart.querySelector(".nsewdrag").getBoundingClientRect();
-    const [from, to] = points[0].xaxis.range;
-    const seconds = from + ((event.clientX - box.left) / box.width) * (to - from);
+  // Plotly's own click event comes only once a hover label is up, and a quick click is before that.
+  chart.querySelector(".nsewdrag").addEventListener("click", ({ clientX, target }) => {
+    const box = target.getBoundingClientRect();
+    const [from, to] = chart.layout.xaxis.range;
+    const seconds = from + ((clientX - box.left) / box.width) * (to - from);
     const found = view.moments.seconds.findIndex((end) => end >= seconds);
     period.selectedIndex = found < 0 ? view.moments.seconds.length : found + 1;
     drawMoment(view);
@@ -152,7 +153,12 @@ function drawFlames(id, sites, column, intro = "") {
     }
   }
   if (!depth) return draw(id);
-  const label = ({ name, where, text }) => `${name.replace(/(.)\(.*/, "$1").slice(0, 60)} ${where.split("/").pop()}  ${text}`.trim();
+  // A label that is wider than its frame is hidden, so the line's text is added only where it fits.
+  const label = ({ name, where, text, bytes }) => {
+    const short = `${name.replace(/(.)\(.*/, "$1").slice(0, 60)} ${where.split("/").pop()}`.trim();
+    const letters = (document.body.clientWidth * bytes) / nodes[0].bytes / PIXELS_FOR_A_LETTER;
+    return text && short.length + text.length < letters ? `${short}: ${text}` : short;
+  };
   const colour = ({ name, where, text }) => {
     if (!wanted) return warmColour(name || where);
     return matches([name, where, text]) ? COLOURS.match : COLOURS.muted;

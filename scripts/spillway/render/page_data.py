@@ -12,7 +12,7 @@ from ..model.report import LAYERS, Held, Layer, Report, summed
 from ..model.stacks import Stack
 from ..text import printable
 from . import ranks, verdict_words
-from .findings import further_findings
+from .findings import further_findings, message_of
 from .site_rows import layers_to_list
 from .verdict_words import Finding
 
@@ -63,7 +63,7 @@ class Views:
             view["pages"] += [[page.pool + on, *page[1:]] for page in device.pages]
             view["pagesInAll"] += sum(pool.pages for pool in device.pools.values())
             view["streams"] += [[f"{each}{on}", *stream] for each, stream in device.streams]
-        view["events"] = [[each.seconds, each.kind, each.message] for each in report.events]
+        view["events"] = [[each.seconds, each.kind, message_of(each)] for each in report.events]
         if fullest := judgement.verdict.device:
             view["moments"] = self._moments(fullest.tensors or fullest.memory)
 
@@ -95,7 +95,11 @@ class Views:
         rows = [
             [self._number_of(each.stack), *each.at_period_peak] for each in layer.history.stacks
         ]
-        return {"seconds": list(layer.history.seconds), "sites": rows} if rows and layer.sites else None
+        return (
+            {"seconds": list(layer.history.seconds), "sites": rows}
+            if rows and layer.sites
+            else None
+        )
 
     def _rows(self, layers: Sequence[Layer]) -> list[list[int]]:
         parts: dict[int, list[Held]] = {}

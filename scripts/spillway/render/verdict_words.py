@@ -95,12 +95,14 @@ def _cause(verdict: Verdict, report: Report) -> str:
         return f"This is an accumulation: {amount} piled up across {count} of one loop."
     if verdict.cause == SIZE:
         return "This is the job's size: it needs that much at once."
+    # A job that ended on a refusal might have gone on to need more.
+    subject = "request" if verdict.refused else "job"
     if verdict.cause == FRAGMENTATION:
-        return f"This is fragmentation: the job would have fitted, but {_gaps(verdict)}."
+        return f"This is fragmentation: the {subject} would have fitted, but {_gaps(verdict)}."
     if verdict.cause == NEIGHBOUR:
         return (
-            f"The job would have fitted, but a neighbour has the room: {amount} is held by another "
-            "process, or by this one's own contexts and modules."
+            f"The {subject} would have fitted, but a neighbour has the room: {amount} is held by "
+            "another process, or by this one's own contexts and modules."
         )
     if verdict.cause != UNKNOWN:
         return ""
