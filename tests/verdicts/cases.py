@@ -92,7 +92,7 @@ CASES = [
     Case("pytorch", "kept_predictions", 256, "leak", KEEP_ON_THE_HOST, needs_all_stacks=True),
     Case("pytorch", "logged_features", 300, "leak", KEEP_ON_THE_HOST),
     Case("pytorch", "kept_models", 256, "leak", "let each go before the next"),
-    Case("pytorch", "session_cache", 256, "leak", "keep only the latest", ends_by=signal.SIGTERM),
+    Case("pytorch", "session_cache", 320, "leak", "keep only the latest", ends_by=signal.SIGTERM),
     Case("pytorch", "summed_validation_loss", 300, "accumulation", KEEP_ON_THE_HOST),
     Case("pytorch", "trainer_gathers_logits", 450, "accumulation", "eval_accumulation_steps=1"),
     Case("pytorch", "large_batch", 300, "size", r"by a factor of ([\d.]+)", mended_words=[float]),

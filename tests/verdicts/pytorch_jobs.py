@@ -35,6 +35,13 @@ def stack_of(depth, width=1024):
     )
 
 
+def small_gpt2(n_embd):
+    import transformers
+
+    shape = {"n_layer": 2, "n_embd": n_embd, "n_head": 2, "attn_implementation": "eager"}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).eval()
+
+
 def inputs(rows, width=256):
     return torch.zeros(rows, width).cuda()
 
@@ -88,12 +95,11 @@ def trainer_gathers_logits():
     import transformers
 
     global trainer
-    shape = {"n_layer": 2, "n_embd": 128, "n_head": 2, "attn_implementation": "eager"}
     texts = [{"input_ids": [1] * 64, "labels": [1] * 64}] * 24
     options = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1, "max_steps": 4}
     options |= {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "no", "report_to": []}
     trainer = transformers.Trainer(
-        transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)),
+        small_gpt2(n_embd=128),
         transformers.TrainingArguments(eval_accumulation_steps=1 if MENDED else None, **options),
         train_dataset=texts,
         eval_dataset=texts,
@@ -163,12 +169,13 @@ def pinned_segments():
 
 def session_cache():
     """A server that a signal ends. Its requests vary in length."""
-    model, sessions = Residual().cuda(), {}
+    model, sessions = small_gpt2(n_embd=512).cuda(), {}
     with torch.inference_mode():
-        for number in range(200):
-            hidden = model.first(inputs(300 + number * 37 % 400))  # site: session_cache
-            model.last(hidden)
-            sessions[number % 40 if MENDED else number] = hidden
+        for number in range(100):
+            prompt = torch.zeros(1, 200 + number * 37 % 400, dtype=torch.long).cuda()
+            cache = model(prompt, logits_to_keep=1).past_key_values
+            model(prompt[:, -1:], past_key_values=cache)  # site: session_cache
+            sessions[number % 15 if MENDED else number] = cache
     say_the_peak()
     os.kill(os.getpid(), signal.SIGTERM)
     signal.pause()

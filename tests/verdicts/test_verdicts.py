@@ -50,3 +50,24 @@ def test_with_default_settings_the_verdict_is_right_and_its_advice_makes_the_job
 def test_with_stacks_from_the_start_the_verdict_is_the_same(case, tmp_path):
     done = case.run(tmp_path, report="r.json", stacks=32)
     assert re.search(case.advice, assert_verdict(case, case.cause, tmp_path, done)["advice"])
+
+
+@pytest.mark.verdicts
+@pytest.mark.parametrize("name", ["trainer_gathers_logits", "summed_validation_loss"])
+def test_a_loop_that_ends_on_a_refusal_is_an_accumulation_and_not_fragmentation(name, tmp_path):
+    (case,) = (each for each in CASES if each.name == name)
+    case.run(tmp_path, report="r.json", spill="off", stacks=32, status=1)
+    assert verdict_in(tmp_path)["cause"] == "accumulation"
+    assert "may need more" in spillway(tmp_path, "show", "r.json").stdout
+
+
+@pytest.mark.verdicts
+@pytest.mark.parametrize("stacks", ["auto", 32])
+def test_the_roles_are_the_bytes_that_the_model_has(stacks, tmp_path):
+    """Its peak is in Adam's step, which holds two values and a temporary for each parameter."""
+    (case,) = (each for each in CASES if each.name == "large_model")
+    case.run(tmp_path, report="r.json", stacks=stacks)
+    roles, weights = verdict_in(tmp_path)["roles"], 24 * 1025 * 1024 * 4
+    workspace = 10 << 20 if stacks == "auto" else 0  # cuBLAS's can't be told without its stack.
+    for role, count in {"parameters": 1, "gradients": 1, "optimizer": 3, "activations": 0}.items():
+        assert roles[role] == pytest.approx(count * weights, abs=workspace + (1 << 20)), role

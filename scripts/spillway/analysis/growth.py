@@ -23,6 +23,7 @@ FEWEST_ALLOCATIONS = 32  # With fewer, the periods hold too little to compare.
 FEWEST_PERIODS = 8
 FEWEST_RISES = 3
 MOST_KEPT_BY_A_SLOW_LEAK = 1 / 8  # Loading keeps more of what it allocates, even with conversions.
+MOST_BLOCKS_OF_A_SMALL_MODEL = 256  # A larger one has layers of several sizes.
 LONGEST_LOADING = 300  # seconds
 SHORTEST_QUIET = 1  # second
 
@@ -270,15 +271,18 @@ class _Run:
                 return GROWING
             return LEAK if self._has_run_its_course(history, rises) else GROWING
         only_allocates = share > MOST_KEPT_BY_A_WORKING_LOOP
+        is_named = any(is_recorded(rise.history.stack) for rise in rises)
         if report.ran_to_its_end and self._is_collected:
-            return LEAK
+            # Without stacks, a program that only loads a model looks like one that keeps all.
+            is_small = self._layer.requests <= MOST_BLOCKS_OF_A_SMALL_MODEL
+            may_be_a_model = is_small or not all(map(_is_even, rises))
+            return GROWING if only_allocates and not is_named and may_be_a_model else LEAK
         if report.ran_to_its_end:
             # Native code may load, compute without allocating, and leave all to the driver.
             frees_nothing = self._layer.blocks == self._layer.requests
             return LEVEL if is_quiet else GROWING if frees_nothing else LEAK
         if is_quiet and only_allocates and self._is_collected:
             return LEVEL
-        is_named = any(is_recorded(rise.history.stack) for rise in rises)
         may_be_loading = only_allocates or is_quiet or report.reason in ("spill", "oom")
         return LEAK if is_named and not may_be_loading else GROWING
 
@@ -329,6 +333,13 @@ class _Run:
         quarter = len(lows) // 4
         before, since = lows[-2 * quarter : -quarter + 1], lows[-quarter:]
         return LEVEL if min(since) < max(before) + SMALLEST_LEAK else TOO_SHORT
+
+
+def _is_even(rise: Rise) -> bool:
+    """Whether each period after the first has gained about as much as any other."""
+    lows = rise.history.lows[rise.start + 1 : rise.end + 1]
+    gains = [after - before for before, after in zip(lows, lows[1:])]
+    return 4 * max(gains) <= 5 * min(gains)
 
 
 def _head_start(history: History) -> int:

@@ -20,10 +20,8 @@ FEWEST_ITERATIONS = 4
 # A loop that keeps more of its blocks than this does nothing but allocate, as in setting up.
 MOST_KEPT_BY_A_WORKING_LOOP = 2 / 3
 
-# Hugging Face's Trainer gathers predictions with the first. The second is a language model's
-# key-value cache, which grows with each token but is needed whole for the next.
+# Hugging Face's Trainer gathers all predictions of an evaluation with these.
 GATHERS = re.compile(r"/transformers/trainer_pt_utils\.py:.*(nested_concat|pad_and_concatenate)$")
-IS_NEEDED_WHOLE = re.compile(r"/transformers/cache_utils\.py:")
 
 
 class Pile(NamedTuple):
@@ -60,6 +58,7 @@ class Loops:
             for each in stacks
             if max(each.blocks, each.rises) > 1 or is_gathered_by_a_trainer(each.stack)
             if each.near_peak and is_recorded(each.stack) and not is_standing(each)
+            if not self._has_levelled_off(each)
             if (iterations := self.iterations(each)) >= self._fewest_for(each)
         ]
         if not any(map(self._shows_work, found)) and not self._has_work_between(found):
@@ -68,30 +67,36 @@ class Loops:
 
     def iterations(self, history: StackHistory) -> int:
         role = role_of(history.stack)
-        if role not in (ACTIVATIONS, OTHER) or any(
-            map(IS_NEEDED_WHOLE.search, _names_in(history.stack))
-        ):
-            return 0
-        count = max(history.blocks, history.rises)
         if role == ACTIVATIONS:
-            passes = self._passes_by_requests(history, count)
+            # Only blocks count. A buffer that grows inside a model, such as a key-value cache, is
+            # needed whole for the next pass.
+            passes = self._passes_by_requests(history)
             # One pass makes no more blocks at one stack than the model has parameters.
-            return max(count // max(self._lasting_blocks, 1), 1) if passes is None else passes
+            at_least = max(history.blocks // max(self._lasting_blocks, 1), 1)
+            return at_least if passes is None else passes
+        count = max(history.blocks, history.rises) * (role == OTHER)
         # A model that is written without modules has a loop over its layers, which is one step.
-        return 1 if self._trains_without_modules and count <= self._lasting_blocks else count
+        is_one_step = self._trains_without_modules and count <= self._lasting_blocks
+        return min(count, 1) if is_one_step else count
 
     def is_in_doubt(self, history: StackHistory) -> bool:
         """Whether its blocks could be many passes as well as one. The model's parameters would
         tell, but can't be counted among the blocks that piled up before stacks started."""
-        count = max(history.blocks, history.rises)
         return (
             role_of(history.stack) == ACTIVATIONS
-            and FEWEST_ITERATIONS <= history.requests <= count
-            and self._passes_by_requests(history, count) is None
+            and FEWEST_ITERATIONS <= history.requests <= history.blocks
+            and self._passes_by_requests(history) is None
             and self._may_be_one_sequence(history)
             and any(map(is_unrecorded, self._layer.sites.stacks))
             and BACKWARD not in map(role_of, self._layer.sites.stacks)
         )
+
+    def _has_levelled_off(self, history: StackHistory) -> bool:
+        """Whether it is held to the end while the total stays as it is, as a full cache is. Its own
+        bytes may still rise, as its blocks replace those from before stacks started."""
+        total = [low for each in self._layer.overall.history.stacks for low in each.lows[-4:-1]]
+        is_held = 3 * min(history.lows[-4:-1], default=0) >= history.near_peak
+        return is_held and bool(total) and total[-1] - total[0] < history.near_peak / 20
 
     def _fewest_for(self, history: StackHistory) -> int:
         """Stacks may have started late in the loop, and so have seen only its last iterations."""
@@ -116,14 +121,14 @@ class Loops:
         )
         return 0 < kept <= length * MOST_KEPT_BY_A_WORKING_LOOP
 
-    def _passes_by_requests(self, history: StackHistory, count: int) -> int | None:
-        """A stack in a model may run once for each layer, so `count` blocks may be a single pass.
+    def _passes_by_requests(self, history: StackHistory) -> int | None:
+        """A stack in a model may run once for each layer, so its blocks may all be of one pass.
 
         The blocks of one pass are the stack's requests divided by those of a line that runs once
         for each pass. That is a line beside the model's call, or else the rarest one inside it.
         The answer is None if there is no such line.
         """
-        call = model_call_of(history.stack)
+        call, count = model_call_of(history.stack), history.blocks
         gap = (history.climb_length - history.repeat_length) / max(count - 2, 1)
         beside, inside = [], []
         for stack, requests, repeat_length, is_freed in self._forward_sites:

@@ -91,7 +91,7 @@ class Split(NamedTuple):
     is_estimated: bool  # Part of it has no stack, and is sorted by when it was made.
     state: int  # parameters, all gradients and the optimiser's state
     optimizer_temporaries: int
-    fixed_other: int  # the part of `other` that outlasts the steps, such as data sets
+    fixed_other: int  # what else outlasts the steps, such as a data set or a cache of results
 
 
 def lasting_bytes(history: StackHistory) -> int:
@@ -116,7 +116,7 @@ def split_of(device: Device, needed: int, keeps_results: bool) -> Split:
         if is_recorded(each.stack):
             lasting = min(lasting_bytes(each), each.near_peak)
             optimizer_state += lasting * (role_of(each.stack) == OPTIMIZER)
-            fixed_other += lasting * (role_of(each.stack) == OTHER)
+            fixed_other += lasting * (role_of(each.stack) in (OTHER, ACTIVATIONS))
 
     gradients = device.tensor_cache.gradients if device.tensor_cache else 0
     estimates = _without_stacks(layer, gradients, keeps_results)

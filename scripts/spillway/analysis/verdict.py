@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..model.report import DEVICE, Device, Event, Layer, Report, Shortage
 from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .growth import GROWING, LEAK, Growth, growth_of
-from .piles import Loops, Pile
+from .piles import Loops, Pile, is_gathered_by_a_trainer
 from .roles import BACKWARD, OPTIMIZER, PARAMETERS, Split, lasting_bytes, role_of, split_of
 
 NONE, SIZE, ACCUMULATION, FRAGMENTATION, NEIGHBOUR, UNKNOWN = (
@@ -127,7 +127,9 @@ class _Case:
         if growth.verdict == LEAK:
             return verdict._replace(cause=LEAK)
         loops = Loops(self._grown)
-        lacks_stacks = any(map(loops.is_in_doubt, self._grown.history.stacks))
+        lacks_stacks = any(map(loops.is_in_doubt, self._grown.history.stacks)) or (
+            self._report.reason == "exit" and not growth.stacks and not growth.is_of_a_cache
+        )
         return verdict._replace(cause=UNKNOWN, missing=STACKS if lacks_stacks else THE_END)
 
     def _of_shortage(self, facts: Verdict, shortage: Shortage) -> Verdict:
@@ -136,6 +138,8 @@ class _Case:
         wasted = shortage.stranded + shortage.padding + shortage.beside_tensors
         leaked = growth.bytes if growth.verdict == LEAK else 0
         is_fragmented = wanted <= room and (wasted >= notable or shortage.fits_without_pools)
+        if facts.refused and (pile := self._interrupted_pile(facts, wasted)):
+            return pile
         if is_fragmented and (growth.only_allocates or leaked < min(wasted, wanted / 2)):
             return facts._replace(cause=FRAGMENTATION, bytes=wasted)
         if 2 * leaked >= wanted > 0:
@@ -147,6 +151,17 @@ class _Case:
         if wanted + wasted + notable < room or not wanted:
             return facts._replace(cause=UNKNOWN, missing=THE_DRIVERS_REASON)
         return self._of_own_need(facts)
+
+    def _interrupted_pile(self, facts: Verdict, wasted: int) -> Verdict | None:
+        """A loop that was refused would have gone on piling up, even with no gaps."""
+        request = self._events[-1]
+        if is_gathered_by_a_trainer(request.stack):
+            stacks = ((request.stack, request.bytes),)
+            return facts._replace(cause=ACCUMULATION, bytes=request.bytes, stacks=stacks)
+        piles = Loops(self._layer).piles()
+        if self._report.is_cut_short and 2 * self._bytes_in(piles) >= max(wasted, facts.wanted / 2):
+            return self._of_own_need(facts)
+        return None
 
     def _of_own_need(self, facts: Verdict) -> Verdict:
         """A leak or a pile is the cause if the job about fits without it, or it is half of all."""

@@ -15,6 +15,7 @@ from ..analysis.verdict import (
     NEIGHBOUR,
     SIZE,
     STACKS,
+    THE_DRIVERS_REASON,
     THE_END,
     UNKNOWN,
     Verdict,
@@ -47,7 +48,7 @@ def main_stack(stacks: Sequence[tuple[Stack, int]], sites: Sites) -> tuple[Stack
 def paragraphs(verdict: Verdict, report: Report, sites: Sites) -> list[Finding]:
     if verdict.device is None:
         return []
-    found = [Finding(_need(verdict, report), _parts(verdict))]
+    found = [Finding(_need(verdict, report), _parts(verdict) + _caveats(verdict, report))]
     if cause := _cause(verdict, report):
         details = [*where(verdict, report, sites), advice.step_for(verdict, report)]
         found.append(Finding(cause, details))
@@ -78,6 +79,20 @@ def _parts(verdict: Verdict) -> list[str]:
         rest = max(verdict.wanted - sum(llama.values()), 0)
         return [_listed(dict(llama.most_common()) | {"other memory": rest})]
     return []
+
+
+def _caveats(verdict: Verdict, report: Report) -> list[str]:
+    caveats = []
+    if (
+        verdict.shortage
+        and verdict.wanted <= verdict.room
+        and verdict.missing != THE_DRIVERS_REASON
+        and verdict.cause != FRAGMENTATION
+    ):
+        caveats.append("The rest of the device went to rounding, gaps and headroom.")
+    if verdict.refused and report.is_cut_short:
+        caveats.append("The job got no further, so it may need more than this report shows.")
+    return caveats
 
 
 def _listed(parts: dict[str, int]) -> str:
@@ -114,7 +129,7 @@ def _cause(verdict: Verdict, report: Report) -> str:
     if verdict.missing == STACKS:
         return (
             "The cause is unknown: the peak was built up from many blocks, and the report lacks "
-            "the history of their stacks. They may be one step's, or kept from a loop's iterations."
+            "the history of their stacks. They may be a model's, one step's, or kept by mistake."
         )
     return (
         "The cause is unknown: there seemed to be room, and the driver doesn't say why it refused."
