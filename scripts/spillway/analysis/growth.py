@@ -1,27 +1,30 @@
-"""Whether a layer's memory outlasts the steps that made it. docs/verdict.md has the rules.
-
-It goes by the least that each stack held in each period, which a step's temporaries don't lift.
-"""
+"""Whether a layer's memory outlasts the steps that made it. docs/verdict.md has the rules."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..model import caches
-from ..model.history import History, StackHistory
+from ..model.history import History
 from ..model.report import DEVICE, TENSORS, Layer, Report
 from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .piles import MOST_KEPT_BY_A_WORKING_LOOP, Loops, is_gathered_by_a_trainer
+from .rises import (
+    FEWEST_PERIODS,
+    FEWEST_RISES,
+    SMALLEST_LEAK,
+    Rise,
+    has_gone_before,
+    head_start_of,
+    is_even,
+    readings_of,
+    rise_of,
+)
 from .roles import ACTIVATIONS, BACKWARD, OTHER, PARAMETERS, role_of
 
 TOO_SHORT, LEVEL, GROWING, LEAK = "too_short", "level", "growing", "leak"
 
-SMALLEST_LEAK = 1 << 20  # Less is a list of losses or the like, which does no harm.
 FEWEST_ALLOCATIONS = 32  # With fewer, the periods hold too little to compare.
-FEWEST_PERIODS = 8
-FEWEST_RISES = 3
 MOST_KEPT_BY_A_SLOW_LEAK = 1 / 8  # Loading keeps more of what it allocates, even with conversions.
 MOST_BLOCKS_OF_A_SMALL_MODEL = 256  # A larger one has layers of several sizes.
 LONGEST_LOADING = 300  # seconds
@@ -36,93 +39,10 @@ class Growth(NamedTuple):
     only_allocates: bool = False  # Nothing came and went meanwhile, as is also so in setting up.
 
 
-class Rise(NamedTuple):
-    """One stack's steady growth, from the period `start` to the period `end`."""
-
-    history: StackHistory
-    start: int
-    end: int
-
-    @property
-    def bytes(self) -> int:
-        lows = self.history.lows[:-1]
-        # What it holds now includes the open period's growth, and perhaps a step's temporaries.
-        in_a_period = (lows[-1] - lows[self.start]) // (self.end - self.start)
-        now = min(max(self.history.kept, lows[-1]), lows[-1] + 3 * in_a_period)
-        gained = now - lows[self.start]
-        if is_recorded(self.history.stack):
-            return gained
-        # Memory without a stack includes the model, which was loaded in the first periods.
-        return min(gained, 2 * (gained + lows[self.start] - lows[len(lows) // 2]) or gained)
-
-
 def growth_of(layer: Layer, report: Report) -> Growth:
     if layer.requests < FEWEST_ALLOCATIONS or not layer.overall.history.stacks:
         return Growth()
     return _Run(layer, report).growth()
-
-
-def rise_of(each: StackHistory, history: History, head_start: int) -> Rise | None:
-    """None unless the stack has grown steadily for as long as it went on allocating.
-
-    `head_start` is the number of periods in which memory grew before stacks started.
-    """
-    lows, blocks = each.lows[:-1], each.low_blocks[:-1]
-    middle, last = len(lows) // 2, len(lows) - 1
-    if len(lows) < FEWEST_PERIODS or lows[last] <= lows[middle]:
-        return None
-    # Blocks are steadier than bytes, as those in a full cache may vary in size.
-    has_more_blocks = bool(blocks) and blocks[last] > blocks[middle]
-    series = blocks if has_more_blocks else lows
-    start = last
-    while start > 0 and series[start - 1] <= series[start]:
-        start -= 1
-    rises = [at for at in range(start + 1, last + 1) if series[at] > series[at - 1]]
-    late = [at for at in rises if at > middle]
-    if len(rises) < FEWEST_RISES or len(late) < (2 if has_more_blocks else FEWEST_RISES):
-        return None
-    largest_step = max(lows[at] - lows[at - 1] for at in late)
-    if not has_more_blocks and (
-        start > middle or 3 * largest_step > 2 * (lows[last] - lows[middle])
-    ):
-        return None
-    # The same few blocks must grow as one buffer does that is replaced by ever larger ones.
-    if blocks and not has_more_blocks and 4 * (lows[last] - lows[middle]) < lows[last]:
-        return None
-
-    longest_pause = max(after - before for before, after in zip(late, late[1:]))
-    if last - rises[-1] > longest_pause:
-        has_gone_on = each.last_request > history.allocations[rises[-1] + longest_pause]
-        if has_gone_on or head_start + rises[-1] - rises[0] < middle:
-            return None  # It has levelled off, or was loading.
-    return Rise(each, rises[0] - 1, rises[-1])
-
-
-def _readings_of(each: StackHistory, has_ended: bool) -> Iterator[StackHistory]:
-    """In a short run a period holds only part of a step, so its low has some temporaries in it.
-    After the lows as they are, this gives two readings that leave those out."""
-    yield each
-    if len(each.lows) <= FEWEST_PERIODS or max(each.lows) < SMALLEST_LEAK / 64:
-        return
-    if len(each.lows) > 2 * FEWEST_PERIODS:
-        yield each._replace(lows=_in_pairs(each.lows), low_blocks=_in_pairs(each.low_blocks))
-    if has_ended and each.low_blocks and each.lows[-2] <= 2 * each.kept:
-        floors = _floors(each.lows, each.kept)
-        yield each._replace(lows=floors, low_blocks=_floors(each.low_blocks, max(each.low_blocks)))
-
-
-def _in_pairs(lows: Sequence[int]) -> list[int]:
-    """Each period gets the lower of its pair's lows. The pairs end with the last closed period."""
-    closed = lows[:-1]
-    odd = len(closed) % 2
-    starts = (max(at - (at + odd) % 2, 0) for at in range(len(closed)))
-    return [*(min(closed[start : start + 2]) for start in starts), *lows[-1:]]
-
-
-def _floors(lows: Sequence[int], at_the_end: int) -> list[int]:
-    """What was held from each period on."""
-    floors = itertools.accumulate(reversed(lows[:-1]), min, initial=at_the_end)
-    return list(floors)[::-1]
 
 
 class _Run:
@@ -185,10 +105,10 @@ class _Run:
         )
 
     def _rises_in(self, history: History) -> list[Rise]:
-        head_start, rises = _head_start(history), []
+        head_start, rises = head_start_of(history), []
         for each in history.stacks:
             ahead = head_start * is_recorded(each.stack)
-            readings = _readings_of(each, self._report.ran_to_its_end)
+            readings = readings_of(each, self._report.ran_to_its_end)
             rise = next(filter(None, (rise_of(one, history, ahead) for one in readings)), None)
             if rise and self._spans_steps(rise, history) and self._was_kept(rise, history):
                 rises.append(rise)
@@ -222,7 +142,7 @@ class _Run:
             return False
         if not each.low_blocks:  # Nothing tells the program's own frees from Python's last ones.
             return True
-        span = _head_start(history) * is_recorded(each.stack) + rise.end - rise.start
+        span = head_start_of(history) * is_recorded(each.stack) + rise.end - rise.start
         if each.low_blocks[-2] < FEWEST_RISES or 2 * span < len(each.lows):
             return False
         models = [
@@ -275,7 +195,7 @@ class _Run:
         if report.ran_to_its_end and self._is_collected:
             # Without stacks, a program that only loads a model looks like one that keeps all.
             is_small = self._layer.requests <= MOST_BLOCKS_OF_A_SMALL_MODEL
-            may_be_a_model = is_small or not all(map(_is_even, rises))
+            may_be_a_model = is_small or not all(map(is_even, rises))
             return GROWING if only_allocates and not is_named and may_be_a_model else LEAK
         if report.ran_to_its_end:
             # Native code may load, compute without allocating, and leave all to the driver.
@@ -309,7 +229,7 @@ class _Run:
         parts = [
             (each.stack, each.kept)
             for each, _ in self._loops.piles()
-            if each.kept >= 0.9 * each.near_peak and not _has_gone_before(each)
+            if each.kept >= 0.9 * each.near_peak and not has_gone_before(each)
         ]
         if (grown := sum(part for _, part in parts)) < SMALLEST_LEAK:
             return None
@@ -333,30 +253,6 @@ class _Run:
         quarter = len(lows) // 4
         before, since = lows[-2 * quarter : -quarter + 1], lows[-quarter:]
         return LEVEL if min(since) < max(before) + SMALLEST_LEAK else TOO_SHORT
-
-
-def _is_even(rise: Rise) -> bool:
-    """Whether each period after the first has gained about as much as any other."""
-    lows = rise.history.lows[rise.start + 1 : rise.end + 1]
-    gains = [after - before for before, after in zip(lows, lows[1:])]
-    return 4 * max(gains) <= 5 * min(gains)
-
-
-def _head_start(history: History) -> int:
-    unrecorded = [each.lows[1:-1] for each in history.stacks if is_unrecorded(each.stack)]
-    lows = list(map(sum, zip(*unrecorded)))
-    return sum(after > before for before, after in zip(lows, lows[1:]))
-
-
-def _has_gone_before(each: StackHistory) -> bool:
-    """Whether an earlier pile of the same stack has come and gone."""
-    if each.requests <= max(each.blocks, each.rises):
-        return False
-    highs = itertools.accumulate(each.at_period_peak, max)
-    has_fallen = any(
-        2 * high >= each.near_peak > 4 * low for high, low in zip(highs, each.lows[1:-1])
-    )
-    return has_fallen or not any(each.lows[:-1])
 
 
 def _largest_first(parts: list[tuple[Stack, int]]) -> tuple[tuple[Stack, int], ...]:

@@ -116,6 +116,8 @@ def split_of(device: Device, needed: int, keeps_results: bool) -> Split:
         if is_recorded(each.stack):
             lasting = min(lasting_bytes(each), each.near_peak)
             optimizer_state += lasting * (role_of(each.stack) == OPTIMIZER)
+            if each.requests > 4 * each.blocks:  # It has seen many steps, so its latest lows tell.
+                lasting = min(*each.lows[-4:-1], each.near_peak, each.kept)
             fixed_other += lasting * (role_of(each.stack) in (OTHER, ACTIVATIONS))
 
     gradients = device.tensor_cache.gradients if device.tensor_cache else 0
