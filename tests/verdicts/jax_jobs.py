@@ -55,5 +55,19 @@ def large_arrays():
         weights = update(weights, ones(len(weights))).block_until_ready()
 
 
+def deep_gradient():
+    """Without `jit`, each layer leaves an array for the backward pass."""
+
+    def loss(weights, values, depth):
+        for _ in range(depth):
+            values = jnp.tanh(values * weights)
+        return values.sum()
+
+    weights = ones(2 if MENDED else 6)
+    for depth in 2, 24, 24, 24:  # The first loads the kernels while the device has room for them.
+        gradient = jax.grad(loss)(weights, ones(len(weights)), depth)
+        weights = (weights - gradient).block_until_ready()
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

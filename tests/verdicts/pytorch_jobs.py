@@ -10,6 +10,7 @@ import signal
 import sys
 
 import torch
+import torch.nn.attention
 from torch import nn
 
 MENDED = len(sys.argv) > 2
@@ -152,6 +153,14 @@ def kept_models():
         results = [model] if MENDED else [*results, model]
 
 
+def one_pass_with_gradients_on():
+    """It never repeats a step, and its output keeps the whole graph to the end."""
+    global output
+    model = Residual(depth=40, width=512).cuda()
+    rows = int(2048 / float(sys.argv[2])) if MENDED else 2048
+    output = model(inputs(rows))  # site: one_pass_with_gradients_on
+
+
 def pinned_segments():
     """A small tensor that lasts is cut from each large segment, which then can't go back."""
 
@@ -179,6 +188,59 @@ def session_cache():
     say_the_peak()
     os.kill(os.getpid(), signal.SIGTERM)
     signal.pause()
+
+
+def hooked_activations():
+    """A hook records a layer's output for debugging, in a short run."""
+    global seen
+    model, seen = Residual(depth=6).cuda(), []
+
+    def record(_module, _inputs, output):
+        seen.append(output.detach().cpu() if MENDED else output.detach())
+
+    model.layers[3].register_forward_hook(record)
+    optimiser = torch.optim.AdamW(model.parameters())
+    for _ in range(30):
+        update(optimiser, model(inputs(2048)).mean())  # site: hooked_activations
+
+
+def one_backward_for_many_batches():
+    """Gradient accumulation that sums the losses, where it should sum the gradients."""
+    model = Residual().cuda()
+    optimiser = torch.optim.SGD(model.parameters())
+    for _ in range(5):
+        total = 0
+        for _ in range(16):
+            loss = model(inputs(1024)).mean()  # site: one_backward_for_many_batches
+            if MENDED:
+                loss.backward()
+            else:
+                total = total + loss
+        if not MENDED:
+            total.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+
+def concatenated_embeddings():
+    global bank
+    model, bank = stack_of(2).cuda(), torch.empty(0, 1024, device="cpu" if MENDED else "cuda")
+    with torch.no_grad():
+        for _ in range(100):
+            embeddings = model(inputs(512, 1024)).to(bank.device)
+            bank = torch.cat([bank, embeddings])  # site: concatenated_embeddings
+
+
+def transformer_on_preloaded_data():
+    """Its data set is moved to the device piece by piece, which is no leak."""
+    data = [inputs(64 * 128).view(64, 128, 256) for _ in range(12)]
+    layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 6).cuda()
+    optimiser = torch.optim.AdamW(model.parameters())
+    rows = int(64 / float(sys.argv[2])) if MENDED else 64
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        for batch in data:
+            update(optimiser, model(batch[:rows]).mean())  # site: transformer_on_preloaded_data
 
 
 @atexit.register

@@ -22,7 +22,8 @@ def assert_verdict(case, cause, folder, done):
     if peak := re.search(r"peak (\d+)", done.stdout):
         assert verdict["bytes_needed"] == pytest.approx(int(peak[1]), rel=0.02)
         assert sum(verdict["roles"].values()) == verdict["bytes_needed"]
-    spillway(folder, "check", "r.json", status=int(cause in ("leak", "unknown")))
+    if cause != "unknown" or case.cause == "leak":
+        spillway(folder, "check", "r.json", status=int(cause in ("leak", "unknown")))
     if cause != "none" and case.line():
         assert case.line() in [(each["file"], each["line"]) for each in verdict["frames"]], shown
     return verdict

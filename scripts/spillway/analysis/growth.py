@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
 from ..model import caches
-from ..model.history import History
+from ..model.history import History, StackHistory
 from ..model.report import DEVICE, TENSORS, Layer, Report
 from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .piles import MOST_KEPT_BY_A_WORKING_LOOP, Loops, is_gathered_by_a_trainer
@@ -56,8 +57,10 @@ class _Run:
         rises = self._rises_in(history)
         whole = self._rises_in(overall) if history is layer.history else []
         has_all_stacks = not any(is_unrecorded(each.stack) for each in history.stacks)
-        if not rises and not has_all_stacks and len(history.allocations) <= 2 * FEWEST_PERIODS:
-            history, rises = overall, whole  # Stacks have only just started.
+        if not rises and not has_all_stacks:  # Stacks started late, which cuts a rise in two.
+            history, rises = overall, whole
+        if not any(is_recorded(rise.history.stack) for rise in rises) and self._ends_in_one_step():
+            rises = []
         if not rises and layer.steady_growth and history.stacks:
             verdict = LEAK if self._report.ended_by else GROWING
             stacks = _largest_first(self._sites_that_grew())
@@ -120,6 +123,26 @@ class _Run:
         lost = sum(max(each.lows[middle] - each.lows[-2], 0) for each in history.stacks)
         return rises if gained >= SMALLEST_LEAK and 2 * lost <= gained else []
 
+    def _ends_in_one_step(self) -> bool:
+        """Whether most of what has a stack, and is held now, is a model or one pass through it. A
+        rise without stacks was then the earlier part of that."""
+        held: Counter[bool] = Counter()
+        for each in self._layer.history.stacks:
+            if is_recorded(each.stack):
+                role = role_of(each.stack)
+                held[role == OTHER or (role == ACTIVATIONS and self._is_many_passes(each))] += (
+                    each.kept
+                )
+        has_repeated = any(
+            each.requests > 8 * each.blocks > 0 for each in self._layer.history.stacks
+        )
+        return held[False] > held[True] and not has_repeated
+
+    def _is_many_passes(self, each: StackHistory) -> bool:
+        is_the_peaks = 2 * each.near_peak >= max(each.lows[-2:-1], default=0)
+        is_many = self._loops.iterations(each) >= FEWEST_RISES
+        return not is_the_peaks or is_many or self._loops.is_in_doubt(each)
+
     def _spans_steps(self, rise: Rise, history: History) -> bool:
         """Loading a model grows steadily too, and so do its first pass and its first update."""
         each = rise.history
@@ -127,9 +150,7 @@ class _Run:
         if role == OTHER:
             return True
         if role == ACTIVATIONS:
-            is_the_peaks = 2 * each.near_peak >= each.lows[-2]
-            is_many_passes = self._loops.iterations(each) >= FEWEST_RISES
-            return not is_the_peaks or is_many_passes or self._loops.is_in_doubt(each)
+            return self._is_many_passes(each)
         has_run = {ACTIVATIONS, BACKWARD} & {role_of(stack) for stack in self._layer.sites.stacks}
         return bool(has_run) and self._share_kept(history, [rise]) <= MOST_KEPT_BY_A_SLOW_LEAK
 
@@ -140,8 +161,9 @@ class _Run:
             return True
         if not self._is_collected or self._report.reason != "exit":
             return False
-        if not each.low_blocks:  # Nothing tells the program's own frees from Python's last ones.
-            return True
+        if not each.low_blocks:
+            # Without histories, nothing tells the program's own frees from Python's last ones.
+            return not self._layer.history.stacks
         span = head_start_of(history) * is_recorded(each.stack) + rise.end - rise.start
         if each.low_blocks[-2] < FEWEST_RISES or 2 * span < len(each.lows):
             return False
@@ -251,7 +273,7 @@ class _Run:
             return TOO_SHORT
         # A cache that has filled up varies a little about its level.
         quarter = len(lows) // 4
-        before, since = lows[-2 * quarter : -quarter + 1], lows[-quarter:]
+        before, since = lows[-2 * quarter : -quarter], lows[-quarter:]
         return LEVEL if min(since) < max(before) + SMALLEST_LEAK else TOO_SHORT
 
 

@@ -86,7 +86,6 @@ class Loops:
             role_of(history.stack) == ACTIVATIONS
             and FEWEST_ITERATIONS <= history.requests <= history.blocks
             and self._passes_by_requests(history) is None
-            and self._may_be_one_sequence(history)
             and any(map(is_unrecorded, self._layer.sites.stacks))
             and BACKWARD not in map(role_of, self._layer.sites.stacks)
         )
@@ -125,7 +124,8 @@ class Loops:
         """A stack in a model may run once for each layer, so its blocks may all be of one pass.
 
         The blocks of one pass are the stack's requests divided by those of a line that runs once
-        for each pass. That is a line beside the model's call, or else the rarest one inside it.
+        for each pass. That is a line beside the model's call, or else the rarest one inside it, if
+        that lies outside the loop over the layers.
         The answer is None if there is no such line.
         """
         call, count = model_call_of(history.stack), history.blocks
@@ -137,22 +137,13 @@ class Loops:
                 if history.repeat_length - gap <= repeat_length <= history.climb_length:
                     beside.append(requests)
             elif is_freed:
-                inside.append(requests)
+                inside.append((requests, _line_in_the_model(stack)))
         if beside:
             return min(count, int(count * median(beside) / max(history.requests, 1)))
-        if inside and 2 * min(inside) <= max(inside):
-            passes = min(count, count * min(inside) // max(history.requests, 1))
-            if passes > 1 and not self._may_be_one_sequence(history):
-                return passes
+        (fewest, line), (most, loop) = min(inside, default=(0, 0)), max(inside, default=(0, 0))
+        if line != loop and 2 * fewest <= most:
+            return min(count, count * fewest // max(history.requests, 1))
         return None
-
-    @staticmethod
-    def _may_be_one_sequence(history: StackHistory) -> bool:
-        """In an `nn.Sequential` no line need run just once for each pass."""
-        python = [frame for frame in history.stack if frame.kind == "python"]
-        inner = python[: len(python) - len(model_call_of(history.stack))]
-        outermost = [frame for frame in inner if frame.symbol.endswith("forward")][-1:]
-        return all(frame.module.endswith("/container.py") for frame in outermost)
 
     @functools.cached_property
     def _forward_sites(self) -> list[tuple[Stack, int, float, bool]]:
@@ -194,6 +185,13 @@ class Loops:
             for each in self._layer.history.stacks
             if is_unrecorded(each.stack)
         )
+
+
+def _line_in_the_model(stack: Stack) -> int:
+    """Its line in the outermost `forward`."""
+    python = [frame for frame in stack if frame.kind == "python"]
+    inner = python[: len(python) - len(model_call_of(stack))]
+    return next((frame.offset for frame in reversed(inner) if frame.symbol.endswith("forward")), 0)
 
 
 def _lasting_blocks_of(history: StackHistory) -> int:

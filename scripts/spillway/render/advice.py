@@ -7,7 +7,16 @@ from collections import Counter
 
 from ..analysis.growth import LEAK
 from ..analysis.piles import is_gathered_by_a_trainer
-from ..analysis.roles import ACTIVATIONS, GRADIENTS, PARAMETERS, Split, llama_part_of, role_of
+from ..analysis.roles import (
+    ACTIVATIONS,
+    BACKWARD,
+    GRADIENTS,
+    OPTIMIZER,
+    PARAMETERS,
+    Split,
+    llama_part_of,
+    role_of,
+)
 from ..analysis.verdict import (
     ACCUMULATION,
     FRAGMENTATION,
@@ -65,6 +74,14 @@ def to_keep_less(verdict: Verdict, report: Report) -> str:
         return "Find what keeps those arrays, such as a list. Keep a NumPy copy of each instead."
     if role_of(verdict.stacks[0][0]) == PARAMETERS:
         return "Find what keeps the earlier models, and let each go before the next is made."
+    sites = verdict.layer.sites.stacks if verdict.layer else []
+    is_of_a_model = role_of(verdict.stacks[0][0]) == ACTIVATIONS
+    if verdict.cause == ACCUMULATION and is_of_a_model and BACKWARD in map(role_of, sites):
+        return (
+            "Find what keeps each iteration's result, such as a list or a running sum. Keep "
+            "`.item()` or `.detach().cpu()` instead or, if it is a loss to train on, call "
+            "`backward()` on it inside the loop."
+        )
     return (
         "Find what keeps those tensors or results made from them, such as a list, a cache or a "
         "running sum. Keep `.item()` or `.detach().cpu()` instead, or keep only the latest."
@@ -111,7 +128,7 @@ def _for_pytorch(verdict: Verdict, split: Split) -> str:
         )
     # With a smaller batch the peak may come later in the step, when all gradients are there.
     scaling = verdict.wanted - split.state - split.fixed_other
-    scaling += split.state - sum(split.bytes[each] for each in (PARAMETERS, GRADIENTS, "optimizer"))
+    scaling += split.state - sum(split.bytes[each] for each in (PARAMETERS, GRADIENTS, OPTIMIZER))
     spare = usable - split.state - split.fixed_other
     if not split.bytes[ACTIVATIONS] or scaling <= 0 or spare <= 0:
         return ""
