@@ -175,8 +175,8 @@ def allocate_under_hostile_names(cuda):
                 cuda.library.cuMemAlloc_v2, ctypes.byref(answer), ctypes.c_size_t(size), None
             )
 
-    cuda.in_thread(work)
     cuda.free(cuda.allocate(1))  # The page draws streams only if there are two.
+    cuda.in_thread(work)
 
 
 def hostile_report(folder):
@@ -190,7 +190,7 @@ def hostile_report(folder):
     assert all(path.read_bytes().isascii() for path in folder.glob("*.json"))
 
     report = exit_report(folder)
-    assert report["streams"][0]["name"] == "</script>\x1b[2J\ufffd"
+    assert report["streams"][-1]["name"] == "</script>\x1b[2J\ufffd"
     report["process"]["host"] = report["devices"][0]["name"] = HOSTILE + "\ud800"
     report["events"][0]["message"] = report["events"][0]["explanation"][0] = HOSTILE
     report["notes"] = [HOSTILE]
