@@ -24,7 +24,7 @@ void SiteStats::add_entry(SiteId site) {
 
 /// A new peak doesn't visit every site. A site that hasn't changed since a moment still holds what
 /// it held then, so its figures are noted just before its next change.
-void SiteStats::note_moments(Entry& entry) const noexcept {
+void SiteStats::note_new_moments(Entry& entry) const noexcept {
   SiteUsage& usage = entry.usage;
   const size_t bytes = usage.bytes_in_use.now;
   if (entry.noted.peak != moments_.peak) usage.bytes_at_peak = bytes;
@@ -55,10 +55,11 @@ void SiteStats::allocated(SiteId site, size_t bytes) noexcept {
 
   total_.add(bytes);
   if (total_.now == total_.peak) moments_.peak = allocations_;
-  if (total_.now >= total_.peak - total_.peak / 100) moments_.near_peak = allocations_;
+  if (total_.now >= total_.peak - total_.peak / 100)
+    moments_.any = moments_.near_peak = allocations_;
   if (Period& period = periods_[open_]; total_.now >= period.bytes_peak) {
     period.bytes_peak = total_.now;
-    moments_.period_peak = allocations_;
+    moments_.any = moments_.period_peak = allocations_;
   }
   if (--left_in_period_ == 0) end_period();
 }

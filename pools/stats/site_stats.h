@@ -43,6 +43,7 @@ class SiteStats {
     std::uint64_t peak = 0;         ///< The total was at its highest.
     std::uint64_t near_peak = 0;    ///< The total was within a hundredth of that.
     std::uint64_t period_peak = 0;  ///< The total was at its highest within the open period.
+    std::uint64_t any = 0;
   };
 
   /// A stretch in which a site's bytes rise. It ends when the site has freed most of its gain.
@@ -62,7 +63,10 @@ class SiteStats {
   };
 
   void add_entry(SiteId site);
-  void note_moments(Entry& entry) const noexcept;
+  void note_moments(Entry& entry) const noexcept {
+    if (entry.noted.any != moments_.any) note_new_moments(entry);
+  }
+  void note_new_moments(Entry& entry) const noexcept;
   void end_period() noexcept;
   void merge_periods() noexcept;
 

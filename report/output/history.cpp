@@ -52,7 +52,9 @@ std::vector<SiteUsage> heaviest_stacks(std::span<const SiteUsage> sites,
     std::ranges::stable_sort(std::span(merged).subspan(most_by_size), std::greater(),
                              [&](const SiteUsage& site) { return bytes_grown(site, periods); });
   }
-  fold_the_rest(merged, most);
+  const auto holds = [&](const SiteUsage& site) { return size(site) > 0; };
+  const auto of_no_weight = std::ranges::stable_partition(merged, holds);
+  fold_the_rest(merged, std::min(most, merged.size() - of_no_weight.size() + 1));
   return merged;
 }
 

@@ -163,22 +163,25 @@ class FrameTable {
   std::map<const Frame*, size_t> indices_;
 };
 
-Json figures_of(const SiteUsage& site, std::span<const Period> periods, Reason reason) {
-  return {{"requests", site.requests},
-          {"number_allocs", site.number_allocs},
-          {"bytes_in_use", site.bytes_in_use.now},
-          {"bytes_in_use_peak", site.bytes_in_use.peak},
-          {"bytes_at_peak", site.bytes_at_peak},
-          {"bytes_leaked", leaked(site, reason)},
-          {"bytes_grown", bytes_grown(site, periods)},
-          {"bytes_near_peak", site.near_peak.bytes},
-          {"repeat_length", site.near_peak.repeat_length}};
+Json figures_of(const SiteUsage& site, std::span<const Period> periods, const Snapshot& snapshot) {
+  Json json{{"requests", site.requests},
+            {"number_allocs", site.number_allocs},
+            {"bytes_in_use", site.bytes_in_use.now},
+            {"bytes_in_use_peak", site.bytes_in_use.peak},
+            {"bytes_at_peak", site.bytes_at_peak},
+            {"bytes_leaked", leaked(site, snapshot.reason)},
+            {"bytes_grown", bytes_grown(site, periods)}};
+  if (!snapshot.frameworks.empty()) {  // These tell of a model's passes and roles.
+    json["bytes_near_peak"] = site.near_peak.bytes;
+    json["repeat_length"] = site.near_peak.repeat_length;
+  }
+  return json;
 }
 
 Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot,
              std::span<const Period> periods, const Traffic& traffic, FrameTable& table) {
   Json json{{"device", device}};
-  json.update(figures_of(site, periods, snapshot.reason));
+  json.update(figures_of(site, periods, snapshot));
   table.add_both_forms(json, snapshot.stacks.at(site.site));
   const SiteId as_counted = site.site == CallSites::unrecorded ? no_site : site.site;
   if (const auto found = traffic.on_host_by_site.find(as_counted);
@@ -260,7 +263,7 @@ Json json_of(const LedgerUsage& usage, std::span<const SiteUsage> history, const
             {"timeline", Json::array()}};
   if (snapshot.detail == Detail::brief) return json;
   for (const SiteUsage& site : usage.sites) {
-    json["sites"].emplace_back(figures_of(site, usage.periods, snapshot.reason))["stack"] =
+    json["sites"].emplace_back(figures_of(site, usage.periods, snapshot))["stack"] =
         table.indices_of(snapshot.stacks.at(site.site));
   }
   for (const Sample& sample : usage.timeline)

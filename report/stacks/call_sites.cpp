@@ -51,14 +51,10 @@ void CallSites::start_if_automatic() {
 }
 
 /// PyTorch names these threads before they do any work.
-bool CallSites::is_in_backward_pass() noexcept {
-  static constinit thread_local std::optional<bool> is_autograd;
-  if (!is_autograd) [[unlikely]] {
-    std::array<char, 17> name{};
-    prctl(PR_GET_NAME, name.data());
-    is_autograd = std::string_view(name.data()).starts_with("pt_autograd");
-  }
-  return *is_autograd;
+bool CallSites::has_the_name_of_an_autograd_thread() noexcept {
+  std::array<char, 17> name{};
+  prctl(PR_GET_NAME, name.data());
+  return std::string_view(name.data()).starts_with("pt_autograd");
 }
 
 SiteId CallSites::record() {

@@ -38,7 +38,13 @@ class CallSites {
   void start_if_automatic();
 
   /// Whether this is one of the threads in which PyTorch runs the backward pass.
-  static bool is_in_backward_pass() noexcept;
+  static bool is_in_backward_pass() noexcept {
+    static constinit thread_local std::optional<bool> is_autograd;
+    if (!is_autograd) [[unlikely]] {
+      is_autograd = has_the_name_of_an_autograd_thread();
+    }
+    return *is_autograd;
+  }
 
   /// The site of whoever has called the library.
   SiteId here() { return is_recording() ? record() : no_site; }
@@ -67,6 +73,7 @@ class CallSites {
     const Range* range = nullptr;
   };
 
+  static bool has_the_name_of_an_autograd_thread() noexcept;
   [[gnu::noinline]] SiteId record();  ///< So that its `CallStack` is in no caller's frame.
   SiteId record(CallStack& frames);
   void follow_modules() REQUIRES(walker.lock);

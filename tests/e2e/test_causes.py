@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+import spillway as spillway_calls
 from driver import OUT_OF_MEMORY
 from harness import MiB, exit_report, play, reasons_in, reports, run, spillway, verdict_in
 from judging import causes_named_in
@@ -127,6 +128,24 @@ def test_the_setting_that_it_names_does_help(program, before, advice, after, tmp
     given = verdict_in(tmp_path)["advice"]
     assert given.startswith(advice) and "but" not in given
     assert play(program, tmp_path, mib=256, report="off", **after).stderr == ""
+
+
+def mix_lasting_and_passing_blocks(cuda, keeps_them_apart):
+    passing = []
+    for _ in range(200):
+        with spillway_calls.persistent() if keeps_them_apart else contextlib.nullcontext():
+            cuda.allocate(1000)
+        passing.append(cuda.allocate(MiB))
+    for each in passing:
+        cuda.free(each)
+    cuda.free(cuda.allocate(150 * MiB))
+
+
+def test_a_persistent_window_helps_where_it_is_advised(tmp_path):
+    options = {"mib": 256, "pool": "mapped", "report": "r.json"}
+    play(mix_lasting_and_passing_blocks, tmp_path, False, **options)
+    assert verdict_in(tmp_path)["advice"].startswith("A persistent window")
+    assert play(mix_lasting_and_passing_blocks, tmp_path, True, **options).stderr == ""
 
 
 def fragment_with_awkward_sizes(cuda):

@@ -26,6 +26,19 @@ def test_a_folder_stands_for_its_reports_and_missing_ranks_are_named(tmp_path):
     assert "was to be read" in spillway(tmp_path, "html", ".", "-o", files[0], status=2).stderr
 
 
+def test_many_files_keep_their_order_and_their_faults_whichever_process_reads_them(tmp_path):
+    report = json.loads((SAMPLES / "report-format-1-sites.json").read_text())
+    for rank in range(100):
+        report["process"] |= {"rank": rank, "pid": rank}
+        (tmp_path / f"{rank:03}.json").write_text(json.dumps(report)[: 99 if rank == 90 else None])
+    (tmp_path / "package.json").write_text("{}")
+    done = spillway(tmp_path, "show", "--each", "--json", ".", status=2)
+    assert re.fullmatch(r"spillway: ./090.json: not JSON.*\n", done.stderr)
+    processes = json.loads(done.stdout)["processes"]
+    assert [each["rank"] for each in processes] == [*range(90), *range(91, 100)]
+    assert processes[0]["sites"] == processes[-1]["sites"] != {}
+
+
 def test_a_series_from_one_process_is_a_trend(tmp_path):
     with started([SOLVER, "leak", "0"], tmp_path) as process:
         process.stdout.readline()

@@ -46,6 +46,7 @@ def test_the_name_that_was_asked_for_finds_the_report_of_a_signal(tmp_path):
     done = spillway(tmp_path, "show", "run.json")
     assert done.stderr == "spillway: run.json was not written, so this is run.2.json\n"
     assert done.stdout == spillway(tmp_path, "show", "run.2.json").stdout
+    assert "whole run: spillway show run.2.json" in spillway(tmp_path, "show", "run.1.json").stdout
 
 
 def end_as_told(cuda):

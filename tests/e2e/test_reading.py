@@ -34,7 +34,7 @@ def read_with(reader, folder, file, **options):
 
 @pytest.mark.parametrize(
     "sample",
-    [FIRST, WITH_SITES, SAMPLES / "report-format-1-tensors.json"],
+    sorted(SAMPLES.glob("report-*.json")),
     ids=lambda path: path.stem,
 )
 def test_each_sample_keeps_to_the_schema_and_reads_as_it_did(sample, tmp_path):

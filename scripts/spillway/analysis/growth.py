@@ -109,7 +109,7 @@ class _Run:
 
     def _rises_in(self, history: History) -> list[Rise]:
         head_start, rises = head_start_of(history), []
-        for each in history.stacks:
+        for each in (one for one in history.stacks if any(one.lows[-2:-1])):
             ahead = head_start * is_recorded(each.stack)
             readings = readings_of(each, self._report.ran_to_its_end)
             rise = next(filter(None, (rise_of(one, history, ahead) for one in readings)), None)

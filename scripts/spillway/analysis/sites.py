@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from ..model.report import Held, Layer, Report, summed
-from ..model.stacks import Stack
+from ..model.report import Held, Layer, Report, SiteTable, summed
+from ..model.stacks import Stack, once_for_each_stack
 from ..text import counted
 from . import folding, roles
 from .symbols import Place, Symbols
@@ -49,13 +50,14 @@ def name_of(site: Site) -> str:
     return ", called from ".join(map(str, site[:2])) or OTHER_SITES
 
 
-def _stacks_in(report: Report) -> Iterator[Stack]:
+def _stacks_in(report: Report) -> list[Stack]:
+    stacks = [event.stack for event in report.events]
     for layer in report.layers():
-        yield from layer.sites.stacks
-        yield from (each.stack for each in layer.history.stacks)
-    yield from (event.stack for event in report.events)
+        stacks += layer.sites.stacks
+        stacks += (each.stack for each in layer.history.stacks)
     for device in report.devices:
-        yield from (stack for stack, _ in (device.traffic.sites if device.traffic else []))
+        stacks += (stack for stack, _ in (device.traffic.sites if device.traffic else []))
+    return stacks
 
 
 def _line_of(site: Site) -> object:
@@ -68,7 +70,8 @@ class Sites:
 
     def __init__(self, reports: Sequence[Report], options: argparse.Namespace) -> None:
         # The reader shares equal stacks, and a stack's id is much quicker to hash than its frames.
-        stacks = {id(stack): stack for report in reports for stack in _stacks_in(report)}
+        listed = [*itertools.chain.from_iterable(map(_stacks_in, reports))]
+        stacks = dict(zip(map(id, listed), listed))
         self._keeps_all: bool = options.all_frames
         parts = {key: roles.llama_part_of(stack) for key, stack in stacks.items()}
         if not self._keeps_all:
@@ -123,15 +126,14 @@ class Sites:
         self, layers: Iterable[Layer], by: Callable[[Stack], Site] | None = None
     ) -> dict[Site, Held]:
         """By line, unless `by` is another of the four."""
-        rows: defaultdict[int, list[tuple[int, ...]]] = defaultdict(list)
-        stacks: dict[int, Stack] = {}
-        for layer in layers:
-            stacks.update(zip(map(id, layer.sites.stacks), layer.sites.stacks))
-            for key, row in zip(map(id, layer.sites.stacks), layer.sites.rows()):
-                rows[key].append(row)
-        by_site: defaultdict[Site, list[Held]] = defaultdict(list)
-        for key, parts in rows.items():
-            by_site[(by or self.by_line)(stacks[key])].append(summed(parts, Held))
+        site_of = once_for_each_stack(by or self.by_line)
+        alike: defaultdict[tuple[int, ...], list[SiteTable]] = defaultdict(list)
+        for layer in layers:  # A job's ranks often list the same stacks in the same order.
+            alike[tuple(map(id, layer.sites.stacks))].append(layer.sites)
+        by_site: defaultdict[Site, list[tuple[int, ...]]] = defaultdict(list)
+        for table in map(SiteTable.sum_of, alike.values()):
+            for stack, row in zip(table.stacks, table.rows()):
+                by_site[site_of(stack)].append(row)
         return {site: summed(parts, Held) for site, parts in by_site.items()}
 
     def notes(self, shown: Iterable[Site]) -> list[str]:

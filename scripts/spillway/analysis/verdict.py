@@ -137,7 +137,9 @@ class _Case:
         notable = NOTABLE_SHARE * shortage.limit
         wasted = shortage.stranded + shortage.padding + shortage.beside_tensors
         leaked = growth.bytes if growth.verdict == LEAK else 0
-        is_fragmented = wanted <= room and (wasted >= notable or shortage.fits_without_pools)
+        cache = self._device.tensor_cache  # No setting closes the gaps of expandable segments.
+        avoidable = wasted - shortage.beside_tensors * bool(cache and cache.is_expandable)
+        is_fragmented = wanted <= room and (avoidable >= notable or shortage.fits_without_pools)
         if facts.refused and (pile := self._interrupted_pile(facts, wasted)):
             return pile
         if is_fragmented and (growth.only_allocates or leaked < min(wasted, wanted / 2)):

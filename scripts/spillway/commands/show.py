@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median_low
@@ -22,7 +23,7 @@ from ..model.report import (
     Stream,
     summed,
 )
-from ..readers.report_set import by_process, read_each
+from ..readers.report_set import by_process, final_report_after, read_each
 from ..render import as_json, ranks, terminal, verdict_words
 from ..render.findings import further_findings
 from ..render.site_rows import site_tables, title_of
@@ -99,6 +100,8 @@ def _show_process(
     report = judgement.report
     terminal.line(report.command)
     terminal.line(report.summary)
+    if final := final_report_after(report):
+        terminal.line(f"The job went on. For the whole run: spillway show {shlex.quote(final)}")
     terminal.paragraphs(verdict_words.paragraphs(judgement.verdict, report, sites))
     if not report.devices:
         print("\nThe program allocated no device memory through Spillway.")

@@ -37,11 +37,18 @@ class SiteTable:
 
     def __init__(self, stacks: Iterable[Stack] = (), figures: Iterable[int] = ()) -> None:
         self.stacks = list(stacks)
-        self._figures = array("Q", figures)
+        self._figures: Sequence[int] = array("Q", figures)
 
     @classmethod
     def of(cls, sites: Sequence[tuple[Stack, tuple[int, ...]]]) -> SiteTable:
         return cls((stack for stack, _ in sites), [each for _, row in sites for each in row])
+
+    @classmethod
+    def sum_of(cls, tables: Sequence[SiteTable]) -> SiteTable:
+        """They must have the same stacks, in the same order."""
+        total = cls(tables[0].stacks)
+        total._figures = list(map(sum, zip(*(each._figures for each in tables))))
+        return total
 
     def __len__(self) -> int:
         return len(self.stacks)

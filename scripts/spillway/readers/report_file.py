@@ -199,7 +199,7 @@ class _Reader:
         if not self._report.has("sites"):
             return {}
         sites = self._sites(self._report)
-        devices = self._report.counts_of_each("sites", ["device", "requests"], {"device"})[::2]
+        devices = self._report.counts_of_each("sites", ["device"], {"device"})
         if len(set(devices)) == 1:
             return {devices[0]: sites}
         rows: dict[int, list[tuple[Stack, tuple[int, ...]]]] = {}
@@ -243,7 +243,11 @@ class _Reader:
     def _stack(self, owner: Record) -> Stack:
         if owner.has("stack"):
             indices = owner.indices("stack", len(self._table))
-            return cast(Stack, _shared(tuple(map(self._table.__getitem__, indices))))
+            frames = tuple(map(self._table.__getitem__, indices))
+            key = tuple(map(id, frames))  # Frames are shared for good, and slow to hash.
+            if key not in _stacks_by_frames:
+                _stacks_by_frames[key] = _shared(frames)
+            return _stacks_by_frames[key]
         parsed = owner.items("frames")
         if id(parsed) not in _checked_stacks:
             if len(_checked_stacks) == MOST_CHECKED_STACKS:
@@ -256,6 +260,7 @@ class _Reader:
 # By the id of a parsed list, which reports share. It is kept so that the id stays its own.
 _checked_stacks: dict[int, tuple[list[Any], Stack]] = {}
 MOST_CHECKED_STACKS = 16384
+_stacks_by_frames: dict[tuple[int, ...], Stack] = {}
 
 
 @functools.cache
@@ -271,7 +276,7 @@ def _tensor_cache(tensors: Record) -> TensorCache:
         fragmented=tensors.count("bytes_fragmented"),
         is_expandable=tensors.is_set("expandable_segments"),
         reserved_peak=max(
-            tensors.counts_of_each("timeline", ["bytes_reserved_peak"] * 2, set()), default=0
+            tensors.counts_of_each("timeline", ["bytes_reserved_peak"], set()), default=0
         ),
         gradients=tensors.count_or_zero("bytes_gradients"),
         gradients_at_peak=tensors.count_or_zero("bytes_gradients_at_peak"),

@@ -9,7 +9,7 @@ import json
 import operator
 from array import array
 from collections.abc import Sequence
-from itertools import chain
+from itertools import repeat
 from typing import Any, TypeVar
 
 from ..errors import CommandError
@@ -91,6 +91,10 @@ class Record:
         raise self._error(f"{self._where}{name} is not a list with a time for each period")
 
     def times_of_each(self, name: str, field: str) -> list[float]:
+        with contextlib.suppress(KeyError, TypeError, OverflowError):  # The slow way says why.
+            times = array("d", map(operator.itemgetter(field), self.items(name))).tolist()
+            if min(times, default=0) >= 0 and sum(times) < 1 << 64:
+                return times
         return [each.seconds(field) for each in self.records(name)]
 
     def items(self, name: str) -> list[Any]:
@@ -118,14 +122,14 @@ class Record:
 
     def counts_of_each(self, name: str, fields: Sequence[str], later: set[str]) -> array[int]:
         """Those fields of each object in a list. The `later` ones may be absent."""
-        with contextlib.suppress(
-            KeyError, TypeError, AttributeError, OverflowError
-        ):  # The slow way says why.
+        # Where this fails, the slow way below says why.
+        with contextlib.suppress(KeyError, TypeError, OverflowError):
             items = self.items(name)
-            if items and (absent := dict.fromkeys(later - items[0].keys(), 0)):
-                items = [absent | each for each in items]
-            rows = map(operator.itemgetter(*fields), items)
-            return array("Q", list(chain.from_iterable(rows)))
+            figures = array("Q", [0]) * (len(items) * len(fields))
+            for at, field in enumerate(fields):
+                if field not in later or any(map(operator.contains, items, repeat(field))):
+                    figures[at :: len(fields)] = array("Q", [each[field] for each in items])
+            return figures
         return array(
             "Q",
             (

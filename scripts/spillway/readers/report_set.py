@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
+import itertools
 import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Union
 
 from ..errors import CommandError
 from ..model.report import Report
@@ -15,27 +20,82 @@ from ..text import printable
 from .report_file import read_report
 from .report_json import NotAReport
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
 REPORT_NAME = re.compile(
     r"[^.].*\.(json|pickle|pkl)(\.(gz|xz|bz2|zip))?", re.IGNORECASE | re.DOTALL
 )
 
 
+NUMBERED = re.compile(r"(.*)\.(\d{1,9})(\.[^.]*|)", re.DOTALL | re.ASCII)
+
+# A process of its own pays for itself from about this many files on.
+FILES_FOR_A_PROCESS = 32
+MOST_PROCESSES = 4
+
+Outcome = Union[Report, CommandError]
+
+
 def read_each(names: Sequence[str], pictures: bool = False) -> tuple[list[Report], list[str]]:
     """Those that can be read, and a line for each that can't."""
     gc.disable()  # Its passes over the many reports already read would double the time.
+    files = [_files_in(name) if os.path.isdir(name) else [stand_in_for(name)] for name in names]
+    outcomes = iter(_read([file for each in files for file in each], pictures))
     reports: list[Report] = []
     failures: list[str] = []
-    with Progress("reading reports") as progress:
-        for name in progress.over(names):
-            is_folder, before = os.path.isdir(name), len(reports) + len(failures)
-            for file in progress.over(_files_in(name)) if is_folder else [stand_in_for(name)]:
-                try:
-                    reports.append(read_report(file, pictures))
-                except CommandError as error:
-                    failures += () if is_folder and isinstance(error, NotAReport) else error.args
-            if len(reports) + len(failures) == before:
-                failures.append(f"{name}: there is no report in this folder")
+    for name, its_files in zip(names, files):
+        is_folder, before = os.path.isdir(name), len(reports) + len(failures)
+        for outcome in itertools.islice(outcomes, len(its_files)):
+            if isinstance(outcome, Report):
+                reports.append(outcome)
+            elif not (is_folder and isinstance(outcome, NotAReport)):
+                failures += outcome.args
+        if len(reports) + len(failures) == before:
+            failures.append(f"{name}: there is no report in this folder")
     return reports, failures
+
+
+def _read(files: list[str], pictures: bool) -> list[Outcome]:
+    """A job's ranks may come to a gigabyte of JSON, so child processes read a share each."""
+    count = min(len(os.sched_getaffinity(0)), MOST_PROCESSES, len(files) // FILES_FOR_A_PROCESS)
+    count = max(count, 1) if all(map(os.path.isfile, files)) else 1
+    own, *shares = (
+        files[at * len(files) // count : (at + 1) * len(files) // count] for at in range(count)
+    )
+    pipes = [_read_in_a_child(share, pictures) for share in shares]
+    with Progress("reading reports") as progress:
+        outcomes = [_outcome_of(file, pictures) for file in progress.over(own)]
+        for share, pipe in zip(shares, pipes):
+            try:
+                outcomes += pipe.recv()
+            except EOFError:
+                why = "the process that read them has ended, perhaps for want of memory"
+                raise CommandError(f"can't read the files from {share[0]} on: {why}") from None
+    return outcomes
+
+
+def _read_in_a_child(files: list[str], pictures: bool) -> Connection:
+    import multiprocessing
+
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+
+    def read() -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        ours.close()
+        theirs.send([_outcome_of(file, pictures) for file in files])
+
+    with theirs:
+        context.Process(target=read, daemon=True).start()
+    return ours
+
+
+def _outcome_of(file: str, pictures: bool) -> Outcome:
+    try:
+        return read_report(file, pictures)
+    except CommandError as error:
+        return error.with_traceback(None)  # That would keep all that was parsed.
 
 
 def read_all(names: Sequence[str], pictures: bool = False) -> list[Report]:
@@ -48,13 +108,12 @@ def read_all(names: Sequence[str], pictures: bool = False) -> list[Report]:
 def stand_in_for(name: str) -> str:
     """Only a report at exit gets the name that was asked for. If a signal has ended the job, its
     last report has a number, as in `run.2.json`, and any `run.json` is an earlier job's."""
-    folder, (stem, extension) = os.path.dirname(name), os.path.splitext(os.path.basename(name))
-    numbered = re.compile(rf"{re.escape(stem)}\.(\d{{1,9}}){re.escape(extension)}")
+    folder, file = os.path.split(name)
     try:
         siblings = [
-            (each.stat().st_mtime_ns, int(found[1]), os.path.join(folder, each.name))
-            for each in os.scandir(folder or ".")
-            if (found := numbered.fullmatch(each.name))
+            (os.stat(path).st_mtime_ns, number, path)
+            for number, each in _numbered_in(folder).get(os.path.splitext(file), [])
+            for path in [os.path.join(folder, each)]
         ]
         if not siblings or (os.path.exists(name) and not _is_of_a_later_job(max(siblings), name)):
             return name
@@ -64,6 +123,30 @@ def stand_in_for(name: str) -> str:
     why = "is an earlier job's" if os.path.exists(name) else "was not written"
     print(printable(f"spillway: {name} {why}, so this is {latest}"), file=sys.stderr)
     return latest
+
+
+def final_report_after(report: Report) -> str:
+    """For a numbered report such as `run.1.json`, the file that has its process's end, if any."""
+    folder, file = os.path.split(report.file)
+    if report.ended_by or not (parts := NUMBERED.fullmatch(file)):
+        return ""
+    with contextlib.suppress(OSError, CommandError):
+        _, last = max(_numbered_in(folder).get((parts[1], parts[3]), [(0, file)]))
+        for path in (os.path.join(folder, each) for each in (parts[1] + parts[3], last)):
+            other = read_report(path) if os.path.isfile(path) else report
+            if other.ended_by and other.process == report.process:
+                return path
+    return ""
+
+
+@functools.cache
+def _numbered_in(folder: str) -> dict[tuple[str, str], list[tuple[int, str]]]:
+    """Each file with its number, by the stem and the extension of the name without that."""
+    files: dict[tuple[str, str], list[tuple[int, str]]] = {}
+    for file in os.listdir(folder or "."):
+        if found := NUMBERED.fullmatch(file):
+            files.setdefault((found[1], found[3]), []).append((int(found[2]), file))
+    return files
 
 
 def _is_of_a_later_job(sibling: tuple[int, int, str], name: str) -> bool:

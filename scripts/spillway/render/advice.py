@@ -90,7 +90,7 @@ def to_keep_less(verdict: Verdict, report: Report) -> str:
 
 def _larger_device(verdict: Verdict) -> str:
     outside = verdict.shortage.outside if verdict.shortage else 0
-    enough = int(verdict.wanted * (1 + MARGIN)) + outside
+    enough = int(max(verdict.wanted, verdict.room) * (1 + MARGIN)) + outside
     return f"a device of {'at least ' * bool(verdict.refused)}{exact_size(enough)}"
 
 
@@ -104,7 +104,7 @@ def _to_need_less(verdict: Verdict) -> str:
     step = verdict.split and _for_pytorch(verdict, verdict.split)
     step = step or _for_llama(verdict)
     if not step:
-        excess = verdict.wanted - int(verdict.room * (1 - MARGIN))
+        excess = max(verdict.wanted - verdict.room, 0) + int(verdict.room * MARGIN)
         step = f"Make the problem smaller by {'at least ' * bool(verdict.refused)}{size(excess)}"
     return f"{step}, or use {_larger_device(verdict)}."
 
@@ -159,10 +159,7 @@ def _for_llama(verdict: Verdict) -> str:
 
 def _to_close_gaps(verdict: Verdict, report: Report) -> str:
     shortage = verdict.shortage or Shortage()
-    cache = verdict.device and verdict.device.tensor_cache
     if shortage.beside_tensors > shortage.stranded + shortage.padding:
-        if cache and cache.is_expandable:
-            return f"Use {_larger_device(verdict._replace(needed=verdict.wanted + verdict.bytes))}."
         return "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets PyTorch reuse such gaps."
     if shortage.padding > shortage.stranded:
         if 2 * shortage.padding_in_modes > shortage.padding:
