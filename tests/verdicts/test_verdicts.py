@@ -35,6 +35,7 @@ def test_with_default_settings_the_verdict_is_right_and_its_advice_makes_the_job
 ):
     done = case.run(tmp_path / "faulty", report="r.json")
     assert "spills to" in done.stderr
+    assert verdict_in(tmp_path / "faulty", "r.1.json")["missing"] != "the driver's reason"
     if case.needs_all_stacks:
         verdict = assert_verdict(case, "unknown", tmp_path / "faulty", done)
         assert verdict["missing"] == "stacks" and "--stacks 32" in verdict["advice"]

@@ -112,10 +112,13 @@ class _Case:
         then = shortage or now
         unused = (figures["total"] or then.limit) - then.outside - then.headroom
         refusals = [each for each in with_figures if each.kind != "spill"]
+        needed = bytes_needed(self._device)
+        if self._report.reason == "spill" and self._device.tensors and with_figures:
+            needed = max(needed, _wanted_at(with_figures[-1]))  # Its tensor isn't counted yet.
         return Verdict(
             device=self._device,
             layer=self._layer,
-            needed=bytes_needed(self._device),
+            needed=needed,
             refused=_wanted_at(refusals[-1]) if refusals else 0,
             room=max(min(then.limit, unused), 0),
             shortage=shortage,
