@@ -50,12 +50,12 @@ void StackWalker::deepen(unsigned depth) noexcept {
 
 void StackWalker::use_libunwind() noexcept {
   try {
-    const ForkGuard no_fork;
+    const ForkGuard no_fork;  // A child would inherit a library that is half loaded.
     const Libunwind& loaded = libunwind();
     const LockGuard locked(lock);
     unw_backtrace_ = loaded.backtrace;
     why_slow_ = loaded.why_not;
-  } catch (const std::bad_alloc&) {
+  } catch (const std::exception&) {
     // The compiler's unwinder gives the same stacks.
   }
 }
