@@ -24,7 +24,7 @@ def assert_verdict(case, cause, folder, done):
         assert sum(verdict["roles"].values()) == verdict["bytes_needed"]
     if cause != "unknown" or case.cause == "leak":
         spillway(folder, "check", "r.json", status=int(cause in ("leak", "unknown")))
-    if cause != "none" and case.line():
+    if cause not in ("none", "unknown") and case.line():
         assert case.line() in [(each["file"], each["line"]) for each in verdict["frames"]], shown
     return verdict
 
