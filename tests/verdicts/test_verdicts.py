@@ -45,6 +45,9 @@ def test_with_default_settings_the_verdict_is_right_and_its_advice_makes_the_job
     words, settings = case.followed(verdict["advice"])
     case.run(tmp_path / "alone", words, preload=False, **settings)
     done = case.run(tmp_path / "healthy", words, report="r.json", **settings)
+    if case.needs_all_stacks:
+        assert verdict_in(tmp_path / "healthy")["cause"] in ("none", "unknown")
+        done = case.run(tmp_path / "healthy", words, report="r.json", stacks=32, **settings)
     assert_verdict(case, "none", tmp_path / "healthy", done)
 
 

@@ -215,10 +215,10 @@ class _Run:
         only_allocates = share > MOST_KEPT_BY_A_WORKING_LOOP
         is_named = any(is_recorded(rise.history.stack) for rise in rises)
         if report.ran_to_its_end and self._is_collected:
-            # Without stacks, a program that only loads a model looks like one that keeps all.
+            # Without stacks, loading a model and calling it once looks like keeping much.
             is_small = self._layer.requests <= MOST_BLOCKS_OF_A_SMALL_MODEL
             may_be_a_model = is_small or not all(map(is_even, rises))
-            return GROWING if only_allocates and not is_named and may_be_a_model else LEAK
+            return GROWING if not is_named and may_be_a_model else LEAK
         if report.ran_to_its_end:
             # Native code may load, compute without allocating, and leave all to the driver.
             frees_nothing = self._layer.blocks == self._layer.requests
