@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 
-from ..model.stacks import Frame, Stack
+from ..model.stacks import Frame, Stack, python_frames_of
 from . import roles
 from .symbols import Place
 
@@ -82,7 +82,7 @@ def library_frames_beneath(stack: Stack) -> Stack:
 
     The layers of a model and a framework's own operators say nothing more than that line does.
     """
-    python = roles.model_call_of(stack) or [frame for frame in stack if frame.kind == "python"]
+    python = roles.model_call_of(stack) or python_frames_of(stack)
     inside = list(itertools.takewhile(_is_a_librarys, python))
     if len(inside) == len(python) or any(
         not _is_a_librarys(frame)

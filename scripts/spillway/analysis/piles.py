@@ -11,8 +11,24 @@ from typing import NamedTuple
 
 from ..model.history import StackHistory
 from ..model.report import Held, Layer
-from ..model.stacks import Stack, is_recorded, is_unrecorded, once_for_each_stack, without_ranges
-from .roles import ACTIVATIONS, BACKWARD, OPTIMIZER, OTHER, model_call_of, role_of
+from ..model.stacks import (
+    Stack,
+    is_recorded,
+    is_unrecorded,
+    once_for_each_stack,
+    python_frames_of,
+    without_ranges,
+)
+from .roles import (
+    ACTIVATIONS,
+    BACKWARD,
+    OPTIMIZER,
+    OTHER,
+    held_throughout,
+    model_call_of,
+    name_of,
+    role_of,
+)
 
 # Fewer blocks from one stack are as likely to be what a single step needs.
 FEWEST_ITERATIONS = 4
@@ -30,12 +46,8 @@ class Pile(NamedTuple):
 
 
 @once_for_each_stack
-def _names_in(stack: Stack) -> list[str]:
-    return [f"{frame.module}:{frame.symbol}" for frame in stack if frame.kind == "python"]
-
-
 def is_gathered_by_a_trainer(stack: Stack) -> bool:
-    return any(map(GATHERS.search, _names_in(stack)))
+    return any(GATHERS.search(name_of(frame)) for frame in python_frames_of(stack))
 
 
 def is_standing(history: StackHistory) -> bool:
@@ -172,7 +184,7 @@ class Loops:
     def _lasting_blocks(self) -> int:
         """At least the number of the model's parameters."""
         return sum(
-            _lasting_blocks_of(each)
+            held_throughout(each.low_blocks)
             for each in self._layer.history.stacks
             if role_of(each.stack) != ACTIVATIONS
         )
@@ -181,7 +193,7 @@ class Loops:
     def unrecorded_blocks(self) -> int:
         """Those from before stacks started that were live near the peak, and didn't last."""
         return sum(
-            max(each.blocks - _lasting_blocks_of(each), 0)
+            max(each.blocks - held_throughout(each.low_blocks), 0)
             for each in self._layer.history.stacks
             if is_unrecorded(each.stack)
         )
@@ -189,11 +201,6 @@ class Loops:
 
 def _line_in_the_model(stack: Stack) -> int:
     """Its line in the outermost `forward`."""
-    python = [frame for frame in stack if frame.kind == "python"]
+    python = python_frames_of(stack)
     inner = python[: len(python) - len(model_call_of(stack))]
     return next((frame.offset for frame in reversed(inner) if frame.symbol.endswith("forward")), 0)
-
-
-def _lasting_blocks_of(history: StackHistory) -> int:
-    closed = history.low_blocks[:-1]
-    return min(closed[len(closed) // 2 :], default=0)

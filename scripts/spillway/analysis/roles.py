@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..model.history import StackHistory
 from ..model.report import Device, Layer
-from ..model.stacks import Frame, Stack, is_recorded, is_unrecorded, once_for_each_stack
+from ..model.stacks import (
+    Frame,
+    Stack,
+    is_recorded,
+    is_unrecorded,
+    once_for_each_stack,
+    python_frames_of,
+)
 
 PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, OTHER = ROLES = (
     "parameters",
@@ -50,7 +57,7 @@ LLAMA_PARTS = [
 ]
 
 
-def _name_of(frame: Frame) -> str:
+def name_of(frame: Frame) -> str:
     return f"{frame.module}:{frame.symbol}"
 
 
@@ -62,7 +69,7 @@ def role_of(stack: Stack) -> str:
     for frame in stack:
         if frame.kind == "python":
             for role, pattern in PYTHON_ROLES:
-                if pattern.search(_name_of(frame)):
+                if pattern.search(name_of(frame)):
                     return role
     return BACKWARD if any(frame.kind in ("backward", "no_python") for frame in stack) else OTHER
 
@@ -70,9 +77,9 @@ def role_of(stack: Stack) -> str:
 @once_for_each_stack
 def model_call_of(stack: Stack) -> Stack:
     """The Python frames that lead to its outermost call of a model. Empty if it is in none."""
-    python = [frame for frame in stack if frame.kind == "python"]
-    inside = [at for at, frame in enumerate(python) if MODEL_CALL.search(_name_of(frame))]
-    return tuple(python[inside[-1] + 1 :]) if inside else ()
+    python = python_frames_of(stack)
+    inside = [at for at, frame in enumerate(python) if MODEL_CALL.search(name_of(frame))]
+    return python[inside[-1] + 1 :] if inside else ()
 
 
 @once_for_each_stack
@@ -94,9 +101,9 @@ class Split(NamedTuple):
     fixed_other: int  # what else outlasts the steps, such as a data set or a cache of results
 
 
-def lasting_bytes(history: StackHistory) -> int:
-    """What a stack held throughout the last half of the run."""
-    closed = history.lows[:-1]
+def held_throughout(lows: Sequence[int]) -> int:
+    """What a stack held throughout the last half of the run, in the unit of `lows`."""
+    closed = lows[:-1]
     return min(closed[len(closed) // 2 :], default=0)
 
 
@@ -114,7 +121,7 @@ def split_of(device: Device, needed: int, keeps_results: bool) -> Split:
     optimizer_state = 0
     for each in layer.history.stacks:
         if is_recorded(each.stack):
-            lasting = min(lasting_bytes(each), each.near_peak)
+            lasting = min(held_throughout(each.lows), each.near_peak)
             optimizer_state += lasting * (role_of(each.stack) == OPTIMIZER)
             if each.requests > 4 * each.blocks:  # It has seen many steps, so its latest lows tell.
                 lasting = min(*each.lows[-4:-1], each.near_peak, each.kept)
@@ -150,7 +157,7 @@ def _without_stacks(layer: Layer, gradients: int, keeps_results: bool) -> Counte
     for each in layer.history.stacks:
         if not is_unrecorded(each.stack):
             continue
-        lasting = min(lasting_bytes(each), each.near_peak)
+        lasting = min(held_throughout(each.lows), each.near_peak)
         if role_of(each.stack) == BACKWARD:
             held[BACKWARD] += each.near_peak
         elif not has_model:

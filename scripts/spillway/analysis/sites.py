@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from ..model.report import Held, Layer, Report, SiteTable, summed
-from ..model.stacks import Stack, once_for_each_stack
+from ..model.stacks import Stack, once_for_each_stack, python_frames_of
 from ..text import counted
 from . import folding, roles
-from .symbols import Place, Symbols
+from .symbols import Place, Symbols, python_place
 
 # Innermost first. It is empty for the sites that a report has folded into one.
 Site = tuple[Place, ...]
@@ -104,16 +104,15 @@ class Sites:
     def beneath(self, stack: Stack) -> Site:
         """The Python frames of a library that runs the whole loop for one line of the user's."""
         frames = () if self._keeps_all else folding.library_frames_beneath(stack)
-        return tuple(Place(frame.symbol, "", frame.module, frame.offset) for frame in frames)
+        return tuple(map(python_place, frames))
 
     def with_library_frames(self, stack: Stack) -> Site:
         """As `by_path`, with the Python frames of libraries too."""
-        python = [frame for frame in stack if frame.kind == "python"]
+        python = python_frames_of(stack)
         if self._keeps_all or not python:
             return self.by_path(stack)
         labels = [each for each in self.by_stack(stack) if each.is_label]
-        places = [Place(frame.symbol, "", frame.module, frame.offset) for frame in python]
-        return (*places, *labels, *self._ranges[id(stack)])
+        return (*map(python_place, python), *labels, *self._ranges[id(stack)])
 
     def by_range(self, stack: Stack) -> Site:
         return self._ranges[id(stack)] or (NO_RANGE,)

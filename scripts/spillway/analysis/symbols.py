@@ -45,6 +45,10 @@ class Place(NamedTuple):
         return " at ".join(filter(None, [self.function, self.where]))
 
 
+def python_place(frame: Frame) -> Place:
+    return Place(frame.symbol, "", frame.module, frame.offset)
+
+
 class Symbols:
     """A frame has several places where calls were inlined: the innermost comes first."""
 
@@ -58,7 +62,7 @@ class Symbols:
             if frame.kind == "native":
                 by_build[frame.module, frame.build_id, frame.stamp].append(frame)
             elif frame.kind == "python":
-                self.places[frame] = [Place(frame.symbol, "", frame.module, frame.offset)]
+                self.places[frame] = [python_place(frame)]
             else:
                 label = LABELS.get(frame.kind, f"[{frame.symbol or frame.kind}]")
                 self.places[frame] = [Place(label, "", is_label=True)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..model.report import DEVICE, Device, Event, Layer, Report, Shortage
 from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .growth import GROWING, LEAK, Growth, growth_of
 from .piles import Loops, Pile, is_gathered_by_a_trainer
-from .roles import BACKWARD, OPTIMIZER, PARAMETERS, Split, lasting_bytes, role_of, split_of
+from .roles import BACKWARD, OPTIMIZER, PARAMETERS, Split, held_throughout, role_of, split_of
 
 NONE, SIZE, ACCUMULATION, FRAGMENTATION, NEIGHBOUR, UNKNOWN = (
     "none",
@@ -198,24 +199,20 @@ class _Case:
         history = pile.history
         has_run_before = history.requests > max(history.blocks, history.rises)
         has_all_stacks = not any(map(is_unrecorded, self._layer.sites.stacks))
-        return has_all_stacks or (has_run_before and not self._unrecorded_passing())
+        return has_all_stacks or (has_run_before and not self._passing(is_unrecorded))
 
     def _bytes_in(self, piles: list[Pile]) -> int:
         """What passed before stacks started is taken to be like what passed after."""
         piled = sum(pile.history.near_peak for pile in piles)
-        passing = sum(
-            max(each.near_peak - lasting_bytes(each), 0)
-            for each in self._layer.history.stacks
-            if is_recorded(each.stack)
-        )
-        return piled + (self._unrecorded_passing() if piled and 2 * piled >= passing else 0)
+        is_most = piled and 2 * piled >= self._passing(is_recorded)
+        return piled + (self._passing(is_unrecorded) if is_most else 0)
 
-    def _unrecorded_passing(self) -> int:
-        """Of the peak, what had no stack and didn't last."""
+    def _passing(self, is_counted: Callable[[Stack], bool]) -> int:
+        """Of the peak, what those stacks held that didn't last."""
         return sum(
-            max(each.near_peak - lasting_bytes(each), 0)
+            max(each.near_peak - held_throughout(each.lows), 0)
             for each in self._layer.history.stacks
-            if is_unrecorded(each.stack)
+            if is_counted(each.stack)
         )
 
     def _ended_in_a_step(self) -> bool:
@@ -234,12 +231,12 @@ class _Case:
         ):
             return True
         if layer.name != DEVICE and layer.history.stacks:
-            is_large = self._unrecorded_passing() >= max(enough, layer.peak / 4)
+            is_large = self._passing(is_unrecorded) >= max(enough, layer.peak / 4)
             return is_large and loops.unrecorded_blocks > MOST_BLOCKS_OF_A_PLAIN_STEP
         if any(each.near_peak for each in layer.history.stacks if is_recorded(each.stack)):
             return False
         overall = layer.overall.history.stacks
-        lasting = lasting_bytes(overall[0]) if overall else 0
+        lasting = held_throughout(overall[0].lows) if overall else 0
         return min(layer.overall.gradual, layer.peak - lasting) >= max(enough, layer.peak / 2)
 
     def _holders(self) -> tuple[tuple[Stack, int], ...]:

@@ -34,6 +34,10 @@ def is_unrecorded(stack: Stack) -> bool:
     return bool(stack) and stack[0].kind == "unrecorded"
 
 
+def python_frames_of(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if frame.kind == "python")
+
+
 def once_for_each_stack(function: Callable[[Stack], Answer]) -> Callable[[Stack], Answer]:
     """The readers share equal stacks, and a stack's id is much quicker to hash than its frames."""
     answers: dict[int, tuple[Stack, Answer]] = {}  # The stack is kept, so its id stays its own.

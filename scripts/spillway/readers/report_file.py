@@ -83,7 +83,7 @@ class _Reader:
         self._frameworks: Callable[[str], str] = migration.framework_of
         if report.has("framework_modules"):
             names = report.record("framework_modules")
-            self._frameworks = lambda module: names.text(module) if names.has(module) else ""
+            self._frameworks = names.text_or_empty
         self._table = [_frame(each, self._frameworks) for each in self._list("frame_table")]
 
     def report(self, file: str) -> Report:
@@ -101,7 +101,7 @@ class _Reader:
             pid=process.count("pid"),
             rank=process.count("rank") if process.has("rank") else None,
             ranks=process.count("ranks") if process.has("ranks") else None,
-            run=process.text("run") if process.has("run") else "",
+            run=process.text_or_empty("run"),
             seconds=process.seconds("seconds"),
             started=process.seconds("started") if process.has("started") else 0,
             frameworks=report.texts("frameworks") if report.has("frameworks") else [],
@@ -371,9 +371,9 @@ def _frame(frame: Record, frameworks: Callable[[str], str]) -> Frame:
     if kind == "python":
         found = Frame(frame.text("file"), "", "", frame.count("line"), frame.text("function"), kind)
     elif kind != "native":
-        found = Frame(symbol=frame.text("name") if frame.has("name") else "", kind=kind)
+        found = Frame(symbol=frame.text_or_empty("name"), kind=kind)
     else:
-        stamp = frame.text("stamp") if frame.has("stamp") else ""
+        stamp = frame.text_or_empty("stamp")
         module, build_id = frame.text("module"), frame.text("build_id")
         place = frame.count("offset"), frame.text("symbol")
         found = Frame(module, build_id, stamp, *place, framework=frameworks(module))
