@@ -17,7 +17,7 @@ PREFIX ?= /usr/local
 WHEELS ?= dist
 
 LIBRARY := $(BUILD)/lib/libspillway.so
-LIBRARY_SOURCES := $(wildcard pools/*.cpp pools/*/*.cpp report/*/*.cpp interpose/*.cpp interpose/*/*.cpp)
+LIBRARY_SOURCES := $(wildcard pools/*.cpp pools/*/*.cpp report/*/*.cpp interpose/*/*.cpp interpose/hooks/*/*.cpp)
 PACKAGE := $(patsubst scripts/%,$(BUILD)/lib/python/%,$(filter-out %.pyc,$(wildcard scripts/spillway/*.* scripts/spillway/*/*.*)))
 SHARED_FILES := $(addprefix $(BUILD)/share/spillway/,report.schema.json alerts.yml LICENSE NOTICE)
 OLD_GLIBC_CXX = $(firstword $(wildcard $(DEPS)/glibc-2.28/bin/*-g++))
@@ -33,15 +33,15 @@ $(DEPS)/cuda-include/cuda.h:
 
 include scripts/compile.mk
 
-WRAPS = $(shell sed -n 's/^WRAP(\(.*\))$$/-Wl,--wrap=\1/p' interpose/cancellation_points.cpp)
+WRAPS = $(shell sed -n 's/^WRAP(\(.*\))$$/-Wl,--wrap=\1/p' interpose/hooks/libc/cancellation_points.cpp)
 
 # -Bsymbolic makes the library's calls to its own exports stay inside it. Without `-z now`, the first
 # call of each function would save all the processor's registers on a stack that may be small.
-$(LIBRARY): $(LIBRARY_OBJECTS) interpose/exports.map
+$(LIBRARY): $(LIBRARY_OBJECTS) interpose/loader/exports.map
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
 	@$(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -static-libstdc++ -static-libgcc \
-	    -Wl,-soname,$(@F),--version-script=interpose/exports.map,--exclude-libs,ALL,-Bsymbolic \
+	    -Wl,-soname,$(@F),--version-script=interpose/loader/exports.map,--exclude-libs,ALL,-Bsymbolic \
 	    -Wl,--gc-sections,--as-needed,-z,defs,-z,nodelete,-z,now $(WRAPS) $(LIBRARY_OBJECTS) -ldl -o $@
 
 $(BUILD)/lib/python/%: scripts/%
@@ -73,7 +73,7 @@ $(BUILD)/share/spillway/%: %
 $(BUILD)/share/spillway/%: docs/%
 	@install -D -m 644 $< $@
 
-$(BUILD)/include/spillway.h: interpose/spillway.h
+$(BUILD)/include/spillway.h: interpose/api/spillway.h
 	@install -D -m 644 $< $@
 
 include tests/programs.mk
@@ -147,7 +147,7 @@ lint:
 	shellcheck scripts/setup scripts/install scripts/demo tests/gpu/pack .ci/*
 	@if [ -d $(DEPS)/biome ]; then $(DEPS)/biome/bin/biome lint --error-on-warnings scripts/spillway/render/page.js; \
 	    else echo 'lint: page.js is left out, as Biome could not be fetched'; [ -z "$$CI" ]; fi
-	@$(TIDY) $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose
+	@$(TIDY) $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose/api
 	@$(TIDY) $(filter %.cpp %.cu,$(NATIVE_FILES)) -- -x c++ -fno-caret-diagnostics $(COMMON_FLAGS) \
 	    $(PEER_FLAGS) -isystem $(GPU_CUDA)/include -isystem $(GPU_CUDA)/include/cccl \
 	    -DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP

@@ -23,24 +23,23 @@ void DeviceAllocator::drop(Heap& heap) {
   parts_.reclaimer.drop(heap);
 }
 
-StreamUsage& DeviceAllocator::open_stream(std::uint64_t id, int thread_id,
-                                          const std::string& name) {
+Account& DeviceAllocator::open_account(std::uint64_t id, int thread_id, const std::string& name) {
   const Arena::Lock locked(arena());
-  return arena().stats.streams().open(id, thread_id, name);
+  return arena().stats.accounts().open(id, thread_id, name);
 }
 
-void DeviceAllocator::close_stream(std::uint64_t id, const std::string& name) {
+void DeviceAllocator::close_account(std::uint64_t id, const std::string& name) {
   const Arena::Lock locked(arena());
-  arena().stats.streams().close(id, name);
+  arena().stats.accounts().close(id, name);
 }
 
-[[gnu::flatten]] Address DeviceAllocator::allocate_cached(Heap& heap, StreamUsage& stream,
+[[gnu::flatten]] Address DeviceAllocator::allocate_cached(Heap& heap, Account& account,
                                                           size_t bytes, SiteId site) {
   const Arena::Lock locked(arena());
   if (parts_.options.freeing == Freeing::deferred) [[unlikely]] {
     parts_.pending.collect_deferred(heap);
   }
-  return arena().allocate(heap, stream, bytes, site,
+  return arena().allocate(heap, account, bytes, site,
                           [&]() ARENA_LOCKED { return heap.pools.take(bytes, arena().pressure); });
 }
 
@@ -50,7 +49,7 @@ Address DeviceAllocator::allocate_cached(const Request& request) {
   const Arena::Lock locked(arena());
   parts_.pending.collect_deferred(heap);
   return arena().allocate(
-      heap, request.stream, request.bytes, request.options.site, [&]() ARENA_LOCKED {
+      heap, request.account, request.bytes, request.options.site, [&]() ARENA_LOCKED {
         return heap.pools.take(request.bytes, request.options, arena().pressure);
       });
 }
@@ -153,18 +152,18 @@ size_t DeviceAllocator::make_room() {
   return released + parts_.budget.trim_program_pools() + parts_.migrator.demote(unlimited, true);
 }
 
-void DeviceAllocator::sweep(GoOn go_on) {
+void DeviceAllocator::sweep(ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
   ++arena().occupancy.sweeps;
   arena().stats.tick();
-  if (go_on()) parts_.pending.collect();
+  if (should_continue()) parts_.pending.collect();
   for (Heap& heap : arena().heaps) {
-    if (go_on()) parts_.pending.collect_deferred(heap);
-    if (go_on()) parts_.pending.collect_if_idle(heap);
-    parts_.reclaimer.release_surplus_if_idle(heap, {}, go_on);
-    if (go_on()) parts_.reclaimer.sweep_driver_pool(heap);
+    if (should_continue()) parts_.pending.collect_deferred(heap);
+    if (should_continue()) parts_.pending.collect_if_idle(heap);
+    parts_.reclaimer.release_surplus_if_idle(heap, {}, should_continue);
+    if (should_continue()) parts_.reclaimer.sweep_driver_pool(heap);
   }
-  if (go_on()) parts_.migrator.promote();
+  if (should_continue()) parts_.migrator.promote();
 }
 
 std::optional<Room> DeviceAllocator::room_for_placing(bool afresh) {
@@ -182,13 +181,13 @@ bool DeviceAllocator::move(const Move& part) {
   return parts_.migrator.move(part);
 }
 
-void DeviceAllocator::release_cache_if_unused(GoOn go_on) {
+void DeviceAllocator::release_cache_if_unused(ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
   if (!parts_.reclaimer.has_program_paused()) return;
   for (Heap& heap : arena().heaps) {
-    if (go_on()) parts_.pending.collect_deferred(heap);
+    if (should_continue()) parts_.pending.collect_deferred(heap);
   }
-  parts_.reclaimer.release_unused_cache(go_on);
+  parts_.reclaimer.release_unused_cache(should_continue);
 }
 
 Outcome DeviceAllocator::allocate_native(const NativeRequest& request) {
@@ -246,11 +245,11 @@ DeviceUsage DeviceAllocator::totals() {
   return usage;
 }
 
-DeviceUsage DeviceAllocator::usage(std::uint64_t wanted_stream) {
+DeviceUsage DeviceAllocator::usage(std::uint64_t wanted_account) {
   DeviceUsage usage;
   const Arena::Lock locked(arena());
   const Occupancy& use = arena().occupancy;
-  arena().stats.describe(usage, use.busy.now, use.live.now, wanted_stream);
+  arena().stats.describe(usage, use.busy.now, use.live.now, wanted_account);
   parts_.budget.describe(usage);
   parts_.migrator.describe(usage);
   return usage;

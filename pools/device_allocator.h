@@ -23,11 +23,11 @@ class DeviceAllocator {
   /// where their memory outlives the context.
   void drop(Heap& heap);
 
-  StreamUsage& open_stream(std::uint64_t id, int thread_id, const std::string& name);
-  void close_stream(std::uint64_t id, const std::string& name);
+  Account& open_account(std::uint64_t id, int thread_id, const std::string& name);
+  void close_account(std::uint64_t id, const std::string& name);
 
   /// These serve a request from cached memory, or return 0. The first is for one without options.
-  Address allocate_cached(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site = no_site);
+  Address allocate_cached(Heap& heap, Account& account, size_t bytes, SiteId site = no_site);
   Address allocate_cached(const Request& request);
 
   Outcome allocate_slowly(const Request& request);
@@ -60,7 +60,7 @@ class DeviceAllocator {
 
   /// For once a second: ends a sample of the timeline, ages idle segments, releases and promotes.
   /// It never waits for work that was queued before it looked.
-  void sweep(GoOn go_on);
+  void sweep(ShouldContinue should_continue);
 
   /// For placement by use: what room there is while something is spilled, and one move. The first
   /// gives nothing while nothing is. With `afresh` it asks the driver what others use.
@@ -68,11 +68,11 @@ class DeviceAllocator {
   bool move(const Move& part);
 
   /// For twice a second. See `Reclaimer::release_unused_cache`.
-  void release_cache_if_unused(GoOn go_on);
+  void release_cache_if_unused(ShouldContinue should_continue);
 
   /// If this is true, a native request may go straight to the driver and be counted afterwards. If
   /// it isn't, or the driver has refused, it goes to `allocate_native`.
-  bool is_up_to_the_driver() const noexcept { return parts_.budget.is_up_to_the_driver(); }
+  bool can_skip_budget() const noexcept { return parts_.budget.can_skip_budget(); }
   Outcome allocate_native(const NativeRequest& request);
 
   void count(NativeBlock& block);
@@ -85,8 +85,8 @@ class DeviceAllocator {
   /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.
   bool is_short_only_by_stranding(size_t request);
 
-  /// `wanted_stream` is listed however many streams there are.
-  DeviceUsage usage(std::uint64_t wanted_stream = 0);
+  /// `wanted_account` is listed however many streams there are.
+  DeviceUsage usage(std::uint64_t wanted_account = 0);
 
   size_t bytes_in_use();
 

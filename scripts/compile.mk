@@ -32,5 +32,5 @@ $(BUILD)/obj/%.o: %.cpp | $(PRECOMPILED).gch
 $(LIBRARY_OBJECTS): OBJECT_FLAGS += -ftls-model=initial-exec -ffunction-sections -fdata-sections
 
 # The entry points start with no landing pad, so the library mustn't be marked as having them.
-$(call objects,interpose/hooks/entry.cpp): OBJECT_FLAGS += \
+$(call objects,interpose/loader/entry.cpp): OBJECT_FLAGS += \
     $(if $(findstring aarch64,$(shell $(CXX) -dumpmachine)),-mbranch-protection=none,-fcf-protection=return)

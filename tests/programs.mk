@@ -39,7 +39,7 @@ $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp pools/
 	@$(LINK) -lboost_unit_test_framework
 
 $(TEST_BUILD)/placement_model: $(CLIENTS)/placement_model.o \
-    $(call objects,pools/policy/extents.cpp pools/policy/heat_map.cpp pools/policy/placement.cpp)
+    $(call objects,pools/heat/buffer_end_estimator.cpp pools/heat/heat_map.cpp pools/residency/plan_by_use.cpp)
 	@$(LINK)
 
 $(TEST_BUILD)/differential: $(call objects,$(wildcard tests/differential/*.cpp)) $(SIM)

@@ -9,7 +9,7 @@
 #include "interpose/hooks/hook.h"
 #include "interpose/spill/host_budget.h"
 #include "interpose/spill/tier_choice.h"
-#include "pools/trace_rows.h"
+#include "pools/replay/trace_rows.h"
 #include "report/output/report_path.h"
 #include "report/stacks/call_sites.h"
 

@@ -1,6 +1,6 @@
 // The functions that spillway.h calls.
 #include "interpose/hooks/hook.h"
-#include "interpose/this_thread.h"
+#include "interpose/process/this_thread.h"
 
 namespace spillway {
 namespace {
@@ -13,11 +13,11 @@ std::string report(int scope) {
   Library* library = Library::running();
   if (library == nullptr || (scope != process_scope && scope != thread_scope)) return {};
   Snapshot snapshot = library->reporter().snapshot(
-      Reason::api, scope == process_scope ? Detail::full : Detail::brief, this_thread.stream_id());
+      Reason::api, scope == process_scope ? Detail::full : Detail::brief, this_thread.account_id());
   if (scope == thread_scope) {
     for (DeviceSnapshot& device : snapshot.devices) {
-      std::erase_if(device.usage.streams, [](const StreamUsage& stream) {
-        return stream.id == 0 || stream.id != this_thread.stream_id();
+      std::erase_if(device.usage.accounts, [](const Account& account) {
+        return account.id == 0 || account.id != this_thread.account_id();
       });
     }
   }
@@ -27,7 +27,7 @@ std::string report(int scope) {
 /// A resident window reaches into other threads, so it must not outlast its own.
 struct ClosesResidentWindow {
   ~ClosesResidentWindow() {
-    while (windows.is_resident()) windows.close();
+    while (mode_scopes.is_resident()) mode_scopes.close();
   }
 };
 
@@ -44,7 +44,7 @@ using namespace spillway;
 SPILLWAY_EXPORT void spillway_push_mode(int mode) {
   if (mode == resident_mode) {
     static thread_local const ClosesResidentWindow at_thread_exit;
-    return windows.open_resident();
+    return mode_scopes.open_resident();
   }
   const bool valid = mode >= 0 && mode <= static_cast<int>(Mode::dedicated);
   if (!valid) {
@@ -54,16 +54,16 @@ SPILLWAY_EXPORT void spillway_push_mode(int mode) {
         "dedicated and 3 resident",
         mode);
   }
-  if (!windows.open(valid ? std::optional(static_cast<Mode>(mode)) : std::nullopt)) {
+  if (!mode_scopes.open(valid ? std::optional(static_cast<Mode>(mode)) : std::nullopt)) {
     read_settings();
     WARN_ONCE(
         "spillway_push_mode changes nothing inside %zu windows; is a spillway_pop_mode missing?",
-        Windows::deepest);
+        ModeScopes::deepest);
   }
 }
 
 SPILLWAY_EXPORT void spillway_pop_mode() {
-  if (windows.close()) return;
+  if (mode_scopes.close()) return;
   read_settings();
   WARN_ONCE("%s has no window of this thread to close", __func__);
 }
@@ -71,7 +71,7 @@ SPILLWAY_EXPORT void spillway_pop_mode() {
 SPILLWAY_EXPORT void* spillway_pool_handle() {
   CUmemoryPool handle = nullptr;
   guarded([&] {
-    const Current* current = this_thread.current();
+    const ThreadContext* current = this_thread.current();
     AsyncPool* pool = current != nullptr ? current->context->device().async_pool() : nullptr;
     if (pool != nullptr) handle = pool->share_handle();
   });

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "interpose/driver/driver_libraries.h"
-#include "interpose/library.h"
+#include "interpose/process/library.h"
 
 #define SPILLWAY_EXPORT extern "C" __attribute__((visibility("default")))
 

@@ -3,7 +3,7 @@
 
 #include <unordered_map>
 
-#include "interpose/native/counted.h"
+#include "interpose/native/counted_block.h"
 #include "interpose/native/device_pools.h"
 
 namespace spillway {
@@ -13,7 +13,7 @@ class NativeAllocations {
   enum class Kind : std::uint8_t { pointer, array };
 
   struct Allocation {
-    Counted counted;
+    CountedBlock counted;
     CUcontext owner = nullptr;     ///< The context that it ends with, or null if it outlives them.
     DevicePools* pools = nullptr;  ///< Where a stream-ordered block goes back to.
   };

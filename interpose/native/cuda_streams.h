@@ -15,11 +15,11 @@ namespace spillway {
 class CudaStreams {
  public:
   /// Finds or starts the entry. The context tells the default streams apart.
-  StreamUsage& open(CUstream stream, CUcontext context, DeviceAllocator& device) {
+  Account& open(CUstream stream, CUcontext context, DeviceAllocator& device) {
     const LockGuard locked(lock_);
     const Key key{stream, context, &device};
     if (const auto found = streams_.find(key); found != streams_.end()) return *found->second;
-    StreamUsage& usage = device.open_stream(new_stream_id(), 0, name_of(stream));
+    Account& usage = device.open_account(new_account_id(), 0, name_of(stream));
     streams_.emplace(key, &usage);
     return usage;
   }
@@ -40,10 +40,10 @@ class CudaStreams {
   }
 
   /// A stream may be named after its first request.
-  void update_names(std::vector<StreamUsage>& listed) {
+  void update_names(std::vector<Account>& listed) {
     const LockGuard locked(lock_);
     for (const auto& [key, usage] : streams_) {
-      const auto found = std::ranges::lower_bound(listed, usage->id, {}, &StreamUsage::id);
+      const auto found = std::ranges::lower_bound(listed, usage->id, {}, &Account::id);
       if (found != listed.end() && found->id == usage->id)
         found->name = name_of(std::get<CUstream>(key));
     }
@@ -58,7 +58,7 @@ class CudaStreams {
 
  private:
   using Key = std::tuple<CUstream, CUcontext, DeviceAllocator*>;
-  using Table = std::map<Key, StreamUsage*>;
+  using Table = std::map<Key, Account*>;
 
   static std::string name_of(CUstream stream) {
     std::string given = GivenNames::of_streams().find(reinterpret_cast<Address>(stream));
@@ -71,7 +71,7 @@ class CudaStreams {
 
   Table::iterator close(Table::iterator entry) REQUIRES(lock_) {
     const auto& [stream, context, device] = entry->first;
-    device->close_stream(entry->second->id, name_of(stream));
+    device->close_account(entry->second->id, name_of(stream));
     return streams_.erase(entry);
   }
 

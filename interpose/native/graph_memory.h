@@ -5,7 +5,7 @@
 #include <map>
 
 #include "interpose/driver/driver.h"
-#include "interpose/native/counted.h"
+#include "interpose/native/counted_block.h"
 
 namespace spillway {
 
@@ -23,16 +23,16 @@ class GraphMemory {
                    CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &bytes) != CUDA_SUCCESS) {
       return;
     }
-    Counted& counted = devices_[device];
+    CountedBlock& counted = devices_[device];
     if (bytes == counted.block().bytes) return;
     counted = {};
-    if (bytes > 0) counted = Counted::count(allocator, new_block(bytes));
+    if (bytes > 0) counted = CountedBlock::count(allocator, new_block(bytes));
   }
 
  private:
   std::atomic<bool> any_nodes_{false};
   Mutex mutex_;
-  std::map<CUdevice, Counted> devices_ GUARDED_BY(mutex_);
+  std::map<CUdevice, CountedBlock> devices_ GUARDED_BY(mutex_);
 };
 
 }  // namespace spillway

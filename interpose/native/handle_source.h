@@ -14,7 +14,7 @@ class HandleSource final : public NativeSource {
     bool may_be_exported = false;
   };
 
-  HandleSource(Physical& memory, const Circumstances& request, HostHandles& host,
+  HandleSource(PhysicalAllocation& memory, const Circumstances& request, HostHandles& host,
                HostBudget& budget, PhysicalMemory& others)
       : memory_(memory), request_(request), host_(host), budget_(budget), others_(others) {}
 
@@ -36,7 +36,7 @@ class HandleSource final : public NativeSource {
   Handle create_device_part(size_t& bytes);
   Status create_host_part(Handle& handle, size_t bytes, std::string& why_not);
 
-  Physical& memory_;
+  PhysicalAllocation& memory_;
   Circumstances request_;
   HostHandles& host_;
   HostBudget& budget_;

@@ -2,7 +2,7 @@
 
 namespace spillway {
 
-Physical::~Physical() {
+PhysicalAllocation::~PhysicalAllocation() {
   if (is_split()) retry_once(driver().cuMemRelease, host_part);
   if (host_budget != nullptr) host_budget->removed(on_host());
 }

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "interpose/native/counted.h"
+#include "interpose/native/counted_block.h"
 #include "interpose/spill/host_budget.h"
 #include "interpose/spill/host_handles.h"
 
@@ -15,11 +15,11 @@ namespace spillway {
 ///
 /// The program's handle is always one of the driver's. If the memory is split, that is the part on
 /// the device, and the part on the host is mapped behind it wherever the program maps it.
-struct Physical {
-  Physical(size_t bytes, const CUmemAllocationProp& properties)
+struct PhysicalAllocation {
+  PhysicalAllocation(size_t bytes, const CUmemAllocationProp& properties)
       : bytes(bytes), properties(properties) {}
-  Physical(Physical&&) = delete;
-  ~Physical();
+  PhysicalAllocation(PhysicalAllocation&&) = delete;
+  ~PhysicalAllocation();
 
   CUdevice device() const noexcept { return properties.location.id; }
   size_t device_bytes() const noexcept { return bytes - host_bytes; }
@@ -34,12 +34,12 @@ struct Physical {
   Handle host_part = 0;
   size_t host_bytes = 0;
   HostBudget* host_budget = nullptr;  ///< Set while it counts there.
-  Counted counted;
+  CountedBlock counted;
 };
 
 class PhysicalMemory {
  public:
-  using Memory = std::shared_ptr<Physical>;
+  using Memory = std::shared_ptr<PhysicalAllocation>;
 
   struct Mapping {
     Address base = 0;

@@ -41,10 +41,10 @@ bool HostBudget::reserve(size_t bytes, std::string& why_not) {
 }
 
 bool HostBudget::claim(size_t bytes, const HostMemory& host, size_t& claimed_by_others) {
-  std::unique_lock<Claims> deciding;
+  std::unique_lock<HostClaims> deciding;
   std::map<std::string, size_t> others;
   for (const HostMemory::Limit& limit : host.limits) {
-    Claims& claims = claims_.try_emplace(limit.file, limit.file).first->second;
+    HostClaims& claims = claims_.try_emplace(limit.file, limit.file).first->second;
     if (!deciding) deciding = std::unique_lock(claims);
     others[limit.file] = claims.of_others();
   }

@@ -90,7 +90,7 @@ class HostBudget {
   size_t outside_cgroup_ GUARDED_BY(mutex_) = 0;
   std::string machines_file_ GUARDED_BY(mutex_);  ///< That of the one limit which is no cgroup's.
   std::map<Address, Placed> extents_ GUARDED_BY(mutex_);
-  std::map<std::string, Claims> claims_ GUARDED_BY(mutex_);  ///< By the file of each limit.
+  std::map<std::string, HostClaims> claims_ GUARDED_BY(mutex_);  ///< By the file of each limit.
   unsigned refreshes_without_change_ GUARDED_BY(mutex_) = 0;
   Clock::time_point next_wait_for_others_ GUARDED_BY(mutex_);
 };

@@ -19,7 +19,7 @@ constexpr off_t stretch = off_t{1} << 30;
 constexpr off_t stretches = off_t{1} << 31;
 
 constinit Mutex listing;
-constinit std::set<Claims*>* all_claims = nullptr;
+constinit std::set<HostClaims*>* all_claims = nullptr;
 
 /// Processes in different containers may have the same pid, so the clock is mixed in.
 off_t pick_a_stretch() {
@@ -33,26 +33,26 @@ struct flock range(short type, off_t start, off_t length) {
 
 }  // namespace
 
-Claims::Claims(const std::string& file) : path_(file), own_start_(pick_a_stretch()) {
+HostClaims::HostClaims(const std::string& file) : path_(file), own_start_(pick_a_stretch()) {
   const ForkGuard no_fork;
   const LockGuard locked(listing);
-  if (all_claims == nullptr) all_claims = new std::set<Claims*>;
+  if (all_claims == nullptr) all_claims = new std::set<HostClaims*>;
   all_claims->insert(this);
 }
 
-Claims::~Claims() {
+HostClaims::~HostClaims() {
   const ForkGuard no_fork;
   const LockGuard locked(listing);
   all_claims->erase(this);
   file_.close();
 }
 
-void Claims::close_all_in_child() noexcept {
+void HostClaims::close_all_in_child() noexcept {
   if (all_claims == nullptr) return;
-  for (const Claims* claims : *all_claims) claims->file_.close();
+  for (const HostClaims* claims : *all_claims) claims->file_.close();
 }
 
-bool Claims::is_open() noexcept {
+bool HostClaims::is_open() noexcept {
   if (must_open_) {
     const ForkGuard no_fork;
     file_ = OwnDescriptor(open(path_.c_str(), O_RDONLY | O_CLOEXEC));
@@ -61,7 +61,7 @@ bool Claims::is_open() noexcept {
   return file_.is_still_ours();
 }
 
-void Claims::publish(size_t bytes) noexcept {
+void HostClaims::publish(size_t bytes) noexcept {
   if (!is_open()) return;
   const auto length = static_cast<off_t>(round_up(bytes, MiB) / MiB);
   struct flock held = range(F_RDLCK, own_start_, length);
@@ -70,14 +70,14 @@ void Claims::publish(size_t bytes) noexcept {
   fcntl(file_.get(), F_OFD_SETLK, &rest);
 }
 
-size_t Claims::of_others() noexcept {
+size_t HostClaims::of_others() noexcept {
   if (!is_open()) return 0;
   return locked_between(first_offset, first_offset + stretches * stretch) * MiB;
 }
 
 /// The kernel names one lock in the range, which needn't be the lowest, and never our own.
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than there are processes.
-size_t Claims::locked_between(off_t start, off_t end) const noexcept {
+size_t HostClaims::locked_between(off_t start, off_t end) const noexcept {
   struct flock found = range(F_WRLCK, start, end - start);
   if (start >= end || fcntl(file_.get(), F_OFD_GETLK, &found) != 0 || found.l_type == F_UNLCK ||
       found.l_start < start || found.l_len == 0) {
@@ -87,14 +87,14 @@ size_t Claims::locked_between(off_t start, off_t end) const noexcept {
          locked_between(found.l_start + found.l_len, end);
 }
 
-void Claims::lock() noexcept {
+void HostClaims::lock() noexcept {
   for (int tries = 0; tries < 100 && is_open(); ++tries) {
     if (flock(file_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return;
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
-void Claims::unlock() noexcept {
+void HostClaims::unlock() noexcept {
   if (file_.is_still_ours()) flock(file_.get(), LOCK_UN);
 }
 

@@ -13,11 +13,11 @@
 namespace spillway {
 
 /// Where the file can't be locked, nothing is published and no other claim is seen.
-class Claims {
+class HostClaims {
  public:
-  explicit Claims(const std::string& file);
-  Claims(Claims&&) = delete;
-  ~Claims();
+  explicit HostClaims(const std::string& file);
+  HostClaims(HostClaims&&) = delete;
+  ~HostClaims();
 
   /// A forked child shares its parent's locks through these files, and would keep them standing.
   static void close_all_in_child() noexcept;

@@ -30,10 +30,10 @@ CUresult create_on_node(int node, Handle& handle, size_t bytes, const CUmemAlloc
 
 /// Maps a new handle on the host, after one on the device if there is one, and tries sets and
 /// copies where the first begins.
-class Trial {
+class MappingProbe {
  public:
-  Trial(CUdevice device, const HostHandles& host, size_t host_bytes, Handle on_device = 0,
-        size_t device_bytes = 0)
+  MappingProbe(CUdevice device, const HostHandles& host, size_t host_bytes, Handle on_device = 0,
+               size_t device_bytes = 0)
       : device_(device), size_(device_bytes + host_bytes), lead_(device_bytes > 0 ? half : 0) {
     if (!succeeded("cuMemCreate", host.create(on_host_, host_bytes, plain_handle, 0))) on_host_ = 0;
     if (!call(driver().cuMemAddressReserve, &base_, size_, 0, 0, 0)) base_ = 0;
@@ -41,9 +41,9 @@ class Trial {
     map(device_bytes, host_bytes, on_host_);
     at_ = base_ + device_bytes - lead_;
   }
-  Trial(Trial&&) = delete;
+  MappingProbe(MappingProbe&&) = delete;
 
-  ~Trial() {
+  ~MappingProbe() {
     if (stream_ != nullptr) {
       retry_once(driver().cuStreamSynchronize, stream_);
       retry_once(driver().cuStreamDestroy_v2, stream_);
@@ -136,7 +136,7 @@ HostHandles::HostHandles(CUdevice device, SpillChoice choice) : device_(device) 
 std::string HostHandles::obstacle(bool has_context) {
   const LockGuard locked(mutex_);
   if (verdict_ != Verdict::untried) return obstacle_;
-  Trial trial(device_, *this, granularity());
+  MappingProbe trial(device_, *this, granularity());
   const bool was_mapped = trial.outcome().failure.empty();
   const ProbeResult probe = has_context ? trial.run(true) : trial.outcome();
   if (probe.failure.empty()) {
@@ -160,7 +160,8 @@ std::string HostHandles::hint() const {
 void HostHandles::probe_seams(Handle on_device, size_t bytes, bool is_empty) {
   const LockGuard locked(mutex_);
   if (!are_seams_untried()) return;
-  const ProbeResult probe = Trial(device_, *this, granularity(), on_device, bytes).run(is_empty);
+  const ProbeResult probe =
+      MappingProbe(device_, *this, granularity(), on_device, bytes).run(is_empty);
   if (probe.result == CUDA_ERROR_OUT_OF_MEMORY) return;
   seams_ = probe.failure.empty() ? Verdict::works : Verdict::fails;
   if (do_seams_fail()) {

@@ -50,7 +50,7 @@ struct Extent {
 /// Tells one CUDA stream from the others. Work in a stream ends in the order in which it was
 /// queued.
 struct StreamKey {
-  std::uint64_t id = 0;  ///< Its `StreamUsage::id`, or 0 if the program hasn't allocated in it.
+  std::uint64_t id = 0;  ///< Its `Account::id`, or 0 if the program hasn't allocated in it.
   Address place = 0;     ///< With an id, its context. Without one, its handle.
 
   bool operator==(const StreamKey&) const = default;

@@ -35,7 +35,7 @@ struct PerPool : std::array<T, pool_names.size()> {
 class Heap;
 class Pool;
 struct Block;
-struct StreamUsage;
+struct Account;
 
 struct Segment {
   Extent extent;
@@ -74,7 +74,7 @@ struct alignas(64) Block {
   // A free block uses the first member of each union, and any other block the second.
   union {
     Block* previous_free = nullptr;
-    StreamUsage* stream;
+    Account* account;
   };
   union {
     Block* next_free = nullptr;

@@ -14,7 +14,7 @@ namespace spillway {
 
 struct Request {
   Heap& heap;
-  StreamUsage& stream;
+  Account& account;
   size_t bytes;  ///< From 1 to `sizing::largest_request`.
   AllocOptions options;
 };
@@ -62,13 +62,13 @@ class Arena {
   }
 
   /// Serves a request with the block that `take()` finds in its heap's pools. 0 if it finds none.
-  Address allocate(Heap& heap, StreamUsage& stream, size_t bytes, SiteId site,
+  Address allocate(Heap& heap, Account& account, size_t bytes, SiteId site,
                    auto take) ARENA_LOCKED {
     prepare(heap, site);
     Block* block = take();
     if (block == nullptr) return 0;
     heap.occupy(*block);
-    return hand_out(heap, *block, stream, bytes, site);
+    return hand_out(heap, *block, account, bytes, site);
   }
 
   /// The two halves of `allocate`, for a block that is occupied already. Only the first can throw.
@@ -78,13 +78,13 @@ class Arena {
     stats.prepare(site);
   }
 
-  Address hand_out(Heap& heap, Block& block, StreamUsage& stream, size_t bytes,
+  Address hand_out(Heap& heap, Block& block, Account& account, size_t bytes,
                    SiteId site) noexcept ARENA_LOCKED {
     block.state = Block::State::live;
     block.synchronous = block.stream_ordered = false;
     block.id = ++allocations;
     block.padding = static_cast<std::uint32_t>(block.size - bytes);
-    block.stream = &stream;
+    block.account = &account;
     block.site = site;
     heap.blocks.insert(block);
     occupancy.live.add(bytes);

@@ -8,7 +8,7 @@
 
 #include <set>
 
-#include "pools/policy/budget.h"
+#include "pools/residency/budget.h"
 
 namespace spillway {
 
@@ -44,7 +44,7 @@ class Migrator {
   /// How much `demote` could move for a request. All movable memory makes way for one that can't
   /// spill. For any other, only what has been promoted does.
   size_t demotable(bool cannot_spill) const noexcept ARENA_LOCKED {
-    return cannot_spill ? budget_.promised() : by_use_ ? 0 : promoted_now_;
+    return cannot_spill ? budget_.movable_device_bytes() : by_use_ ? 0 : promoted_now_;
   }
   void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED {
     usage.bytes_promoted = ever_promoted_;

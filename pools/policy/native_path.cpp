@@ -15,7 +15,7 @@ Outcome NativePath::run() {
   const bool ended = reclaim_and_allocate() || refuse_first() || demote_and_allocate(!may_spill) ||
                      spill() || (may_spill && demote_and_allocate(true)) || give_up_headroom();
   if (!ended || outcome_.refused_first) {
-    arena_.stats.refused(*block_.stream, block_.site, block_.bytes, block_.call);
+    arena_.stats.refused(*block_.account, block_.site, block_.bytes, block_.call);
   }
   return std::move(outcome_);
 }
@@ -129,7 +129,7 @@ bool NativePath::stand_in(Outcome (SlowPath::*serve)()) {
   AllocOptions options = options_;
   options.mode = Mode::automatic;
   options.unpooled &= block_.bytes > sizing::largest_small;
-  SlowPath path(device_, {heap, *block_.stream, block_.bytes, options});
+  SlowPath path(device_, {heap, *block_.account, block_.bytes, options});
   const Outcome before = std::exchange(outcome_, (path.*serve)());
   outcome_.lacking = before.lacking;
   outcome_.demoted = before.demoted;

@@ -10,8 +10,8 @@ void Reclaimer::release_surplus(Heap& heap) {
   if (migrator_.may_promote(heap)) migrator_.promote();
 }
 
-void Reclaimer::release_surplus_if_idle(Heap& heap, Growth growth, GoOn go_on) {
-  while (go_on() && surplus(heap, growth) != nullptr) {
+void Reclaimer::release_surplus_if_idle(Heap& heap, Growth growth, ShouldContinue should_continue) {
+  while (should_continue() && surplus(heap, growth) != nullptr) {
     const std::uint64_t lifetime = heap.lifetime;
     if (!arena_.unlocked([&] { return heap.backends.context.is_idle(lifetime); })) return;
     Segment* segment = surplus(heap, growth);
@@ -126,7 +126,7 @@ void Reclaimer::sweep_driver_pool(Heap& heap) {
 }
 
 void Reclaimer::trim_driver_pool_for_quote(Heap& heap) {
-  const DriverPoolCache& pool = budget_.driver_pool;
+  const BackendCacheUsage& pool = budget_.driver_pool;
   if (pool.held() > pool.spare()) trim_driver_pool_if_idle(heap, beyond_least_kept(pool.spare()));
 }
 
@@ -137,14 +137,15 @@ bool Reclaimer::has_program_paused() noexcept {
   return looks_without_a_request_ >= 2 && !options_.release_threshold;
 }
 
-void Reclaimer::release_unused_cache(GoOn go_on) {
+void Reclaimer::release_unused_cache(ShouldContinue should_continue) {
   if (budget_.idle() > arena_.occupancy.busy.now) {
     allocations_when_unused_ = allocations_at_last_look_;
   }
   if (allocations_when_unused_ != arena_.allocations) return;
   for (Heap& heap : arena_.heaps) {
-    release_surplus_if_idle(heap, {}, go_on);
-    if (go_on()) trim_driver_pool_if_idle(heap, beyond_least_kept(budget_.driver_pool.idle()));
+    release_surplus_if_idle(heap, {}, should_continue);
+    if (should_continue())
+      trim_driver_pool_if_idle(heap, beyond_least_kept(budget_.driver_pool.idle()));
   }
 }
 

@@ -8,7 +8,7 @@
 namespace spillway {
 
 /// Asked between the steps of background work, which stops at the first false.
-using GoOn = bool (*)();
+using ShouldContinue = bool (*)();
 
 class Reclaimer {
  public:
@@ -31,7 +31,8 @@ class Reclaimer {
   void release_surplus(Heap& heap) ARENA_LOCKED;
 
   /// For any other time. One segment at a time, as work may be queued during each release.
-  void release_surplus_if_idle(Heap& heap, Growth growth, GoOn go_on) ARENA_LOCKED;
+  void release_surplus_if_idle(Heap& heap, Growth growth,
+                               ShouldContinue should_continue) ARENA_LOCKED;
 
   /// Stops once `wanted` bytes have gone and the rest is worth caching. Returns how many have.
   size_t release_idle(size_t wanted) ARENA_LOCKED;
@@ -59,7 +60,7 @@ class Reclaimer {
   bool has_program_paused() noexcept ARENA_LOCKED;
 
   /// For such a pause: releases the whole cache if the program has freed most of what it held.
-  void release_unused_cache(GoOn go_on) ARENA_LOCKED;
+  void release_unused_cache(ShouldContinue should_continue) ARENA_LOCKED;
 
   /// The heap that has had its chance of SPILLWAY_INITIAL_POOL_SIZE.
   const Heap* initial_heap ARENA_GUARDED = nullptr;

@@ -15,7 +15,7 @@ Outcome SlowPath::run() {
                      (options_.resident ? allocate_resident() : allocate_or_spill());
   if (!ended || outcome_.refused_first) {
     arena_.stats.prepare(options_.site);
-    arena_.stats.refused(stream_, options_.site, bytes_, options_.call);
+    arena_.stats.refused(account_, options_.site, bytes_, options_.call);
   }
   return std::move(outcome_);
 }
@@ -27,7 +27,7 @@ bool SlowPath::reuse_in_stream_or(auto find_new_block) {
   PendingFrees::Reuse reuse = device_.pending.take_from_stream(heap_, options_.stream, bytes_);
   if (reuse.block != nullptr) {
     outcome_.status = Status::ok;
-    outcome_.address = arena_.hand_out(heap_, *reuse.block, stream_, bytes_, options_.site);
+    outcome_.address = arena_.hand_out(heap_, *reuse.block, account_, bytes_, options_.site);
     arena_.unlocked([&] { reuse.fence.reset(); });
     return true;
   }
@@ -83,7 +83,7 @@ bool SlowPath::allocate_resident() {
 }
 
 bool SlowPath::serve(auto take) {
-  outcome_.address = arena_.allocate(heap_, stream_, requested_, options_.site, take);
+  outcome_.address = arena_.allocate(heap_, account_, requested_, options_.site, take);
   if (outcome_.address != 0) outcome_.status = Status::ok;
   return outcome_.address != 0;
 }
@@ -135,7 +135,7 @@ bool SlowPath::keep_room_for_modules() {
     return false;
   }
   const size_t wanted = saturating_sub(sizing::room_for_modules(device_.options.device_bytes),
-                                       budget_.promised() + budget_.idle());
+                                       budget_.movable_device_bytes() + budget_.idle());
   budget_.wait_for_turn(in_granules(), wanted);
   return in_granules() <= budget_.room(0) &&
          !budget_.admits(in_granules(), in_granules(), wanted) &&
@@ -197,7 +197,7 @@ bool SlowPath::use_headroom() {
   const bool may_be_evictable =
       headroom > 0 && options_.mode == Mode::automatic && (is_any_size || is_small);
   if (may_be_evictable && serve_from_spilled()) return true;
-  if (may_be_evictable && (is_any_size || budget_.promised() < headroom) &&
+  if (may_be_evictable && (is_any_size || budget_.movable_device_bytes() < headroom) &&
       in_granules() <= budget_.room(0) && add_movable_segment(in_granules(), true)) {
     return true;
   }

@@ -30,7 +30,7 @@ class SlowPath {
         arena_(device.arena),
         budget_(device.budget),
         heap_(request.heap),
-        stream_(request.stream),
+        account_(request.account),
         requested_(request.bytes),
         bytes_(request.bytes),
         options_(request.options) {}
@@ -83,7 +83,7 @@ class SlowPath {
   Arena& arena_;
   Budget& budget_;
   Heap& heap_;
-  StreamUsage& stream_;
+  Account& account_;
   size_t requested_;
   size_t bytes_;  ///< The size of block to look for. It exceeds `requested_` only for a stand-in.
   AllocOptions options_;

@@ -31,17 +31,17 @@ void Stats::allocated(NativeBlock& block) noexcept {
   constexpr Address beyond_any_device = Address{1} << 62;
   block.in_trace = beyond_any_device + ++driver_allocs_;
   if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, {}, host_part(block));
-  add(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
+  add(*block.account, block.site, PoolKind::unpooled, block.bytes, 0);
   ++of(block.call).requests;
   of(block.call).bytes_in_use += block.bytes;
-  note(TraceSink::Action::allocate, block.in_trace, block.bytes, *block.stream);
+  note(TraceSink::Action::allocate, block.in_trace, block.bytes, *block.account);
 }
 
 void Stats::freed(const NativeBlock& block) noexcept {
   if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, host_part(block), {});
-  subtract(*block.stream, block.site, PoolKind::unpooled, block.bytes, 0);
+  subtract(*block.account, block.site, PoolKind::unpooled, block.bytes, 0);
   of(block.call).bytes_in_use -= block.bytes;
-  note(TraceSink::Action::free, block.in_trace, block.bytes, *block.stream);
+  note(TraceSink::Action::free, block.in_trace, block.bytes, *block.account);
 }
 
 void Stats::leaked(SiteId site, size_t bytes) noexcept {
@@ -49,12 +49,12 @@ void Stats::leaked(SiteId site, size_t bytes) noexcept {
   if (sites_ != nullptr) sites_->leaked(site, bytes);
 }
 
-void Stats::refused(StreamUsage& stream, SiteId site, size_t bytes, Call call) noexcept {
+void Stats::refused(Account& account, SiteId site, size_t bytes, Call call) noexcept {
   if (sites_ != nullptr) sites_->refused(site);
   ++of(call).requests;
-  ++stream.requests;
+  ++account.requests;
   ++refusals_;
-  note(TraceSink::Action::refuse, 0, bytes, stream);
+  note(TraceSink::Action::refuse, 0, bytes, account);
 }
 
 void Stats::segment_added(const Segment& segment) noexcept {
@@ -96,17 +96,17 @@ void Stats::describe_totals(DeviceUsage& usage) const noexcept {
   usage.refusals = refusals_;
 }
 
-void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream) {
+void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_account) {
   describe_totals(usage);
   usage.bytes_leaked = bytes_leaked_;
   usage.driver_allocs = driver_allocs_;
   usage.pools = pools_;
   if (sites_ != nullptr) sites_->describe(usage.sites, usage.periods);
   usage.timeline = timeline_.samples(Sample::Clock::now());
-  usage.streams = streams_.describe(wanted_stream);
-  for (const StreamUsage& stream : usage.streams) {
+  usage.accounts = accounts_.describe(wanted_account);
+  for (const Account& account : usage.accounts) {
     for (size_t pool = 0; pool < pool_names.size(); ++pool) {
-      usage.pools[pool].blocks += stream.pools[pool];
+      usage.pools[pool].blocks += account.pools[pool];
     }
   }
   usage.calls = calls_;

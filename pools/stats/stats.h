@@ -1,8 +1,8 @@
 // Who holds what on one device: by stream, by pool, by call site, and over time.
 #pragma once
 
+#include "pools/stats/accounts.h"
 #include "pools/stats/site_stats.h"
-#include "pools/stats/stream_stats.h"
 #include "pools/stats/timeline.h"
 
 namespace spillway {
@@ -11,7 +11,7 @@ class Stats {
  public:
   explicit Stats(TraceSink* trace) : trace_(trace) {}
 
-  StreamStats& streams() noexcept { return streams_; }
+  Accounts& accounts() noexcept { return accounts_; }
 
   /// Must come before a site's request is counted. Only this call can throw.
   void prepare(SiteId site) {
@@ -24,13 +24,14 @@ class Stats {
   void attribute(size_t bytes, SiteId site);
 
   void allocated(const Block& block) noexcept {
-    add(*block.stream, block.site, block.segment->listed_as, block.requested(), block.padding);
-    note(TraceSink::Action::allocate, block.address, block.requested(), *block.stream);
+    add(*block.account, block.site, block.segment->listed_as, block.requested(), block.padding);
+    note(TraceSink::Action::allocate, block.address, block.requested(), *block.account);
   }
 
   void freed(const Block& block) noexcept {
-    subtract(*block.stream, block.site, block.segment->listed_as, block.requested(), block.padding);
-    note(TraceSink::Action::free, block.address, block.requested(), *block.stream);
+    subtract(*block.account, block.site, block.segment->listed_as, block.requested(),
+             block.padding);
+    note(TraceSink::Action::free, block.address, block.requested(), *block.account);
     if (block.stream_ordered) [[unlikely]] {
       of(Call::async).bytes_in_use -= block.requested();
     }
@@ -44,7 +45,7 @@ class Stats {
 
   /// For bytes that were still live when their context was destroyed.
   void leaked(SiteId site, size_t bytes) noexcept;
-  void refused(StreamUsage& stream, SiteId site, size_t bytes, Call call) noexcept;
+  void refused(Account& account, SiteId site, size_t bytes, Call call) noexcept;
   void segment_added(const Segment& segment) noexcept;
   void segment_removed(const Segment& segment) noexcept;
   void segment_changed(const Segment& segment, const Extent& before, const Extent& after) noexcept;
@@ -55,7 +56,7 @@ class Stats {
   bool has_pooled_memory() const noexcept;
 
   /// `busy` is the device bytes of busy segments, and `live` the bytes of all their live blocks.
-  void describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_stream);
+  void describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t wanted_account);
 
   size_t bytes_in_use() const noexcept { return timeline_.bytes_in_use().now; }
 
@@ -67,32 +68,32 @@ class Stats {
   void prepare_site(SiteId site);
   void change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept;
 
-  void add(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
+  void add(Account& account, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
     if (sites_ != nullptr) [[unlikely]] {
       sites_->allocated(site, bytes);
     }
-    stream.pools.of(kind) += {1, bytes, padding};
-    ++stream.requests;
-    stream.bytes_in_use.add(bytes);
+    account.pools.of(kind) += {1, bytes, padding};
+    ++account.requests;
+    account.bytes_in_use.add(bytes);
     size_t& largest = pools_.of(kind).largest_alloc;
     largest = std::max(largest, bytes);
     timeline_.allocated(bytes);
   }
 
-  void subtract(StreamUsage& stream, SiteId site, PoolKind kind, size_t bytes,
+  void subtract(Account& account, SiteId site, PoolKind kind, size_t bytes,
                 size_t padding) noexcept {
     if (sites_ != nullptr) [[unlikely]] {
       sites_->freed(site, bytes);
     }
-    stream.pools.of(kind) += {-size_t{1}, -bytes, -padding};
-    stream.bytes_in_use.subtract(bytes);
+    account.pools.of(kind) += {-size_t{1}, -bytes, -padding};
+    account.bytes_in_use.subtract(bytes);
     timeline_.freed(bytes);
   }
 
   void note(TraceSink::Action action, Address address, size_t bytes,
-            const StreamUsage& stream) noexcept {
+            const Account& account) noexcept {
     if (trace_ != nullptr) [[unlikely]] {
-      trace_->note(action, address, bytes, stream);
+      trace_->note(action, address, bytes, account);
     }
   }
 
@@ -102,7 +103,7 @@ class Stats {
   size_t bytes_leaked_ = 0;
   std::uint64_t refusals_ = 0;
   std::uint64_t driver_allocs_ = 0;
-  StreamStats streams_;
+  Accounts accounts_;
   std::unique_ptr<SiteStats> sites_;  ///< Null until a request has had a site.
   Timeline timeline_;
 };

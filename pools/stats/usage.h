@@ -42,7 +42,7 @@ struct BlockUsage {
 };
 
 /// What one thread, or one CUDA stream, has allocated on one device.
-struct StreamUsage {
+struct Account {
   bool is_cuda_stream() const noexcept { return id != 0 && thread_id == 0; }
 
   std::uint64_t id = 0;  ///< 0 for the entry that sums the streams which aren't listed.
@@ -59,7 +59,7 @@ struct NativeBlock {
   /// Managed memory is not known to be on the device.
   size_t device_bytes() const noexcept { return call == Call::managed ? 0 : bytes - host_bytes; }
 
-  StreamUsage* stream = nullptr;
+  Account* account = nullptr;
   size_t bytes = 0;
   Call call = Call::physical;
   SiteId site = no_site;
@@ -212,7 +212,7 @@ struct DeviceUsage {
   Gauge bytes_spilled;
   PerPool<PoolUsage> pools{};
   PerCall calls{};
-  std::vector<StreamUsage> streams;
+  std::vector<Account> accounts;
   std::vector<SiteUsage> sites;  ///< Empty until a request has had a stack.
   std::vector<Period> periods;
   std::vector<Sample> timeline;
@@ -226,7 +226,7 @@ class TraceSink {
 
   /// Called under the arena's lock, which orders the trace. It must not block.
   virtual void note(Action action, Address address, size_t bytes,
-                    const StreamUsage& stream) noexcept = 0;
+                    const Account& account) noexcept = 0;
 };
 
 }  // namespace spillway

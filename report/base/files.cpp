@@ -68,7 +68,7 @@ bool write_all(int descriptor, std::string_view text) noexcept {
   return true;
 }
 
-bool is_stream(const std::string& path) {
+bool is_output_stream(const std::string& path) {
   struct stat status {};
   if (stat(path.c_str(), &status) != 0) return false;
   if (!S_ISREG(status.st_mode)) return true;
@@ -76,7 +76,7 @@ bool is_stream(const std::string& path) {
          lstat(path.c_str(), &status) == 0 && S_ISLNK(status.st_mode);
 }
 
-int open_stream(const std::string& path) {
+int open_output_stream(const std::string& path) {
   // Opening must not wait for a pipe's reader, but writing must.
   const int file = open(path.c_str(), O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
   if (file >= 0) fcntl(file, F_SETFL, O_APPEND);

@@ -69,10 +69,10 @@ std::string read_file(const std::string& path, size_t most = unlimited);
 bool write_all(int descriptor, std::string_view text) noexcept;
 
 /// A device, a pipe, or a name such as /dev/stdout: replacing it would destroy it.
-bool is_stream(const std::string& path);
+bool is_output_stream(const std::string& path);
 
 /// Opens such a file for appending, as `open` would. A pipe must have a reader already.
-int open_stream(const std::string& path);
+int open_output_stream(const std::string& path);
 
 std::chrono::system_clock::time_point last_written(const struct stat& status);
 

@@ -23,7 +23,7 @@ namespace {
 }
 
 void append(const std::string& path, std::string_view text) {
-  const FileDescriptor file(open_stream(path));
+  const FileDescriptor file(open_output_stream(path));
   if (!file.is_open() || !write_all(file.get(), text)) fail();
 }
 
@@ -111,7 +111,7 @@ class Draft {
 
 std::string write_report_file(const std::string& path, unsigned number, std::string_view text,
                               const Process& process, bool keeps_earlier_runs) {
-  if (is_stream(path)) {
+  if (is_output_stream(path)) {
     append(path, text);
     return path;
   }

@@ -13,11 +13,11 @@ namespace spillway {
 namespace {
 
 /// Threads are often named after they have started work.
-void update_names(std::vector<StreamUsage>& streams) {
-  for (StreamUsage& stream : streams) {
-    if (stream.ended || stream.is_cuda_stream()) continue;
-    if (std::string name = name_of_thread(stream.thread_id); !name.empty())
-      stream.name = std::move(name);
+void update_names(std::vector<Account>& accounts) {
+  for (Account& account : accounts) {
+    if (account.ended || account.is_cuda_stream()) continue;
+    if (std::string name = name_of_thread(account.thread_id); !name.empty())
+      account.name = std::move(name);
   }
 }
 
@@ -54,9 +54,9 @@ void Reporter::record(Event event) {
   events_.add(std::move(event));
 }
 
-Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t stream) {
+Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t account) {
   Snapshot snapshot{
-      .reason = reason, .detail = detail, .wanted_stream = stream, .process = process_};
+      .reason = reason, .detail = detail, .wanted_account = account, .process = process_};
   describe_(snapshot);
   snapshot.time = Sample::Clock::now();
   snapshot.seconds = process_.seconds();
@@ -75,7 +75,7 @@ Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t stream) 
     }
   };
   for (DeviceSnapshot& device : snapshot.devices) {
-    update_names(device.usage.streams);
+    update_names(device.usage.accounts);
     choose_sites(device.usage, device.history);
     if (device.tensors) choose_sites(*device.tensors, device.history_of_tensors);
   }
@@ -108,7 +108,7 @@ std::string Reporter::write_file(Reason reason, const char* ended_by) noexcept {
     std::string path =
         write_report_file(*path_, number, to_json(taken), process_, keeps_earlier_runs_);
     log(LogLevel::info, "wrote %s", path.c_str());
-    if (reason == Reason::interval && !is_stream(path)) keep_the_latest(path);
+    if (reason == Reason::interval && !is_output_stream(path)) keep_the_latest(path);
     return path;
   } catch (const std::exception& error) {
     if (!std::exchange(warned_, true)) {

@@ -26,7 +26,7 @@ class Reporter {
 
   const Process& process() const noexcept { return process_; }
   CallSites& call_sites() noexcept { return call_sites_; }
-  Snapshot snapshot(Reason reason, Detail detail = Detail::full, std::uint64_t stream = 0);
+  Snapshot snapshot(Reason reason, Detail detail = Detail::full, std::uint64_t account = 0);
 
   /// Both return the report's path, or nothing. Only the first failure gets a warning, and nothing
   /// is written after the report of the program's end.

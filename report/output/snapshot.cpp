@@ -101,15 +101,15 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
   return json;
 }
 
-Json json_of(const StreamUsage& stream, int device) {
-  return {{"kind", stream.is_cuda_stream() ? "cuda" : "thread"},
-          {"id", stream.id},
-          {"name", stream.name},
+Json json_of(const Account& account, int device) {
+  return {{"kind", account.is_cuda_stream() ? "cuda" : "thread"},
+          {"id", account.id},
+          {"name", account.name},
           {"device", device},
-          {"requests", stream.requests},
-          {"bytes_in_use", stream.bytes_in_use.now},
-          {"bytes_in_use_peak", stream.bytes_in_use.peak},
-          {"pools", json_of(stream.pools)}};
+          {"requests", account.requests},
+          {"bytes_in_use", account.bytes_in_use.now},
+          {"bytes_in_use_peak", account.bytes_in_use.peak},
+          {"pools", json_of(account.pools)}};
 }
 
 Json json_of(const Frame& frame) {
@@ -359,7 +359,7 @@ std::string to_json(const Snapshot& snapshot) {
       for (const auto& entry : entries)
         json.push_back(json_of(entry, device.identity.ordinal, more...));
     };
-    list("streams", device.usage.streams);
+    list("streams", device.usage.accounts);
     if (snapshot.detail == Detail::brief) continue;
     if (!device.history.empty()) {
       figures["stack_history"] = history_of(device.history, device.usage.periods, snapshot, table);

@@ -7,7 +7,7 @@
 #include <utility>
 #include <vector>
 
-#include "pools/policy/heat_map.h"
+#include "pools/heat/heat_map.h"
 #include "pools/stats/fragmentation_map.h"
 #include "pools/stats/usage.h"
 #include "report/base/process.h"
@@ -52,7 +52,7 @@ struct Snapshot {
   Reason reason = Reason::exit;
   const char* ended_by = nullptr;
   Detail detail = Detail::full;
-  std::uint64_t wanted_stream = 0;  ///< It is listed however many streams there are.
+  std::uint64_t wanted_account = 0;  ///< It is listed however many streams there are.
   Process process;
   double seconds = 0;
   Sample::Clock::time_point time;  ///< The same moment, by the timeline's clock.

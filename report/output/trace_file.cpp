@@ -20,7 +20,7 @@ constexpr std::array<const char*, 3> action_names{"allocate", "free", "allocate 
 
 std::string path_for(std::string_view pattern, const Process& process, std::optional<int> device) {
   std::string path = report_path(pattern, process, "spillway-%h-%p.csv");
-  if (!device || is_stream(path)) return path;
+  if (!device || is_output_stream(path)) return path;
   return before_extension(path, std::string(".dev").append(std::to_string(*device)));
 }
 
@@ -55,7 +55,7 @@ TraceFile::TraceFile(std::string_view pattern, const Process& process,
 }
 
 int TraceFile::open_for(const Process& process, bool keeps_earlier_runs) {
-  if (is_stream(path_)) return open_stream(path_);
+  if (is_output_stream(path_)) return open_output_stream(path_);
   create_folders_for(path_);
   for (int attempt = 0; attempt < most_attempts_at_a_name; ++attempt) {
     const std::string name = before_extension(path_, mark_of_owner(process, attempt));
@@ -74,16 +74,16 @@ int TraceFile::open_for(const Process& process, bool keeps_earlier_runs) {
 }
 
 void TraceFile::note(Action action, Address address, size_t bytes,
-                     const StreamUsage& stream) noexcept {
+                     const Account& account) noexcept {
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   const long second = (now.tv_sec + seconds_ahead_of_utc_) % (24L * 3600);
-  const bool has_handle = stream.is_cuda_stream() && stream.name.starts_with("0x");
+  const bool has_handle = account.is_cuda_stream() && account.name.starts_with("0x");
   std::array<char, 160> line{};
   std::snprintf(line.data(), line.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,0x%" PRIx64 ",%zu,%s\n",
                 kernel_thread_id(), second / 3600, second / 60 % 60, second % 60,
                 now.tv_nsec / 1000, action_names[static_cast<size_t>(action)], address, bytes,
-                has_handle ? stream.name.c_str() : "0x0");
+                has_handle ? account.name.c_str() : "0x0");
   own_lines_end_ = writer_.add(line.data());
   last_noted_in_ = this;
 }

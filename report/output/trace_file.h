@@ -18,8 +18,7 @@ class TraceFile final : public TraceSink {
   TraceFile(std::string_view pattern, const Process& process, std::optional<int> further_device);
 
   /// Only queues the line, as the arena's lock is held.
-  void note(Action action, Address address, size_t bytes,
-            const StreamUsage& stream) noexcept override;
+  void note(Action action, Address address, size_t bytes, const Account& account) noexcept override;
 
   /// For the end of a call, when no lock is held. Waits for the lines that this thread has queued,
   /// so that a crash loses none.

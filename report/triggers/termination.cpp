@@ -89,7 +89,7 @@ background::Wait write_if_ending(bool /*is_ready*/) {
     end_by_default_action(terminating);
   } else if (const Ending* ending = requested) {
     const std::string path = last_report.write(*ending);
-    written_file[is_stream(path) ? 0 : path.copy(written_file.data(), PATH_MAX - 1)] = '\0';
+    written_file[is_output_stream(path) ? 0 : path.copy(written_file.data(), PATH_MAX - 1)] = '\0';
     requested = nullptr;
   }
   return {};

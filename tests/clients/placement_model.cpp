@@ -6,7 +6,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "pools/policy/placement.h"
+#include "pools/residency/plan_by_use.h"
 
 using namespace spillway;
 using sizing::granule;
@@ -43,7 +43,7 @@ class Model {
     size_t bytes = 0;
     for (char colon = 0; ranges >> id >> colon >> offset >> colon >> bytes;) {
       const Address start = pointers.emplace_back(base_of(id) + offset);
-      if (has_tensors_) map_.extents.add_tensor(start, bytes);
+      if (has_tensors_) map_.buffer_ends.add_tensor(start, bytes);
       used_ += bytes;
       for (Address at = round_down(start, granule); at < start + bytes; at += granule) {
         if (on_host_.at(at))
@@ -51,7 +51,7 @@ class Model {
       }
     }
     map_.launch(pointers.size(), pointers);
-    for (const Address pointer : pointers) map_.extents.remove_tensor(pointer);
+    for (const Address pointer : pointers) map_.buffer_ends.remove_tensor(pointer);
     if (static_cast<double>(++launches_) * launch_seconds_ >= 0.1) place();
   }
 

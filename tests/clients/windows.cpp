@@ -4,7 +4,7 @@
 #include <string>
 #include <thread>
 
-#include "interpose/spillway.h"
+#include "interpose/api/spillway.h"
 #include "tests/clients/thin_runtime.h"
 
 namespace {

@@ -88,7 +88,7 @@ BOOST_AUTO_TEST_CASE(a_place_that_is_taken_while_it_is_mapped_is_chosen_again) {
   rig.allocate(3 * MiB);
   Address intruder = 0;
   rig.device.while_mapping = [&] {
-    if (intruder == 0) intruder = rig.allocator.allocate_cached(rig.heap, rig.stream, 2 * MiB);
+    if (intruder == 0) intruder = rig.allocator.allocate_cached(rig.heap, rig.account, 2 * MiB);
   };
   const Address block = rig.allocate(100 * MiB);
   BOOST_TEST(intruder != 0U);

@@ -106,7 +106,7 @@ BOOST_AUTO_TEST_CASE(a_thread_shares_the_last_segment_with_the_one_that_got_it) 
 }
 
 BOOST_AUTO_TEST_CASE(spare_memory_of_the_drivers_pool_is_stale_after_two_periods_unused) {
-  DriverPoolCache cache;
+  BackendCacheUsage cache;
   cache.update(100 * MiB, 10 * MiB);
   constexpr std::uint64_t period = sizing::sweeps_until_stale / 2;
   BOOST_TEST(cache.age(period) + cache.age(2 * period) == 0U);

@@ -152,7 +152,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(threads_share_a_short_device, Pools, Poolings) {
   std::atomic<int> failures = 0;
   const auto work = [&](int id) {
     std::mt19937_64 random(id);
-    StreamUsage& stream = rig.allocator.open_stream(id, id, "worker");
+    Account& account = rig.allocator.open_account(id, id, "worker");
     std::array<Address, 20> slots{};
     const auto free = [&](Address slot) {
       failures += slot != 0 && rig.allocator.free(slot) != Status::ok;
@@ -160,7 +160,7 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(threads_share_a_short_device, Pools, Poolings) {
     for (int step = 0; step < 3000; ++step) {
       Address& slot = slots[random() % slots.size()];
       free(slot);
-      slot = rig.allocate(any_size(random), stream);
+      slot = rig.allocate(any_size(random), account);
       failures += slot == 0;
     }
     std::ranges::for_each(slots, free);
@@ -281,7 +281,8 @@ BOOST_AUTO_TEST_CASE_TEMPLATE(wrong_frees_change_nothing, Pools, Poolings) {
 BOOST_AUTO_TEST_CASE_TEMPLATE(the_drivers_own_errors_reach_the_caller, Pools, Poolings) {
   Rig rig({GiB, Pools::value}, unlimited);
   rig.device.next_error = Status{709};
-  BOOST_CHECK(rig.allocator.allocate_slowly({rig.heap, rig.stream, 3 * MiB}).status == Status{709});
+  BOOST_CHECK(rig.allocator.allocate_slowly({rig.heap, rig.account, 3 * MiB}).status ==
+              Status{709});
   require_nothing_held(rig);
 }
 

@@ -1,5 +1,5 @@
 // How far a pointer is taken to reach. test_placement_policy.py tests it on recorded jobs.
-#include "pools/policy/extents.h"
+#include "pools/heat/buffer_end_estimator.h"
 
 #include <boost/test/unit_test.hpp>
 #include <random>
@@ -10,13 +10,13 @@ namespace {
 
 struct Job {
   /// The length that each operand is taken to have, in MiB. Its role follows from its position.
-  std::vector<double> launch(Role kernel, const Region& region,
+  std::vector<double> launch(OperandRole kernel, const Region& region,
                              const std::vector<size_t>& offsets) {
     ++now;
     for (const size_t offset : offsets) extents.note(region.base + offset, now);
     std::vector<double> lengths;
     for (const size_t offset : offsets) {
-      const Role role = kernel * 100 + lengths.size();
+      const OperandRole role = kernel * 100 + lengths.size();
       double& length = lengths.emplace_back();
       for (const auto& [from, to, chance] :
            extents.follow(region.base + offset, role, region, now)) {
@@ -26,8 +26,8 @@ struct Job {
     return lengths;
   }
 
-  Extents extents;
-  Extents::Time now = 0;
+  BufferEndEstimator extents;
+  BufferEndEstimator::Time now = 0;
 };
 
 Region region(size_t number, size_t mebibytes) { return {number << 40, mebibytes * MiB}; }

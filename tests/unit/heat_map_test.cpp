@@ -1,5 +1,5 @@
 // What the heat map costs the host. test_placement_policy.py tests the choices that follow from it.
-#include "pools/policy/heat_map.h"
+#include "pools/heat/heat_map.h"
 
 #include <malloc.h>
 

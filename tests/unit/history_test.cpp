@@ -20,7 +20,7 @@ struct Job {
     return last;
   }
 
-  SiteUsage usage_of(SiteId site) {
+  SiteUsage account_of(SiteId site) {
     const std::vector<SiteUsage> sites = ledger.describe().sites;
     return *std::ranges::find(sites, site, &SiteUsage::site);
   }
@@ -92,10 +92,10 @@ BOOST_AUTO_TEST_CASE(
     job.ledger.remove(std::exchange(gathered, job.keep(1, batch * MiB)));
     job.ledger.remove(temporary);
   }
-  const NearPeak pile = job.usage_of(1).near_peak;
+  const NearPeak pile = job.account_of(1).near_peak;
   BOOST_TEST((pile.bytes == 39 * MiB && pile.blocks == 2 && pile.rises == 20));
   BOOST_TEST(pile.climb_length == 39U);
-  const NearPeak temporary = job.usage_of(2).near_peak;
+  const NearPeak temporary = job.account_of(2).near_peak;
   BOOST_TEST((temporary.rises == 1 && temporary.repeat_length == 4));
 }
 
@@ -104,9 +104,9 @@ BOOST_AUTO_TEST_CASE(a_later_step_that_is_a_little_smaller_gives_the_evidence_bu
   job.ledger.remove(job.keep(1, 1000));
   job.ledger.remove(job.keep(2, 995));
   job.ledger.remove(job.keep(3, 900));
-  BOOST_TEST((job.usage_of(1).bytes_at_peak == 1000 && job.usage_of(1).near_peak.bytes == 0));
-  BOOST_TEST((job.usage_of(2).bytes_at_peak == 0 && job.usage_of(2).near_peak.bytes == 995));
-  BOOST_TEST(job.usage_of(3).near_peak.bytes == 0U);
+  BOOST_TEST((job.account_of(1).bytes_at_peak == 1000 && job.account_of(1).near_peak.bytes == 0));
+  BOOST_TEST((job.account_of(2).bytes_at_peak == 0 && job.account_of(2).near_peak.bytes == 995));
+  BOOST_TEST(job.account_of(3).near_peak.bytes == 0U);
 }
 
 BOOST_AUTO_TEST_CASE(what_an_interpreter_frees_at_its_end_was_kept) {
@@ -117,7 +117,7 @@ BOOST_AUTO_TEST_CASE(what_an_interpreter_frees_at_its_end_was_kept) {
   const ScopeExit restore([] { SiteStats::is_interpreter_running = nullptr; });
   SiteStats::is_interpreter_running = [] { return 0; };
   job.ledger.remove(kept);
-  BOOST_TEST((job.usage_of(1).bytes_kept == 20 && job.usage_of(1).bytes_in_use.now == 0));
+  BOOST_TEST((job.account_of(1).bytes_kept == 20 && job.account_of(1).bytes_in_use.now == 0));
 }
 
 BOOST_AUTO_TEST_CASE(only_a_site_whose_least_never_falls_has_grown) {
@@ -127,8 +127,8 @@ BOOST_AUTO_TEST_CASE(only_a_site_whose_least_never_falls_has_grown) {
     job.ledger.remove(job.keep(2, static_cast<size_t>(step) * MiB));
   }
   const LedgerUsage usage = job.ledger.describe();
-  BOOST_TEST(bytes_grown(job.usage_of(1), usage.periods) == 512 * MiB);
-  BOOST_TEST(bytes_grown(job.usage_of(2), usage.periods) == 0U);
+  BOOST_TEST(bytes_grown(job.account_of(1), usage.periods) == 512 * MiB);
+  BOOST_TEST(bytes_grown(job.account_of(2), usage.periods) == 0U);
 }
 
 BOOST_AUTO_TEST_CASE(a_ledger_agrees_with_a_map) {

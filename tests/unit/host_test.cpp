@@ -127,7 +127,7 @@ BOOST_AUTO_TEST_CASE(ranks_that_spill_at_the_same_moment_get_no_memory_twice) {
 
 BOOST_AUTO_TEST_CASE(a_claim_ends_once_its_pages_are_touched_or_pinned) {
   HostBudget budget({.bytes = unlimited}, 1, [&] { return HostMemory::read(root); });
-  Claims seen_by_another(root + "/proc/meminfo");
+  HostClaims seen_by_another(root + "/proc/meminfo");
   void* spilled =
       mmap(nullptr, 8 * MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   std::string why_not;

@@ -12,7 +12,7 @@ namespace {
 /// As `cuMemCreate`: it takes from the fake device, and can be split anywhere.
 struct FakeHandle final : NativeSource {
   FakeHandle(Rig& rig, size_t bytes, Call call = Call::physical)
-      : rig(rig), block{&rig.stream, bytes, call} {}
+      : rig(rig), block{&rig.account, bytes, call} {}
 
   Outcome ask(const AllocOptions& options = {}) {
     return rig.allocator.allocate_native({*this, block, &rig.heap, options});
@@ -81,7 +81,7 @@ BOOST_AUTO_TEST_CASE(a_stand_in_is_reused_by_its_own_stream_and_nothing_waits) {
   Rig rig({.device_bytes = GiB, .limit = 0}, unlimited);
   const auto ask = [&] {
     return FakeHandle(rig, 8 * MiB, Call::async)
-        .ask({.call = Call::async, .stream = {rig.stream.id}})
+        .ask({.call = Call::async, .stream = {rig.account.id}})
         .address;
   };
   const auto passed = rig.device.queue_work();
@@ -90,9 +90,9 @@ BOOST_AUTO_TEST_CASE(a_stand_in_is_reused_by_its_own_stream_and_nothing_waits) {
                               {stream});
   };
   const Address block = ask();
-  free_in(rig.stream.id, block);
+  free_in(rig.account.id, block);
   BOOST_TEST(ask() == block);
-  free_in(rig.stream.id + 1, block);
+  free_in(rig.account.id + 1, block);
   BOOST_TEST(ask() != block);
   BOOST_TEST((rig.device.waits == 0U && !*passed && rig.invariant()));
   const PerCall calls = rig.allocator.usage().calls;
@@ -106,12 +106,12 @@ BOOST_AUTO_TEST_CASE(a_stand_in_is_reused_while_a_sweep_asks_after_its_fence) {
     Rig rig({.device_bytes = GiB, .limit = limit, .placement = placement}, unlimited);
     const auto ask = [&] {
       return FakeHandle(rig, 8 * MiB, Call::async)
-          .ask({.call = Call::async, .stream = {rig.stream.id}})
+          .ask({.call = Call::async, .stream = {rig.account.id}})
           .address;
     };
     const Address block = ask();
     auto fence = std::make_unique<test::FakeFence>(rig.device, rig.device.queue_work());
-    rig.allocator.free_behind(block, std::move(fence), {rig.stream.id});
+    rig.allocator.free_behind(block, std::move(fence), {rig.account.id});
     std::future<Address> again;
     rig.device.while_querying = [&] {
       again = std::async(std::launch::async, ask);

@@ -17,24 +17,24 @@ struct Rig : FakeDriver {
         allocator(options),
         heap(allocator.add_heap(backends(options.pooling), router,
                                 for_stand_ins(options.placement))),
-        stream(allocator.open_stream(1, 1, "main")) {
+        account(allocator.open_account(1, 1, "main")) {
     device.host_capacity = host_capacity;
   }
 
   /// 0 if the request is refused.
-  Address allocate(size_t bytes, StreamUsage& owner) {
+  Address allocate(size_t bytes, Account& owner) {
     const Address cached = allocator.allocate_cached(heap, owner, bytes);
     return cached != 0 ? cached : allocator.allocate_slowly({heap, owner, bytes}).address;
   }
-  Address allocate(size_t bytes) { return allocate(bytes, stream); }
+  Address allocate(size_t bytes) { return allocate(bytes, account); }
 
   Address allocate(size_t bytes, Mode mode) {
-    const Address cached = allocator.allocate_cached({heap, stream, bytes, {mode}});
+    const Address cached = allocator.allocate_cached({heap, account, bytes, {mode}});
     return cached != 0 ? cached : ask(bytes, {mode}).address;
   }
 
   Outcome ask(size_t bytes, const AllocOptions& options = {}) {
-    return allocator.allocate_slowly({heap, stream, bytes, options});
+    return allocator.allocate_slowly({heap, account, bytes, options});
   }
 
   void free(Address address) {
@@ -75,7 +75,7 @@ struct Rig : FakeDriver {
   size_t limit;
   DeviceAllocator allocator;
   Heap& heap;
-  StreamUsage& stream;
+  Account& account;
 };
 
 }  // namespace spillway::test

@@ -22,7 +22,7 @@ BOOST_AUTO_TEST_CASE(another_contexts_idle_segments_go_back_too) {
   Rig rig({1000 * MiB}, unlimited);
   rig.free(rig.allocate(900 * MiB));
   Heap& other = rig.allocator.add_heap(rig.backends());
-  BOOST_CHECK(rig.allocator.allocate_slowly({other, rig.stream, 500 * MiB}).status == Status::ok);
+  BOOST_CHECK(rig.allocator.allocate_slowly({other, rig.account, 500 * MiB}).status == Status::ok);
   BOOST_TEST(rig.device.used == 500 * MiB);
 }
 
@@ -80,7 +80,7 @@ BOOST_AUTO_TEST_CASE(an_automatic_headroom_is_given_up_before_a_refusal) {
   Rig rig({1000 * MiB}, /*host_capacity=*/1);
   BOOST_TEST(rig.quote() == 1000 * MiB);
   BOOST_TEST(rig.allocate(1000 * MiB) != 0U);
-  const Outcome refused = rig.allocator.allocate_slowly({rig.heap, rig.stream, 1});
+  const Outcome refused = rig.allocator.allocate_slowly({rig.heap, rig.account, 1});
   BOOST_CHECK(refused.status == Status::out_of_memory);
   BOOST_TEST(refused.why_not_spilled == "the host is full");
   BOOST_TEST(rig.allocator.usage().refusals == 1U);
@@ -126,7 +126,7 @@ BOOST_AUTO_TEST_CASE(a_resident_request_takes_even_a_headroom_that_the_user_set)
 
 BOOST_AUTO_TEST_CASE(native_blocks_do_not_raise_what_the_pools_may_keep) {
   Rig rig({80 * GiB});
-  NativeBlock managed{&rig.stream, 50 * GiB, Call::managed};
+  NativeBlock managed{&rig.account, 50 * GiB, Call::managed};
   rig.allocator.count(managed);
   for (const size_t size : {2 * GiB, 3 * GiB, 4 * GiB}) rig.free(rig.allocate(size));
   BOOST_TEST(rig.device.used == 4 * GiB);

@@ -139,15 +139,15 @@ BOOST_AUTO_TEST_CASE(of_too_many_segments_the_most_stranded_and_the_largest_are_
 BOOST_AUTO_TEST_CASE(ended_streams_that_hold_nothing_are_folded) {
   Rig rig({GiB});
   for (int id = 2; id <= 1001; ++id) {
-    const Address block = rig.allocate(100, rig.allocator.open_stream(id, id, "worker"));
+    const Address block = rig.allocate(100, rig.allocator.open_account(id, id, "worker"));
     if (id != 7) rig.free(block);
-    rig.allocator.close_stream(id, "done");
+    rig.allocator.close_account(id, "done");
   }
   const DeviceUsage usage = rig.allocator.usage();
-  BOOST_TEST(usage.streams.size() <= StreamStats::most_ended + 3);
+  BOOST_TEST(usage.accounts.size() <= Accounts::most_ended + 3);
   BOOST_TEST(usage.requests == 1000U);
-  const auto holder = std::ranges::find(usage.streams, 7U, &StreamUsage::id);
-  BOOST_REQUIRE(holder != usage.streams.end());
+  const auto holder = std::ranges::find(usage.accounts, 7U, &Account::id);
+  BOOST_REQUIRE(holder != usage.accounts.end());
   BOOST_TEST(holder->bytes_in_use.now == 100U);
 }
 
@@ -155,17 +155,17 @@ BOOST_AUTO_TEST_CASE(of_too_many_streams_the_heaviest_and_the_wanted_are_listed_
   Rig rig({80 * GiB});
   size_t total = 0;
   for (int id = 2; id <= 5000; ++id) {
-    rig.allocate(id, rig.allocator.open_stream(id, id, "worker"));
+    rig.allocate(id, rig.allocator.open_account(id, id, "worker"));
     total += id;
-    if (id % 2 == 0) rig.allocator.close_stream(id, "done");
+    if (id % 2 == 0) rig.allocator.close_account(id, "done");
   }
-  const DeviceUsage usage = rig.allocator.usage(/*wanted_stream=*/3);
-  BOOST_REQUIRE(usage.streams.size() == StreamStats::most_listed);
-  BOOST_TEST(usage.streams[0].name == "other streams");
-  BOOST_TEST(usage.streams[1].id == 3U);
-  BOOST_TEST(usage.streams[2].id == 5000U - (StreamStats::most_listed - 3));
+  const DeviceUsage usage = rig.allocator.usage(/*wanted_account=*/3);
+  BOOST_REQUIRE(usage.accounts.size() == Accounts::most_listed);
+  BOOST_TEST(usage.accounts[0].name == "other streams");
+  BOOST_TEST(usage.accounts[1].id == 3U);
+  BOOST_TEST(usage.accounts[2].id == 5000U - (Accounts::most_listed - 3));
   size_t listed = 0;
-  for (const StreamUsage& stream : usage.streams) listed += stream.bytes_in_use.now;
+  for (const Account& account : usage.accounts) listed += account.bytes_in_use.now;
   BOOST_TEST(listed == total);
   BOOST_TEST(usage.pools.of(PoolKind::small).blocks.bytes_in_use == total);
   BOOST_TEST(usage.requests == 4999U);

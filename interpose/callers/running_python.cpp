@@ -1,0 +1,84 @@
+#include "interpose/callers/running_python.h"
+
+#include <dlfcn.h>
+
+#include <optional>
+
+namespace spillway::running_python {
+namespace {
+
+/// CPython's functions. An extension module needs them to be global, so `dlsym` finds them.
+struct Api {
+  int (*is_initialized)() = nullptr;
+  int (*has_gil)() = nullptr;
+  void* (*imported_modules)() = nullptr;
+  void* (*dictionary_of)(void* module) = nullptr;
+  void* (*get_item)(void* dictionary, const char* key) = nullptr;
+  int (*set_item)(void* dictionary, void* key, void* value) = nullptr;
+  int (*delete_item)(void* dictionary, void* key) = nullptr;
+  void* (*new_bytes)(const char* text) = nullptr;
+  const char* (*text_of)(void* string) = nullptr;
+  void (*release)(void* object) = nullptr;
+  void (*clear_error)() = nullptr;
+
+  /// A global variable of an imported module, or null. The reference is borrowed.
+  void* global(const char* module_name, const char* name) const {
+    void* module = get_item(imported_modules(), module_name);
+    void* globals = module != nullptr ? dictionary_of(module) : nullptr;
+    return globals != nullptr ? get_item(globals, name) : nullptr;
+  }
+};
+
+std::optional<Api> api_if_this_thread_has_the_gil() {
+  const auto bind = []<class Pointer>(Pointer& pointer, const char* name) {
+    pointer = reinterpret_cast<Pointer>(dlsym(RTLD_DEFAULT, name));
+    return pointer != nullptr;
+  };
+  Api api;
+  const bool has_all =
+      bind(api.is_initialized, "Py_IsInitialized") && bind(api.has_gil, "PyGILState_Check") &&
+      bind(api.imported_modules, "PyImport_GetModuleDict") &&
+      bind(api.dictionary_of, "PyModule_GetDict") && bind(api.get_item, "PyDict_GetItemString") &&
+      bind(api.set_item, "PyDict_SetItem") && bind(api.delete_item, "PyDict_DelItem") &&
+      bind(api.new_bytes, "PyBytes_FromString") && bind(api.text_of, "PyUnicode_AsUTF8") &&
+      bind(api.release, "Py_DecRef") && bind(api.clear_error, "PyErr_Clear");
+  if (!has_all) dlerror();  // The program must not find our error there.
+  if (!has_all || api.is_initialized() == 0 || api.has_gil() == 0) return {};
+  return api;
+}
+
+}  // namespace
+
+std::string version_of(const char* module) {
+  const std::optional<Api> api = api_if_this_thread_has_the_gil();
+  if (!api) return {};
+  void* version = api->global(module, "__version__");
+  const char* text = version != nullptr ? api->text_of(version) : nullptr;
+  api->clear_error();
+  return text != nullptr ? text : "";
+}
+
+bool set_variable(const char* name, const char* value) {
+  const std::optional<Api> api = api_if_this_thread_has_the_gil();
+  if (!api) return false;
+  // `os.environ` keeps its contents in this dictionary, as bytes.
+  void* variables = api->global("posix", "environ");
+  void* key = api->new_bytes(name);
+  void* text = api->new_bytes(value != nullptr ? value : "");
+  const bool is_done = variables != nullptr && key != nullptr && text != nullptr &&
+                       (value != nullptr ? api->set_item(variables, key, text)
+                                         : api->delete_item(variables, key)) == 0;
+  api->release(key);
+  api->release(text);
+  api->clear_error();
+  return is_done;
+}
+
+/// The loader keeps a library loaded once `dlsym` has found a symbol in it this way.
+IsInitialized find_is_initialized() {
+  const auto found = reinterpret_cast<IsInitialized>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
+  if (found == nullptr) dlerror();  // The program must not find our error there.
+  return found != nullptr && found() != 0 ? found : nullptr;
+}
+
+}  // namespace spillway::running_python

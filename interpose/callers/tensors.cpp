@@ -1,0 +1,73 @@
+#include "interpose/callers/tensors.h"
+
+namespace spillway {
+
+void Tensors::add_pieces(Address address, size_t bytes, size_t reserved, FindPiece find) {
+  std::vector<Piece> found;
+  for (Address at = address; at < address + bytes;) {
+    const Piece piece = find(at);
+    if (piece.size == 0) break;
+    found.push_back(piece);
+    at = piece.base + piece.size;
+  }
+  const LockGuard locked(lock_);
+  if (ledger_ == nullptr) ledger_ = std::make_unique<Ledger>();
+  any_ = true;
+  for (const Piece& piece : found) {
+    if (pieces_.emplace(piece.base, piece).second) ledger_->reserved_changed(0, piece.size);
+  }
+  reserved_seen_ = reserved;
+}
+
+void Tensors::remove_pieces(Address base, size_t size) {
+  const LockGuard locked(lock_);
+  auto each = pieces_.lower_bound(base);
+  for (; each != pieces_.end() && each->first - base < size; each = pieces_.erase(each)) {
+    ledger_->reserved_changed(each->second.size, 0);
+    reserved_seen_ = unlimited;  // A new piece may bring the cache back to the same size.
+  }
+}
+
+void Tensors::keep_log_whole() {
+  const LockGuard locked(lock_);
+  if (ledger_ != nullptr && UseLog::is_watching()) log_all_if_due();
+}
+
+void Tensors::log(const UseEvent& event) {
+  log_all_if_due();
+  log_.add(event);
+}
+
+void Tensors::log_all_if_due() {
+  const std::uint64_t epoch = log_.tensor_epoch();
+  if (std::exchange(logged_in_, epoch) == epoch) return;
+  size_t count = 0;
+  ledger_->for_each([&](Address address, size_t bytes) {
+    if (++count > UseLog::most_events / 2) return;  // More would fill the log, and start it again.
+    log_.add({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
+  });
+}
+
+std::optional<TensorUsage> Tensors::describe() {
+  const LockGuard locked(lock_);
+  if (ledger_ == nullptr) return std::nullopt;
+  TensorUsage usage{ledger_->describe()};
+  usage.bytes_gradients = backward_.bytes_left_behind();
+  usage.bytes_gradients_at_peak = backward_.bytes_at_peak();
+  usage.bytes_beside_at_peak = bytes_beside_at_peak_;
+  std::map<Address, Piece> unused = pieces_;
+  ledger_->for_each([&](Address address, size_t bytes) {
+    auto first = unused.upper_bound(address);
+    if (first != unused.begin() &&
+        address - std::prev(first)->first < std::prev(first)->second.size)
+      --first;
+    unused.erase(first, unused.lower_bound(address + bytes));
+  });
+  for (const auto& [base, piece] : unused) usage.bytes_cached += piece.size;
+  for (const auto& [base, piece] : pieces_) usage.is_expandable |= piece.is_mapping;
+  usage.bytes_fragmented =
+      saturating_sub(usage.bytes_reserved(), usage.bytes_cached + usage.bytes_in_use.now);
+  return usage;
+}
+
+}  // namespace spillway

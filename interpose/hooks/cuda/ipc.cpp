@@ -1,0 +1,83 @@
+// Sharing memory with other processes. The driver exports whole segments, so a slice's handle is a
+// token that only Spillway can open.
+#include "interpose/hooks/cuda/out_of_memory.h"
+#include "interpose/hooks/hook.h"
+#include "interpose/process/locate.h"
+
+using namespace spillway;
+
+namespace {
+
+CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
+                    CUdeviceptr address) {
+  Exporters::note_export();
+  const std::optional<FoundBlock> block = locate(address);
+  if (!block || handle == nullptr) return real(handle, address);
+  // The driver doesn't export a stream-ordered block in this way either.
+  if (block->size == 0 || block->stream_ordered) return real(handle, invalid_address);
+  if (block->traits.movable && block->device->is_placed_by_use()) {
+    WARN_ONCE(
+        "cuIpcGetMemHandle can't export the movable memory of SPILLWAY_PLACEMENT=use; "
+        "SPILLWAY_PLACEMENT=order can, and so can a block in persistent or dedicated mode");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  if (block->evictable) {
+    WARN_ONCE(
+        "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "
+        "is movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  if (block->traits.movable) {
+    WARN_ONCE("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  if (block->is_async_or_mapped()) {
+    WARN_ONCE(
+        "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
+        "can, and so can a block in dedicated mode",
+        pool_names.at(static_cast<size_t>(block->listed_as)));
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  return library.exports().handle_for(block->device->allocator().arena(), *block, *handle);
+}
+
+CUresult open_handle(Library& library, const auto& real, CUdeviceptr* pointer,
+                     CUipcMemHandle handle, unsigned flags) {
+  if (pointer == nullptr) return real(pointer, handle, flags);
+  const std::optional<SliceRecord> record =
+      is_token(handle) ? read_record(handle) : SliceRecord{handle, 0, 0};
+  if (!record) {
+    WARN_ONCE(
+        "cuIpcOpenMemHandle can't find the record of a slice: it has been freed, or its exporter "
+        "has ended, is another user's or is in another IPC namespace; SPILLWAY_POOL=exclusive in "
+        "the exporter needs no records");
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  CUdeviceptr segment = 0;
+  if (const CUresult result = make_room_here_for(real, &segment, record->segment, flags))
+    return result;
+  library.imports().add({.base = segment + record->offset,
+                         .segment = segment,
+                         .size = record->size,
+                         .handle = handle,
+                         .context = library.registry().owner_of(current_context())});
+  *pointer = segment + record->offset;
+  return CUDA_SUCCESS;
+}
+
+CUresult close_handle(Library& library, const auto& real, CUdeviceptr pointer) {
+  const std::optional<Import> import =
+      library.imports().take(pointer, library.registry().owner_of(current_context()));
+  // The driver mustn't close a segment that is open only for other slices.
+  if (!import) return real(library.imports().has_segment(pointer) ? invalid_address : pointer);
+  const CUresult result = real(import->segment);
+  if (result != CUDA_SUCCESS) library.imports().put_back(*import);
+  return result;
+}
+
+}  // namespace
+
+SPILLWAY_HOOK(cuIpcGetMemHandle, WITH_LIBRARY(get_handle));
+SPILLWAY_HOOK(cuIpcOpenMemHandle, WITH_LIBRARY(open_handle));
+SPILLWAY_HOOK(cuIpcOpenMemHandle_v2, WITH_LIBRARY(open_handle));
+SPILLWAY_HOOK(cuIpcCloseMemHandle, WITH_LIBRARY(close_handle));

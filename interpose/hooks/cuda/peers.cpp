@@ -1,0 +1,45 @@
+// Peer access. A free has to wait for every context whose work can reach the block.
+#include "interpose/hooks/cuda/out_of_memory.h"
+#include "interpose/hooks/hook.h"
+
+using namespace spillway;
+
+namespace {
+
+/// The current context's work can reach the owner's memory, or no longer can.
+CUresult note_peer(Registry& registry, CUcontext owner, bool enabled) {
+  const std::shared_lock alive(context_lifetimes);
+  Context* context = registry.context_for(owner);
+  if (context == nullptr) return CUDA_SUCCESS;
+  CUcontext peer = registry.owner_of(current_context());
+  context->cuda().remove_peer(peer);
+  if (!enabled) return CUDA_SUCCESS;
+  if (const std::optional<CUdevice> device = device_of(peer)) {
+    if (const CUresult result = context->grant_access(*device)) return result;
+  }
+  context->cuda().add_peer(peer);
+  return CUDA_SUCCESS;
+}
+
+CUresult enable(Library& library, const auto& real, CUcontext owner, unsigned flags) {
+  if (const CUresult result = make_room_here_for(real, owner, flags)) return result;
+  const CUresult result = note_peer(library.registry(), owner, true);
+  if (result == CUDA_SUCCESS) return result;
+  retry_once(driver().cuCtxDisablePeerAccess, owner);
+  log(LogLevel::warn,
+      "cuCtxEnablePeerAccess can't reach async or mapped memory, as granting that gave %s; "
+      "SPILLWAY_POOL=adaptive needs no grant",
+      error_name(result).c_str());
+  return result;
+}
+
+CUresult disable(Library& library, const auto& real, CUcontext owner) {
+  library.registry().finish_deferred_frees(owner);
+  const CUresult result = real(owner);
+  return result == CUDA_SUCCESS ? note_peer(library.registry(), owner, false) : result;
+}
+
+}  // namespace
+
+SPILLWAY_HOOK(cuCtxEnablePeerAccess, WITH_LIBRARY(enable));
+SPILLWAY_HOOK(cuCtxDisablePeerAccess, WITH_LIBRARY(disable));

@@ -1,0 +1,79 @@
+// PyTorch's tensors, which lie inside the segments of its cache. Its CUDA allocator tells its
+// profiler of each, through a function of another library. Spillway stands in front of that.
+#include "interpose/hooks/hook.h"
+#include "interpose/process/locate.h"
+#include "report/stacks/elf_image.h"
+
+#define REPORT_MEMORY_USAGE "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"
+
+using namespace spillway;
+
+/// As `c10::Device`.
+struct TorchDevice {
+  static constexpr std::int8_t cuda = 1;
+  std::int8_t type;
+  std::int8_t index;
+};
+
+/// `c10::reportMemoryUsageToProfiler`. `bytes` is negative for a free.
+SPILLWAY_EXPORT void report_memory_usage(void* pointer, std::int64_t bytes, size_t allocated,
+                                         size_t reserved,
+                                         TorchDevice device) asm(REPORT_MEMORY_USAGE);
+
+namespace {
+
+using Report = decltype(report_memory_usage);
+
+/// Python loads PyTorch locally, where `RTLD_NEXT` wouldn't find it. And `dlopen` could deadlock,
+/// as PyTorch calls with its allocator's lock held.
+Report* find_next() noexcept {
+  Report* next = nullptr;
+  bool is_past_ours = false;
+  for_each_module([&](const dl_phdr_info& module) {
+    const ElfImage image(module);
+    for (const ElfImage::Symbol& symbol : image.symbols()) {
+      if (!ElfImage::defines_function(symbol) ||
+          std::strcmp(image.name_of(symbol), REPORT_MEMORY_USAGE) != 0) {
+        continue;
+      }
+      auto* found = reinterpret_cast<Report*>(image.address_of(symbol));
+      if (is_past_ours) next = found;
+      is_past_ours |= found == &report_memory_usage;
+    }
+    return next == nullptr;
+  });
+  return next;
+}
+
+Tensors::Piece piece_around(Address address) {
+  if (const std::optional<FoundBlock> block = locate(address)) return {block->base, block->size};
+  const PhysicalMemory::Mapping mapping = Library::running()->physical().mapping_around(address);
+  return {mapping.base, mapping.size, true};
+}
+
+void count(Library& library, int ordinal, Address address, std::int64_t bytes, size_t reserved) {
+  Device* device =
+      library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });
+  if (device == nullptr || address == 0) return;
+  if (bytes <= 0) return device->tensors().remove(address);
+  Tensors& tensors = device->tensors();
+  const SiteId site = library.call_sites().here();
+  if (tensors.add(address, static_cast<size_t>(bytes), site, reserved, piece_around)) {
+    tensors.note_bytes_beside(saturating_sub(device->allocator().bytes_in_use(), reserved));
+  }
+}
+
+}  // namespace
+
+void report_memory_usage(void* pointer, std::int64_t bytes, size_t allocated, size_t reserved,
+                         TorchDevice device) {
+  static constinit std::atomic<Report*> next{nullptr};
+  if (Library* library = Library::running();
+      library != nullptr && device.type == TorchDevice::cuda) {
+    guarded([&] {
+      count(*library, device.index, reinterpret_cast<Address>(pointer), bytes, reserved);
+    });
+  }
+  if (next == nullptr) next = find_next();
+  if (Report* report = next) report(pointer, bytes, allocated, reserved, device);
+}

@@ -1,0 +1,89 @@
+// Our `dlsym`. It changes no answer: it gives redirect.h a chance to find a new driver first, and
+// tells exporters.h who looks for the driver's calls.
+//
+// glibc reads the return address to resolve RTLD_NEXT and RTLD_DEFAULT, so the look-up must reach
+// it by a jump. Only assembly guarantees one at every optimisation level.
+#include "interpose/driver/next_dlsym.h"
+#include "interpose/ipc/exporters.h"
+#include "interpose/loader/redirect.h"
+
+namespace spillway {
+namespace {
+
+/// Each search takes the loader's lock, so only a process that needs it searches at every look-up.
+bool must_always_search = false;
+[[gnu::constructor]] void decide_when_to_search() {
+  must_always_search = !sees_every_library_start();
+}
+
+}  // namespace
+
+/// Picks the function that `dlsym` jumps to. `caller` is the address that it will return to.
+extern "C" [[gnu::used, gnu::visibility("hidden")]] SPILLWAY_RUNS_EARLY DlsymFunction
+choose_dlsym(void* handle, const char* name, Address caller) noexcept {
+  if (const DlsymFunction own = dlsym_for_own_look_up(name)) return own;
+  const bool may_be_cuda = name != nullptr && name[0] == 'c' && name[1] == 'u';
+  if (may_be_cuda) Exporters::note_look_up(name, caller);
+  if (must_always_search || may_be_cuda) redirect_drivers();
+  return next_dlsym(handle);
+}
+
+}  // namespace spillway
+
+// It has both of glibc's versions, since other interposers look for the next `dlsym` by version.
+asm(R"(
+  .pushsection .text
+  .globl spillway_dlsym, spillway_dlsym_first
+  .type spillway_dlsym, %function
+  .type spillway_dlsym_first, %function
+  .p2align 4
+spillway_dlsym:
+spillway_dlsym_first:
+  .cfi_startproc
+)"
+#if defined(__x86_64__)
+    R"(
+  endbr64
+  push %rdi
+  .cfi_adjust_cfa_offset 8
+  push %rsi
+  .cfi_adjust_cfa_offset 8
+  sub $8, %rsp
+  .cfi_adjust_cfa_offset 8
+  mov 24(%rsp), %rdx
+  call choose_dlsym
+  add $8, %rsp
+  .cfi_adjust_cfa_offset -8
+  pop %rsi
+  .cfi_adjust_cfa_offset -8
+  pop %rdi
+  .cfi_adjust_cfa_offset -8
+  jmp *%rax
+)"
+#else
+    R"(
+  stp x29, x30, [sp, -32]!
+  .cfi_def_cfa_offset 32
+  .cfi_offset x29, -32
+  .cfi_offset x30, -24
+  mov x29, sp
+  stp x0, x1, [sp, 16]
+  mov x2, x30
+  bl choose_dlsym
+  mov x16, x0
+  ldp x0, x1, [sp, 16]
+  ldp x29, x30, [sp], 32
+  .cfi_restore x29
+  .cfi_restore x30
+  .cfi_def_cfa_offset 0
+  br x16
+)"
+#endif
+    R"(
+  .cfi_endproc
+  .size spillway_dlsym, . - spillway_dlsym
+  .size spillway_dlsym_first, . - spillway_dlsym_first
+  .symver spillway_dlsym, dlsym@@GLIBC_2.34
+  .symver spillway_dlsym_first, dlsym@)" SPILLWAY_FIRST_GLIBC R"(
+  .popsection
+)");

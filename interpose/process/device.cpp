@@ -1,0 +1,123 @@
+#include "interpose/process/device.h"
+
+#include <array>
+
+#include "interpose/backends/vmm_backend.h"
+#include "pools/heap/inspect.h"
+#include "report/base/text.h"
+
+namespace spillway {
+namespace {
+
+std::unique_ptr<TraceFile> open_trace(const Settings& settings, const Process& process,
+                                      std::optional<int> further_device) {
+  if (!settings.trace) return nullptr;
+  return std::make_unique<TraceFile>(*settings.trace, process, further_device);
+}
+
+/// As nvidia-smi prints it.
+std::string uuid_of(CUdevice device) {
+  CUuuid uuid{};
+  if (driver().cuDeviceGetUuid_v2(&uuid, device) != CUDA_SUCCESS) return {};
+  std::string text = hexadecimal({uuid.bytes, sizeof uuid.bytes});
+  for (const size_t at : {20, 16, 12, 8}) text.insert(at, 1, '-');
+  return "GPU-" + text;
+}
+
+/// Empty if there is none.
+std::string obstacle_to_placing(CUdevice device, const Settings& settings) {
+  if (driver().cuFuncGetParamInfo.address == nullptr) {
+    return "this driver lacks cuFuncGetParamInfo, which came with CUDA 12.4";
+  }
+  TierChoice tiers(device, settings.spill);
+  if (tiers.expected() != nullptr && tiers.expected()->splits) return {};
+  return tiers.expected() != nullptr ? "only pinned memory can spill, and that can't move"
+                                     : tiers.obstacles();
+}
+
+DeviceIdentity identify(CUdevice device) {
+  const auto ask = [device](const auto& call) -> std::string {
+    std::array<char, 256> text{};
+    return call(text.data(), int{text.size() - 1}, device) == CUDA_SUCCESS ? text.data() : "";
+  };
+  return {device, ask(driver().cuDeviceGetName), uuid_of(device),
+          ask(driver().cuDeviceGetPCIBusId)};
+}
+
+}  // namespace
+
+Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
+               Placer& placer, Device* next)
+    : trace_(open_trace(settings, reporter.process(),
+                        next != nullptr ? std::optional(ordinal) : std::nullopt)),
+      options_(choose_options(ordinal, total_bytes, settings)),
+      reported_capacity_(settings, ordinal, total_bytes),
+      program_pools_(ordinal),
+      uses_(placer, ordinal, allocator_),
+      tensors_(placer.log),
+      allocator_(options_, trace_.get(), &program_pools_, &uses_),
+      identity_(identify(ordinal)),
+      tiers_(ordinal, settings.spill, options_.limit != unlimited),
+      managed_segments_(ordinal),
+      host_handles_(ordinal, settings.spill),
+      call_sites_(reporter.call_sites()),
+      oom_reporter_(ordinal, allocator_, tensors_, options_, tiers_, reporter),
+      next_(next) {
+  log(LogLevel::info, "device %d is %s with %s; spill tier: %s", ordinal, identity_.name.c_str(),
+      readable_size(total_bytes).c_str(), tiers_.expected_name());
+  const bool named = settings.spill != SpillChoice::automatic && settings.spill != SpillChoice::off;
+  if (named && tiers_.expected() == nullptr) {
+    log(LogLevel::warn, "device %d can't spill (%s); SPILLWAY_SPILL=auto takes any tier that works",
+        ordinal, tiers_.obstacles().c_str());
+  }
+}
+
+AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
+                                        const Settings& settings) {
+  AllocatorOptions options = settings.options_for(total_bytes);
+  if (settings.placement == Placement::use) {
+    if (const std::string why = obstacle_to_placing(ordinal, settings); !why.empty()) {
+      WARN_ONCE("device %d can't have SPILLWAY_PLACEMENT=use (%s), so it uses order", ordinal,
+                why.c_str());
+    } else {
+      options.placement = Placement::use;
+    }
+  }
+  std::string obstacle;
+  if (options.placement == Placement::use &&
+      (options.pooling == Pooling::mapped || options.pooling == Pooling::async)) {
+    obstacle = "its memory can't move, as SPILLWAY_PLACEMENT=use needs";
+  } else if (options.pooling == Pooling::mapped) {
+    obstacle = VmmBackend::obstacle(ordinal);
+  } else if (options.pooling == Pooling::async) {
+    async_pool_ =
+        AsyncPool::create(ordinal, settings.export_handle, options.release_threshold, obstacle);
+  }
+  if (!obstacle.empty()) {
+    log(LogLevel::warn, "device %d can't have SPILLWAY_POOL=%s (%s), so it uses adaptive", ordinal,
+        options.pooling == Pooling::async ? "async" : "mapped", obstacle.c_str());
+    options.pooling = Pooling::adaptive;
+  }
+  return options;
+}
+
+DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_account) {
+  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), options_.limit,
+                          allocator_.usage(wanted_account), tensors_.describe()};
+  if (detail == Detail::full) snapshot.segments = map_fragmentation(allocator_.arena());
+  if (snapshot.usage.bytes_spilled.peak > 0) snapshot.traffic = uses_.traffic();
+  return snapshot;
+}
+
+void Device::suggest_placement() {
+  const SpillTier* tier = tiers_.expected();
+  if (is_placed_by_use() || tier == nullptr || !tier->splits) return;
+  const Traffic traffic = uses_.traffic().value_or(Traffic{});
+  if (traffic.on_host < 0.05 || traffic.on_host_by_use > traffic.on_host / 2) return;
+  log(LogLevel::warn,
+      "an estimated %.0f%% of the bytes that device %d used lay on the host; "
+      "`spillway run --placement use` (SPILLWAY_PLACEMENT=use) would make that about %.0f%%",
+      100 * traffic.on_host, ordinal(), 100 * traffic.on_host_by_use);
+}
+
+}  // namespace spillway

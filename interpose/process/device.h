@@ -1,0 +1,85 @@
+// One device, from the first time that the program allocates on it or asks about its memory.
+#pragma once
+
+#include "interpose/backends/async_pool.h"
+#include "interpose/callers/tensors.h"
+#include "interpose/native/device_pools.h"
+#include "interpose/process/oom_reporter.h"
+#include "interpose/process/placer.h"
+#include "interpose/process/reported_capacity.h"
+#include "interpose/settings/settings.h"
+#include "interpose/spill/host_handles.h"
+#include "interpose/spill/managed_pool.h"
+#include "interpose/spill/managed_segments.h"
+#include "interpose/spill/tier_choice.h"
+#include "pools/device_allocator.h"
+#include "report/output/reporter.h"
+#include "report/output/trace_file.h"
+
+namespace spillway {
+
+class Device {
+ public:
+  Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
+         Placer& placer, Device* next);
+
+  CUdevice ordinal() const noexcept { return identity_.ordinal; }
+  DeviceAllocator& allocator() noexcept { return allocator_; }
+  Pooling pooling() const noexcept { return options_.pooling; }
+  bool is_placed_by_use() const noexcept { return options_.placement == Placement::use; }
+  DeviceUses& uses() noexcept { return uses_; }
+  Tensors& tensors() noexcept { return tensors_; }
+  AsyncPool* async_pool() noexcept { return async_pool_.get(); }
+  TierChoice& tiers() noexcept { return tiers_; }
+  ManagedSegments& managed_segments() noexcept { return managed_segments_; }
+  ManagedPool& managed_pool() noexcept { return managed_pool_; }
+  HostHandles& host_handles() noexcept { return host_handles_; }
+  DevicePools& program_pools() noexcept { return program_pools_; }
+  const ReportedCapacity& reported_capacity() const noexcept { return reported_capacity_; }
+  CallSites& call_sites() noexcept { return call_sites_; }
+  OomReporter& oom_reporter() noexcept { return oom_reporter_; }
+
+  /// Devices form a list that only grows at its head, so that it can be walked without a lock.
+  Device* next() const noexcept { return next_; }
+
+  /// Whether it holds pools or memory of the driver's that outlive every context.
+  bool needs_the_driver() {
+    const DeviceUsage usage = allocator_.totals();
+    return async_pool_ != nullptr || managed_pool_.exists() ||
+           usage.bytes_reserved.now + usage.bytes_spilled.now > 0;
+  }
+
+  DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_account);
+  DeviceSnapshot totals() {
+    return {.identity = identity_, .bytes_limit = options_.limit, .usage = allocator_.totals()};
+  }
+
+  /// For the end of the process: says so if SPILLWAY_PLACEMENT=use would have done much better.
+  void suggest_placement();
+  void finish_trace() noexcept {
+    if (trace_) trace_->finish();
+  }
+
+ private:
+  /// Makes the async pool, if that is wanted. A device that can't do as asked pools adaptively.
+  AllocatorOptions choose_options(CUdevice ordinal, size_t total_bytes, const Settings& settings);
+
+  std::unique_ptr<TraceFile> trace_;
+  std::unique_ptr<AsyncPool> async_pool_;
+  AllocatorOptions options_;
+  ReportedCapacity reported_capacity_;
+  DevicePools program_pools_;
+  DeviceUses uses_;
+  Tensors tensors_;
+  DeviceAllocator allocator_;
+  DeviceIdentity identity_;
+  TierChoice tiers_;
+  ManagedSegments managed_segments_;
+  ManagedPool managed_pool_;
+  HostHandles host_handles_;
+  CallSites& call_sites_;
+  OomReporter oom_reporter_;
+  Device* next_;
+};
+
+}  // namespace spillway

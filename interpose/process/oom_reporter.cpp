@@ -1,0 +1,169 @@
+#include "interpose/process/oom_reporter.h"
+
+#include "report/base/log.h"
+#include "report/base/text.h"
+
+namespace spillway {
+
+static std::string request_of(const OomEvent& oom, Call call) {
+  return "a request for " + readable_size(oom.request) +
+         (call == Call::plain ? "" : std::string(" by ") + name_of(call));
+}
+
+static std::string spills_to(std::string_view tier) {
+  return " spills to host memory (" + std::string(tier == "sam" ? "system-allocated" : tier) + ')';
+}
+
+SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept {
+  const bool is_refused =
+      outcome.status == Status::out_of_memory && !outcome.refused_first && !options.is_probe;
+  if (options.site != no_site || (!is_refused && outcome.host_bytes + outcome.demoted == 0)) {
+    return no_site;
+  }
+  try {
+    reporter_.call_sites().start_if_automatic();
+    return options.site = reporter_.call_sites().here();
+  } catch (const std::exception&) {
+    return no_site;  // The request's own answer matters more than its stack.
+  }
+}
+
+void OomReporter::report(const Outcome& outcome, size_t bytes,
+                         const AllocOptions& options) noexcept {
+  log(LogLevel::debug, "device %d: %zu bytes not cached: status %d, address 0x%lx, %zu on the host",
+      device_, bytes, static_cast<int>(outcome.status), outcome.address, outcome.host_bytes);
+  const OomEvent oom{bytes, outcome.host_bytes};
+  try {
+    if (outcome.initial_shortfall > 0) {
+      log(LogLevel::warn,
+          "device %d lacks %s of the room for SPILLWAY_INITIAL_POOL_SIZE, so less is reserved",
+          device_, readable_size(outcome.initial_shortfall).c_str());
+    }
+    if (outcome.refused_first) {
+      log(LogLevel::info,
+          "device %d is full, so %s is refused until the caller has emptied its cache", device_,
+          readable_size(bytes).c_str());
+    } else if (outcome.status == Status::out_of_memory && options.is_probe) {
+      log(LogLevel::info, "device %d is full, so %s is refused in a resident window", device_,
+          readable_size(bytes).c_str());
+    } else if (outcome.status == Status::out_of_memory) {
+      report_refusal(oom, options, outcome.why_not_spilled);
+    } else if (outcome.host_bytes > 0 && !has_spilled_.exchange(true)) {
+      const char* tier = options.call == Call::physical ? "pinned" : tiers_.expected_name();
+      report_first_spill(oom, options.site, request_of(oom, options.call) + spills_to(tier));
+      if (options.may_settle_for_less) {
+        log(LogLevel::warn,
+            "  the caller was growing its arena, and may have settled for less if refused; "
+            "SPILLWAY_SPILL=off shows whether the program fits that way");
+      }
+    }
+    if (outcome.demoted > 0 && !has_spilled_.exchange(true)) {
+      report_first_demotion({bytes, outcome.demoted}, options.site, request_of(oom, options.call));
+    }
+  } catch (const std::exception&) {
+    // The request's own answer matters more than the message.
+  }
+}
+
+void OomReporter::report_room_made_for(const char* call) {
+  const size_t demoted = allocator_.totals().bytes_spilled.now;
+  if (demoted == 0 || has_spilled_.exchange(true)) return;
+  reporter_.call_sites().start_if_automatic();
+  report_first_demotion({0, demoted}, reporter_.call_sites().here(), call);
+}
+
+void OomReporter::report_first_demotion(const OomEvent& oom, SiteId site,
+                                        const std::string& purpose) {
+  report_first_spill(oom, site,
+                     readable_size(oom.spilled) +
+                         " of other memory spills to the host, to make room for " + purpose);
+}
+
+void OomReporter::report_first_spill(const OomEvent& oom, SiteId site, const std::string& what) {
+  const DeviceUsage usage = allocator_.usage();
+  const std::string full = "device " + std::to_string(device_) + " is full";
+  const std::string so = ", so " + what;
+  Event spill = event("spill", oom.request, site, full + " (" + state(usage) + ')' + so);
+  add_figures(spill, Shortage::of(oom, usage, tensors_.describe(), options_), 0);
+  reporter_.record(spill);
+  const std::string report = reporter_.write(Reason::spill);
+
+  const std::string fact = spill.shortage->fits_without_pools
+                               ? "SPILLWAY_POOL=off avoids this one spill"
+                               : readable_size(spill.shortage->live) + " was live";
+  log(LogLevel::warn, "%s%s", full.c_str(), so.c_str());
+  log(LogLevel::warn,
+      "  work on that memory can be many times slower; SPILLWAY_SPILL=off refuses instead");
+  if (report.empty()) return log(LogLevel::warn, "  %s", fact.c_str());
+  log(LogLevel::warn, "  %s; next: spillway show %s", fact.c_str(), report.c_str());
+}
+
+void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& options,
+                                 const std::string& why_not_spilled) {
+  const SiteId site = options.site;
+  const std::string what = request_of(oom, options.call) + " can't spill: " + why_not_spilled;
+  const std::string full = "device " + std::to_string(device_) + " is out of memory";
+  if (const LockGuard locked(quota_mutex_); !quota_.admits(reporter_.process().seconds()))
+    return reporter_.record(event("refusal", oom.request, site, full + ", and " + what));
+
+  const DeviceUsage usage = allocator_.usage();
+  Event refusal = event("oom", oom.request, site, full + " (" + state(usage) + "), and " + what);
+  add_figures(refusal, Shortage::of(oom, usage, tensors_.describe(), options_), oom.request);
+  publish_failure(refusal);
+}
+
+void OomReporter::report_failed_call(const std::string& message, bool observed) {
+  reporter_.call_sites().start_if_automatic();
+  const DeviceUsage usage = allocator_.usage();
+  AllocatorOptions options = options_;
+  options.limit = unlimited;  // Neither it nor the headroom holds such a call back.
+  options.headroom = 0;
+  Event failure = event("oom", 0, reporter_.call_sites().here(), message);
+  // The call doesn't say how much it wanted. Stranded space matters only on a nearly full device.
+  const bool is_full = observed && usage.bytes_free < usage.bytes_total / 20;
+  add_figures(failure, Shortage::of({}, usage, tensors_.describe(), options),
+              is_full ? sizing::granule : unlimited);
+  publish_failure(failure);
+}
+
+void OomReporter::add_figures(Event& event, Shortage shortage, size_t unserved_bytes) {
+  shortage.fits_without_pools = allocator_.is_short_only_by_stranding(unserved_bytes);
+  if (shortage.fits_without_pools) {
+    event.message +=
+        "; it would have fitted but for space stranded around live blocks, which "
+        "SPILLWAY_POOL=off avoids";
+  }
+  event.shortage = shortage;
+}
+
+Event OomReporter::event(const char* kind, size_t bytes, SiteId site, std::string message) {
+  return {.kind = kind,
+          .device = device_,
+          .bytes = bytes,
+          .message = std::move(message),
+          .stack = reporter_.call_sites().stack_of(site)};
+}
+
+void OomReporter::publish_failure(const Event& event) {
+  reporter_.record(event);
+  const std::string report = reporter_.write(Reason::oom);
+  log(LogLevel::warn, "%s%s%s", event.message.c_str(), report.empty() ? "" : "; see ",
+      report.c_str());
+  log(LogLevel::warn, "  %s", event.shortage->in_words().c_str());
+  if (!report.empty()) log(LogLevel::warn, "  next: spillway show %s", report.c_str());
+}
+
+std::string OomReporter::state(const DeviceUsage& usage) const {
+  std::string text =
+      readable_size(usage.bytes_reserved.now) + " of " + readable_size(usage.bytes_total) + " held";
+  if (usage.bytes_native > 0) {
+    text += ", " + readable_size(usage.bytes_native) + " in async, array or virtual memory";
+  }
+  if (usage.bytes_outside > 0) text += ", " + readable_size(usage.bytes_outside) + " used outside";
+  if (options_.limit != unlimited)
+    text += ", SPILLWAY_DEVICE_LIMIT " + readable_size(options_.limit);
+  if (options_.headroom) text += ", SPILLWAY_HEADROOM " + readable_size(*options_.headroom);
+  return text;
+}
+
+}  // namespace spillway

@@ -1,0 +1,305 @@
+#include "pools/heat/heat_map.h"
+
+#include <bit>
+#include <numeric>
+
+namespace spillway {
+
+using sizing::granule;
+
+static std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
+  return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15ULL, 29) * 0x9E3779B97F4A7C15ULL;
+}
+
+void HeatMap::add(int device, const Region& region) {
+  while (const Watched* old = region_around(region.base)) remove(old->base, old->serial);
+  for (auto next = regions_.lower_bound(region.base);
+       next != regions_.end() && next->first < region.base + region.size;) {
+    const Watched& old = next++->second;
+    remove(old.base, old.serial);
+  }
+  regions_[region.base] = {region, device, now_};
+  watched_bytes_ += region.size;
+}
+
+void HeatMap::remove(Address base, std::uint64_t serial) noexcept {
+  const auto found = regions_.find(base);
+  if (found == regions_.end() || found->second.serial != serial) return;
+  buffer_ends.forget(base, base + found->second.size);
+  watched_bytes_ -= found->second.size;
+  last_removal_ = now_;
+  regions_.erase(found);
+}
+
+static void place_in_order(HeatMap::Watched& region) noexcept {
+  for (size_t at = 0; at < region.granules.size(); ++at) {
+    region.granules[at].on_host = at * granule >= region.size - region.host_bytes;
+  }
+}
+
+void HeatMap::set_host_bytes(Address base, size_t host_bytes) noexcept {
+  if (Watched* region = region_around(base)) {
+    region->host_bytes = host_bytes;
+    place_in_order(*region);
+  }
+}
+
+void HeatMap::apply(const Move& move) {
+  Watched* region = region_around(move.base);
+  if (region == nullptr || region->serial != move.serial) return;
+  // What comes back as a job frees its memory at the end says nothing about how the job ran, and a
+  // job whose steps vary never runs the same again. Other moves count in part: they were chosen by
+  // these very uses, and later ones differ.
+  const double change = last_removal_ == now_ || repetition_.steps_vary(step_or_epoch()) ? 0
+                        : move.to_host                                                   ? 0.7
+                                                                                         : -0.95;
+  DeviceTraffic& traffic = devices_[region->device];
+  for (Granule& each :
+       std::span(region->granules).subspan(move.offset / granule, move.bytes / granule)) {
+    traffic.now.on_host[region->site] += change * each.uses;
+    traffic.earlier.on_host[region->site] += change * each.traffic_earlier;
+    each.on_host = move.to_host;
+    each.moves = static_cast<std::uint8_t>(std::min(each.moves + 1, 100));
+  }
+}
+
+void HeatMap::follow(std::uint64_t signature, auto cover_all) {
+  recurrence_ = steps_.recurrence(signature, now_);
+  reawakened_ = 0;
+  cover_all();
+  if (recurrence_ == 0 || reawakened_ == 0) return;
+  steps_.vote(recurrence_, reawakened_, now_);
+  has_new_votes_ = true;
+}
+
+void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
+  ++now_;
+  for (const Address pointer : pointers) {
+    if (region_around(pointer) != nullptr) buffer_ends.note(pointer, now_);
+  }
+  *std::shift_left(last_kernels_.begin(), last_kernels_.end(), 1) = kernel;
+  OperandRole role =
+      std::accumulate(last_kernels_.begin(), last_kernels_.end(), OperandRole{0}, mix);
+  for (const Address pointer : pointers) {
+    Watched* region = region_around(pointer);
+    if (region == nullptr) continue;
+    devices_[region->device].has_kernels = true;
+    kernel = mix(kernel, 1);  // The next parameter.
+    role = mix(role, 1);
+    follow(mix(kernel, pointer), [&] {
+      for (const auto& each : buffer_ends.follow(pointer, role, *region, now_))
+        cover(*region, each);
+    });
+  }
+  end_launch();
+}
+
+/// It may run on from one mapping into the next.
+void HeatMap::use_range(Address start, size_t bytes) {
+  if (region_around(start) == nullptr) return;
+  buffer_ends.note(start, ++now_);
+  follow(mix(bytes, start), [&, end = start + bytes] {
+    for (Watched* region = nullptr; start < end && (region = region_around(start)) != nullptr;) {
+      const Address to = std::min(end, region->base + region->size);
+      cover(*region, {std::exchange(start, to), to});
+    }
+  });
+  end_launch();
+}
+
+void HeatMap::note_pace(Time launches, double seconds) noexcept {
+  constexpr double shortest_seconds = 0.25;
+  const auto wanted = static_cast<Time>(static_cast<double>(launches) / seconds * shortest_seconds);
+  shortest_epoch_ = shortest_epoch_ == 0 ? wanted : (3 * shortest_epoch_ + wanted) / 4;
+}
+
+std::optional<Traffic> HeatMap::traffic(int device) const {
+  const auto found = devices_.find(device);
+  if (found == devices_.end() || !found->second.has_kernels) return std::nullopt;
+  const Used& used = found->second.earlier.all > 0 ? found->second.earlier : found->second.now;
+  Traffic traffic;
+  for (const auto& [site, granules] : used.on_host) {
+    traffic.on_host += traffic.on_host_by_site[site] = std::clamp(granules / used.all, 0.0, 1.0);
+  }
+  traffic.on_host = std::min(traffic.on_host, 1.0);
+  traffic.on_host_by_use = std::min(found->second.by_use, traffic.on_host);
+  return traffic;
+}
+
+HeatMap::Watched& HeatMap::with_granules(Watched& region) {
+  if (region.granules.empty()) {
+    region.granules.resize(round_up(region.size, granule) / granule);
+    place_in_order(region);
+  }
+  return region;
+}
+
+HeatMap::Watched* HeatMap::region_around(Address address) noexcept {
+  const auto above = regions_.upper_bound(address);
+  if (above == regions_.begin()) return nullptr;
+  Watched& region = std::prev(above)->second;
+  return address - region.base < region.size ? &region : nullptr;
+}
+
+double HeatMap::total(float Granule::*figure) const noexcept {
+  double sum = 0;
+  for (const auto& [base, region] : regions_) {
+    for (const Granule& each : region.granules) sum += each.*figure;
+  }
+  return sum;
+}
+
+void HeatMap::cover(Watched& region, const BufferEndEstimator::Stretch& stretch) {
+  const auto [from, to, chance] = stretch;
+  std::vector<Granule>& granules = with_granules(region).granules;
+  double all = 0;
+  double on_host = 0;
+  for (Address start = from; start < to; ++visits_) {
+    const size_t index = (start - region.base) / granule;
+    const Address end = std::min(to, region.base + (index + 1) * granule);
+    const float share = static_cast<float>(end - start) / granule * chance;
+    Granule& each = granules[index];
+    each.uses += share;
+    const std::uint32_t idle = static_cast<std::uint32_t>(now_) - each.last_use;
+    if (idle >= recurrence_ / 2) reawakened_ += share;
+    each.last_use = static_cast<std::uint32_t>(now_);
+    all += share;
+    on_host += each.on_host ? share : 0;
+    start = end;
+  }
+  Used& used = devices_[region.device].now;
+  used.all += all;
+  if (on_host > 0) used.on_host[region.site] += on_host;
+}
+
+void HeatMap::end_launch() {
+  if (std::exchange(has_new_votes_, false) || now_ % 64 == 0) {
+    const Time before = epoch_length();
+    constexpr double share_that_makes_a_step = 0.06;
+    step_ = steps_.length(static_cast<double>(watched_bytes_) / granule * share_that_makes_a_step,
+                          now_);
+    buffer_ends.set_step(step_);
+    if (step_ > before + before / 2) return end_epoch(true);
+  }
+  if (now_ - epoch_start_ >= epoch_length()) return end_epoch(false);
+  // A short run has no whole epoch, and its regions may have gone by the time of its report.
+  if (epoch_start_ == 0 && std::has_single_bit(now_)) {
+    for (auto& [device, traffic] : devices_) traffic.by_use = share_by_use(device);
+  }
+}
+
+/// While no step is known, epochs grow with the run, up to a few times the shortest.
+HeatMap::Time HeatMap::epoch_length() const noexcept {
+  const Time shortest = shortest_epoch_ > 0 ? std::max<Time>(shortest_epoch_, 16) : 4096;
+  if (step_ == 0) return std::clamp(epoch_start_, shortest, 3 * shortest);
+  return (shortest + step_ - 1) / step_ * step_;
+}
+
+/// The share of this epoch's uses that fell on other granules than the last epoch's.
+float HeatMap::difference_from_last_epoch() const noexcept {
+  const double uses = total(&Granule::uses);
+  const double latest = total(&Granule::latest);
+  if (uses == 0 || latest == 0) return 1;
+  double difference = 0;
+  for (const auto& [base, region] : regions_) {
+    for (const Granule& each : region.granules) {
+      difference += std::max(0.0, each.uses / uses - each.latest / latest);
+    }
+  }
+  return static_cast<float>(difference);
+}
+
+/// A change must show in this epoch and the last. One alone may be chance, as where batches vary in
+/// length.
+HeatMap::Change HeatMap::change_of_habits(float launches) const noexcept {
+  const double uses = total(&Granule::uses) / launches;
+  const double heat = total(&Granule::heat);
+  if (uses == 0 || heat == 0) return Change::none;
+  double unforeseen = 0;
+  double abandoned = 0;
+  for (const auto& [base, region] : regions_) {
+    for (const Granule& each : region.granules) {
+      const auto [less, more] = std::minmax({each.uses / launches, each.latest});
+      unforeseen += std::max(0.0, less / uses - 1.5 * each.heat / heat);
+      abandoned += std::max(0.0, each.heat / heat - 1.5 * more / uses);
+    }
+  }
+  if (unforeseen > 0.05) return Change::uses_cold_memory;
+  return abandoned > 0.1 ? Change::leaves_hot_memory : Change::none;
+}
+
+/// If the step has proved longer than the epochs were, they say little, and the whole run stands
+/// in.
+void HeatMap::end_epoch(bool step_has_grown) {
+  constexpr unsigned longest_memory = 6;
+  const Time length = now_ - std::exchange(epoch_start_, now_);
+  const auto launches = static_cast<float>(length);
+  const float difference = difference_from_last_epoch();
+  const bool steps_vary = repetition_.steps_vary(step_or_epoch());
+  // Where steps always differ, only a large difference can be a change of habits.
+  const Change change = steps_vary && difference < 0.6F ? Change::none : change_of_habits(launches);
+  const bool is_afresh = step_has_grown || change != Change::none;
+  const float kept = step_has_grown ? 1
+                                    : std::min(change == Change::uses_cold_memory ? 0.25F : 0.6F,
+                                               RepetitionDetector::weight_of_the_past(difference));
+  // An epoch that repeats the last says more than the job's start, which shouldn't linger.
+  const float most_averaged =
+      !steps_vary && RepetitionDetector::is_repeat(difference) ? 1.5F : longest_memory;
+  repetition_.note_epoch(difference, length, step_or_epoch());
+  for (auto& [base, region] : regions_) {
+    const bool was_used = devices_[region.device].now.all > 0;
+    // Where steps vary, a new region was made for a rare large one. Its past counts as cold.
+    if (steps_vary && region.epochs == 0) region.epochs = longest_memory;
+    region.epochs = is_afresh ? 1 : std::min(region.epochs + 1, longest_memory + 1);
+    // The first epoch of a habit has part of the change in it, so the second replaces it.
+    const float averaged =
+        std::min(static_cast<float>(std::max(region.epochs, 2U) - 1), most_averaged);
+    const auto age = static_cast<float>(std::max<Time>(now_ - region.since, 1));
+    const float watched = steps_vary ? launches : std::min(launches, age);
+    for (Granule& each : region.granules) {
+      each.earlier += each.uses;
+      const float uses = std::exchange(each.uses, 0.0F);
+      const float rate = step_has_grown ? each.earlier / age : uses / watched;
+      each.heat += (rate - each.heat) / averaged;
+      each.latest = step_has_grown ? rate : uses / launches;
+      if (was_used) each.traffic_earlier = kept * each.traffic_earlier + uses;
+      if (is_afresh) each.moves = 0;
+    }
+    if (step_has_grown) region.epochs = 0;
+  }
+  for (auto& [device, traffic] : devices_) {
+    if (traffic.now.all == 0) continue;
+    Used ended = std::exchange(traffic.now, {});
+    ended.all += kept * traffic.earlier.all;
+    for (const auto& [site, granules] : traffic.earlier.on_host) {
+      if (granules > 1e-6) ended.on_host[site] += kept * granules;
+    }
+    traffic.earlier = std::move(ended);
+    traffic.by_use = share_by_use(device);
+  }
+}
+
+double HeatMap::share_by_use(int device) {
+  std::vector<float> movable;
+  size_t spilled = 0;
+  double on_host = 0;
+  double all = 0;
+  for_each_region(device, [&](const Watched& region) {
+    for (const Granule& each : region.granules) {
+      const float heat = each.heat + each.uses;  // One of the two is 0.
+      all += heat;
+      if (region.kind == Region::Kind::fixed) {
+        on_host += each.on_host ? heat : 0;
+      } else {
+        movable.push_back(heat);
+        spilled += each.on_host ? 1 : 0;
+      }
+    }
+  });
+  const auto coldest_end = movable.begin() + static_cast<std::ptrdiff_t>(spilled);
+  std::ranges::nth_element(movable, coldest_end);
+  std::for_each(movable.begin(), coldest_end, [&](float heat) { on_host += heat; });
+  return on_host > 0 ? on_host / all : 0;
+}
+
+}  // namespace spillway

@@ -1,0 +1,237 @@
+#include "pools/residency/budget.h"
+
+namespace spillway {
+
+void Budget::wait_for_turn(size_t bytes, size_t headroom) {
+  while (has_reservations() && in_reservations_ + bytes > room(headroom)) arena_.nap();
+}
+
+void Budget::wait_for_releases() {
+  while (releases_under_way_ > 0) arena_.nap();
+}
+
+void Budget::count_segment(const Segment& segment, const Extent& before) noexcept {
+  if (segment.pool->backend.traits.has_own_cache) {
+    follow_driver_pool(*segment.heap, segment.extent.size);
+  }
+  change(segment.pool, before, segment.extent);
+  follow_packing();
+  if (before.size == 0) return arena_.stats.segment_added(segment);
+  arena_.stats.segment_changed(segment, before, segment.extent);
+}
+
+void Budget::begin_release(const Segment* segment) noexcept {
+  ++releases_under_way_;
+  if (segment != nullptr) bytes_leaving_ += segment->extent.device_bytes();
+}
+
+void Budget::end_release(const Segment* segment) noexcept {
+  --releases_under_way_;
+  ++releases_;
+  if (segment == nullptr) return;
+  bytes_leaving_ -= segment->extent.device_bytes();
+  change(segment->pool, segment->extent, {});
+  follow_packing();
+  arena_.stats.segment_removed(*segment);
+  if (segment->pool->backend.traits.has_own_cache) {
+    follow_driver_pool(*segment->heap, -segment->extent.size);
+  }
+}
+
+void Budget::change_natives(auto change) noexcept {
+  const size_t before = natives_.held();
+  change();
+  outside_ = saturating_sub(outside_, saturating_sub(before, natives_.held()));
+  outside_ += std::min(saturating_sub(natives_.held(), before), free());
+  publish();
+}
+
+static bool is_watched(const NativeBlock& block) {
+  return block.address != 0 && block.bytes > sizing::largest_small;
+}
+
+void Budget::add(const NativeBlock& block) noexcept {
+  if (arena_.uses != nullptr && is_watched(block)) {
+    arena_.uses->added(
+        {block.address, block.bytes, 0, block.in_trace, block.site, Region::Kind::movable_by_use});
+  }
+  spilled_natives_ += block.host_bytes;
+  change_spilled(0, block.host_bytes);
+  change_natives([&]() ARENA_LOCKED { natives_.add(block); });
+}
+
+void Budget::remove(const NativeBlock& block) noexcept {
+  if (arena_.uses != nullptr && is_watched(block))
+    arena_.uses->removed(block.address, block.in_trace);
+  spilled_natives_ -= block.host_bytes;
+  change_spilled(block.host_bytes, 0);
+  change_natives([&]() ARENA_LOCKED { natives_.remove(block); });
+}
+
+void Budget::follow_program_pools() {
+  if (program_pools_ == nullptr || !program_pools_->in_use()) return;
+  const std::uint64_t query = ++pool_queries_;
+  const size_t held = arena_.unlocked([this] { return program_pools_->held(); });
+  if (query < latest_pool_answer_) return;  // Another thread has asked since.
+  latest_pool_answer_ = query;
+  change_natives([&]() ARENA_LOCKED { natives_.pools_held = held; });
+}
+
+size_t Budget::trim_program_pools() {
+  follow_program_pools();
+  const size_t before = natives_.pools_held;
+  if (natives_.spare() == 0) return 0;
+  begin_release(nullptr);
+  arena_.unlocked([this] { program_pools_->trim(); });
+  end_release(nullptr);
+  follow_program_pools();
+  return saturating_sub(before, natives_.pools_held);
+}
+
+Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
+  follow_program_pools();
+  const std::uint64_t releases_before = releases_;
+  const size_t finished_before = ever_reserved_ - in_reservations_;
+  // Until something has spilled, a request's fate may hang on the last granule.
+  const bool must_be_exact = may_use_headroom() && movable_device_bytes_ > 0;
+  const size_t ours_before = held_.now + heap.backends.spill.leftover_bytes();
+  bool has_all_migrated = false;
+  size_t driver_free = 0;
+  const Status status = arena_.unlocked([&] {
+    if (heap.backends.driver_pool != nullptr) heap.backends.driver_pool->refresh();
+    has_all_migrated = must_be_exact && heap.backends.spill.finish_prefetches();
+    return heap.backends.context.free_bytes(driver_free, lifetime);
+  });
+  follow_driver_pool(heap);
+  // If a segment was released meanwhile, there is no telling whether the figure counts it.
+  if (status != Status::ok || releases_under_way_ > 0 || releases_ != releases_before)
+    return status;
+
+  // The figure may or may not count promised bytes and other threads' reservations, so it only
+  // brackets what others use. On a full device, what had migrated may have been evicted again.
+  const size_t in_flight = ever_reserved_ - finished_before;
+  const size_t unseen =
+      has_all_migrated && driver_free >= sizing::granule ? 0 : movable_device_bytes_;
+  const size_t used = saturating_sub(options_.device_bytes, driver_free);
+  // Within the driver's leftovers, no neighbour is taken to have grown. Otherwise each move to the
+  // host would look like one that had, and would cause another move.
+  const size_t most_ours = std::max(ours_before, held_.now + heap.backends.spill.leftover_bytes());
+  outside_ = std::clamp(outside_, saturating_sub(used, most_ours + in_flight),
+                        saturating_sub(used, saturating_sub(held_.now, unseen + in_flight)));
+  publish();
+  return status;
+}
+
+void Budget::follow_driver_pool(const Heap& heap, size_t change_in_blocks) noexcept {
+  if (heap.backends.driver_pool == nullptr) return;
+  const size_t before = driver_pool.spare();
+  driver_pool.update(heap.backends.driver_pool->held(), change_in_blocks);
+  change(nullptr, {.size = before}, {.size = driver_pool.spare()});
+  arena_.stats.driver_cache_changed(before, driver_pool.spare());
+}
+
+Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
+  if (const Status status = observe(heap); status != Status::ok) return status;
+  size_t usable = idle();
+  for (const Pool* pool : heap.pools.routed()) usable -= pool->likely_overhang(heap.idle);
+  // On a larger device the bytes that an automatic headroom has pushed to the host count as used.
+  const size_t left =
+      extra > 0 ? saturating_sub(room(options_.headroom.value_or(0), usable) + extra, spilled_.now)
+                : room(may_use_headroom() ? 0 : headroom(heap), usable);
+  bytes = round_down(saturating_sub(left, in_reservations_), sizing::granule);
+  arena_.start_quote();
+  return Status::ok;
+}
+
+size_t Budget::headroom(const Heap& heap, Headroom kind) const noexcept {
+  if (kind == Headroom::none) return 0;
+  if (options_.headroom) return *options_.headroom;
+  if (!heap.backends.spill.may_spill()) return 0;
+  const bool spilling = kind == Headroom::normal ? spilled_.now > 0 : kind == Headroom::spilling;
+  return sizing::automatic_headroom(options_.device_bytes, spilling);
+}
+
+/// With no headroom or promise to protect, the driver is the best judge of what fits.
+bool Budget::admits(size_t bytes, size_t cost, size_t headroom) const noexcept {
+  if (!is_within_limit(bytes)) return false;
+  return (headroom == 0 && movable_device_bytes_ == 0) || cost <= saturating_sub(free(), headroom);
+}
+
+bool Budget::should_refuse_first(size_t bytes, Refusal refusal) const noexcept {
+  // A request that only our own headroom holds back is one that the driver would have served.
+  if (spilled() > 0 && spilled() + bytes <= room(options_.headroom.value_or(0))) return false;
+  return refusal == Refusal::again ||
+         (refusal == Refusal::if_due &&
+          sizing::refusal_is_due(spilled(), refusal_mark_, arena_.pressure));
+}
+
+bool Budget::would_fit_unpooled(size_t request) const noexcept {
+  const size_t needed = arena_.occupancy.footprints + sizing::footprint(request);
+  const size_t others = saturating_sub(outside_, slack_) + options_.headroom.value_or(0);
+  return needed <= limit() &&
+         round_up(needed, sizing::granule) <= saturating_sub(options_.device_bytes, others);
+}
+
+bool Budget::may_overcommit(size_t request) const noexcept {
+  const size_t most = arena_.pressure.capacity + sizing::most_overcommitted(options_.device_bytes);
+  return held_.now + round_up(request, sizing::granule) <= std::min(limit(), most) &&
+         would_fit_unpooled(request);
+}
+
+void Budget::describe(DeviceUsage& usage) const noexcept {
+  usage.bytes_total = options_.device_bytes;
+  usage.bytes_free = free();
+  usage.bytes_native = std::min(natives_.live(), outside_);
+  usage.bytes_native_cached = std::min(natives_.spare(), outside_ - usage.bytes_native);
+  usage.bytes_outside = outside_ - usage.bytes_native - usage.bytes_native_cached;
+  usage.bytes_reserved = held_;
+  usage.bytes_spilled = spilled_;
+  usage.bytes_idle = idle();
+  usage.bytes_stranded += driver_pool.stranded();
+  for (const Heap& heap : arena_.heaps) {
+    usage.bytes_headroom = headroom(heap);
+    usage.largest_free_block = std::max(usage.largest_free_block, heap.pools.largest_free_block());
+  }
+}
+
+/// `pool` is null for the spare memory of the driver's pool.
+void Budget::change(const Pool* pool, const Extent& before, const Extent& after) noexcept {
+  held_.replace(before.device_bytes(), after.device_bytes());
+  change_spilled(before.host_bytes, after.host_bytes);
+  if (pool == nullptr || !pool->traits.set_apart) {
+    held_for_sizing_.replace(before.device_bytes(), after.device_bytes());
+  }
+  if (pool != nullptr && pool->backend.traits.movable) {
+    movable_device_bytes_ += after.device_bytes() - before.device_bytes();
+  }
+  publish();
+}
+
+void Budget::change_spilled(size_t before, size_t after) noexcept {
+  spilled_.replace(before, after);
+  if (spilled_.now == 0) refusal_mark_.reset();
+  if (refusal_mark_ > spilled_.now) refusal_mark_ = spilled_.now;
+}
+
+void Budget::follow_packing() noexcept {
+  size_t slack = 0;
+  for (const Heap& heap : arena_.heaps) slack += heap.packed.slack();
+  outside_ = std::min(options_.device_bytes, saturating_sub(outside_ + slack, slack_));
+  slack_ = slack;
+  publish();
+}
+
+void Budget::publish() noexcept {
+  const bool by_use = options_.placement == Placement::use;
+  const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);
+  if (is_watched != is_watched_ && arena_.uses != nullptr) arena_.uses->watch(is_watched);
+  is_watched_ = is_watched;
+  can_skip_budget_.store(options_.limit == unlimited && options_.headroom.value_or(0) == 0 &&
+                             spilled_.now == 0 && movable_device_bytes_ == 0 && !by_use,
+                         std::memory_order_relaxed);
+  arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);
+  arena_.pressure.held = held_for_sizing_.now;
+  arena_.pressure.peak_held = held_for_sizing_.peak + held_.now - held_for_sizing_.now;
+}
+
+}  // namespace spillway
