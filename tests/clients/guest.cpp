@@ -77,7 +77,10 @@ bool fork_beside_the_loader() {
   int status = -1;
   std::thread forker([&] {
     await(may_fork);
-    status = status_of_child([] { load("libresolv.so.2"); });
+    // By its path, as a search would read glibc's cache of paths. A `dlopen` in the parent unmaps
+    // that cache before it forgets it, and a fork in between crashes the child with or without
+    // Spillway.
+    status = status_of_child([] { load("$ORIGIN/libtensorflow_version.so"); });
   });
   under_the_loaders_lock = [] {
     if (!may_fork.exchange(true)) std::this_thread::sleep_for(200ms);
