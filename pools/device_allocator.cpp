@@ -1,5 +1,7 @@
 #include "pools/device_allocator.h"
 
+#include "pools/policy/pooled_request.h"
+
 namespace spillway {
 
 Heap& DeviceAllocator::add_heap(const Backends& backends, const Arena::MakeRouter& router,
@@ -56,7 +58,8 @@ Address DeviceAllocator::allocate_cached(const Request& request) {
 
 Outcome DeviceAllocator::allocate_slowly(const Request& request) {
   const Arena::Lock locked(arena());
-  return SlowPath(parts_, request).run();
+  PooledRequest pooled(parts_, request);
+  return run_slow_path(parts_, pooled);
 }
 
 [[gnu::flatten]] Status DeviceAllocator::free(Address address) {
@@ -130,7 +133,7 @@ Status DeviceAllocator::quote_free_bytes(Heap& heap, size_t& bytes, size_t extra
   const Arena::Lock locked(arena());
   parts_.pending.collect();
   parts_.pending.collect_deferred(heap);
-  parts_.reclaimer.trim_driver_pool_for_quote(heap);
+  parts_.reclaimer.trim_backend_cache_for_quote(heap);
   return parts_.budget.quote(heap, extra, bytes);
 }
 
@@ -149,7 +152,7 @@ size_t DeviceAllocator::trim() {
 size_t DeviceAllocator::make_room() {
   const size_t released = trim();
   const Arena::Lock locked(arena());
-  return released + parts_.budget.trim_program_pools() + parts_.migrator.demote(unlimited, true);
+  return released + parts_.budget.trim_program_pools() + parts_.residency.demote(unlimited, true);
 }
 
 void DeviceAllocator::sweep(ShouldContinue should_continue) {
@@ -161,24 +164,37 @@ void DeviceAllocator::sweep(ShouldContinue should_continue) {
     if (should_continue()) parts_.pending.collect_deferred(heap);
     if (should_continue()) parts_.pending.collect_if_idle(heap);
     parts_.reclaimer.release_surplus_if_idle(heap, {}, should_continue);
-    if (should_continue()) parts_.reclaimer.sweep_driver_pool(heap);
+    if (should_continue()) parts_.reclaimer.sweep_backend_cache(heap);
   }
-  if (should_continue()) parts_.migrator.promote();
+  if (should_continue()) parts_.residency.sweep(should_continue);
 }
 
-std::optional<Room> DeviceAllocator::room_for_placing(bool afresh) {
+void DeviceAllocator::place_by_use(bool observe, ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
-  const Segment* any = arena().segments.first_from(0);
-  if (any == nullptr || parts_.budget.spilled_segments() == 0) return std::nullopt;
-  Heap& heap = *any->heap;
-  if (afresh) parts_.budget.observe(heap, any->extent.lifetime);
-  const size_t headroom = parts_.budget.headroom(heap, Headroom::spilling);
-  return Room{parts_.budget.room(headroom), parts_.budget.excess(headroom)};
+  parts_.residency.place_by_use(observe, should_continue);
 }
 
-bool DeviceAllocator::move(const Move& part) {
+void DeviceAllocator::follow(const Planner& planner, ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
-  return parts_.migrator.move(part);
+  parts_.residency.follow(planner, should_continue);
+}
+
+bool DeviceAllocator::advance_moves(ShouldContinue should_continue) {
+  const Arena::Lock locked(arena());
+  return parts_.residency.advance(should_continue);
+}
+
+size_t DeviceAllocator::set_limit(size_t bytes) {
+  const Arena::Lock locked(arena());
+  Budget& budget = parts_.budget;
+  budget.set_device_limit(bytes);
+  if (budget.beyond_limit() > 0) {
+    parts_.pending.collect();
+    budget.trim_program_pools();
+    parts_.reclaimer.release_idle(budget.beyond_limit());
+  }
+  parts_.residency.meet_new_limit();
+  return budget.beyond_limit();
 }
 
 void DeviceAllocator::release_cache_if_unused(ShouldContinue should_continue) {
@@ -190,9 +206,17 @@ void DeviceAllocator::release_cache_if_unused(ShouldContinue should_continue) {
   parts_.reclaimer.release_unused_cache(should_continue);
 }
 
-Outcome DeviceAllocator::allocate_native(const NativeRequest& request) {
+Outcome DeviceAllocator::allocate_native(NativeSource& source, const NativeCall& call) {
   const Arena::Lock locked(arena());
-  return NativePath(parts_, request).run();
+  NativeRequest request(parts_, source, call);
+  return run_slow_path(parts_, request);
+}
+
+Outcome DeviceAllocator::allocate_stream_ordered(StreamOrderedSource& source,
+                                                 const NativeCall& call) {
+  const Arena::Lock locked(arena());
+  StreamOrderedRequest request(parts_, source, call);
+  return run_slow_path(parts_, request);
 }
 
 void DeviceAllocator::count(NativeBlock& block) {
@@ -209,7 +233,7 @@ void DeviceAllocator::discount(const NativeBlock& block, bool leaked) {
   parts_.budget.remove(block);
 }
 
-void DeviceAllocator::attribute(Address address, SiteId site) {
+void DeviceAllocator::attribute(Address address, SiteId site) noexcept try {
   const Arena::Lock locked(arena());
   for (Heap& heap : arena().heaps) {
     Block* block = heap.blocks.find(address);
@@ -218,12 +242,16 @@ void DeviceAllocator::attribute(Address address, SiteId site) {
     block->site = site;
     return;
   }
+} catch (const std::exception&) {
+  // The request has succeeded, and the program must get its block.
 }
 
-void DeviceAllocator::attribute(NativeBlock& block, SiteId site) {
+void DeviceAllocator::attribute(NativeBlock& block, SiteId site) noexcept try {
   const Arena::Lock locked(arena());
   arena().stats.attribute(block.bytes, site);
   block.site = site;
+} catch (const std::exception&) {
+  // The request has succeeded, and the program must get its block.
 }
 
 size_t DeviceAllocator::bytes_in_use() {
@@ -251,7 +279,7 @@ DeviceUsage DeviceAllocator::usage(std::uint64_t wanted_account) {
   const Occupancy& use = arena().occupancy;
   arena().stats.describe(usage, use.busy.now, use.live.now, wanted_account);
   parts_.budget.describe(usage);
-  parts_.migrator.describe(usage);
+  parts_.residency.describe(usage);
   return usage;
 }
 

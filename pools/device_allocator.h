@@ -1,14 +1,14 @@
 // One device's allocator. Each call takes the arena's lock and passes the work to a policy.
 #pragma once
 
-#include "pools/policy/native_path.h"
+#include "pools/policy/stream_ordered_request.h"
 
 namespace spillway {
 
 class DeviceAllocator {
  public:
   explicit DeviceAllocator(const AllocatorOptions& options, TraceSink* trace = nullptr,
-                           ProgramPools* program_pools = nullptr, UseSink* uses = nullptr)
+                           ProgramPools* program_pools = nullptr, UseTracker* uses = nullptr)
       : parts_(options, trace, program_pools, uses) {}
 
   /// For the questions of heap/inspect.h.
@@ -62,25 +62,46 @@ class DeviceAllocator {
   /// It never waits for work that was queued before it looked.
   void sweep(ShouldContinue should_continue);
 
-  /// For placement by use: what room there is while something is spilled, and one move. The first
-  /// gives nothing while nothing is. With `afresh` it asks the driver what others use.
-  std::optional<Room> room_for_placing(bool afresh);
-  bool move(const Move& part);
+  /// See `Residency::place_by_use`.
+  void place_by_use(bool observe, ShouldContinue should_continue);
+
+  /// Starts the moves that any planner chooses. See `Residency::follow`.
+  void follow(const Planner& planner, ShouldContinue should_continue = always);
+
+  /// Lets the moves that have been planned go on, and returns whether any are unfinished.
+  bool advance_moves(ShouldContinue should_continue = always);
+
+  /// The most device memory that the process may hold, or `unlimited`.
+  size_t limit() const noexcept { return parts_.budget.device_limit(); }
+
+  /// Changes that limit. To meet a lower one it releases cached memory, which waits for the GPU,
+  /// and then demotes movable memory. Returns how many bytes the process still holds beyond the
+  /// limit.
+  size_t set_limit(size_t bytes);
+
+  /// The options that the allocator was made with, but with its current limit.
+  AllocatorOptions options() const {
+    AllocatorOptions now = parts_.options;
+    now.limit = limit();
+    return now;
+  }
 
   /// For twice a second. See `Reclaimer::release_unused_cache`.
   void release_cache_if_unused(ShouldContinue should_continue);
 
   /// If this is true, a native request may go straight to the driver and be counted afterwards. If
-  /// it isn't, or the driver has refused, it goes to `allocate_native`.
+  /// it isn't, or the driver has refused, it goes to one of the next two.
   bool can_skip_budget() const noexcept { return parts_.budget.can_skip_budget(); }
-  Outcome allocate_native(const NativeRequest& request);
+  Outcome allocate_native(NativeSource& source, const NativeCall& call);
+  Outcome allocate_stream_ordered(StreamOrderedSource& source, const NativeCall& call);
 
   void count(NativeBlock& block);
   void discount(const NativeBlock& block, bool leaked);
 
-  /// For the request that has made stacks start, and so was served without a site.
-  void attribute(Address address, SiteId site);
-  void attribute(NativeBlock& block, SiteId site);
+  /// For the request that has made stacks start, and so was served without a site. If the host has
+  /// no memory for the site's figures, the block stays without one.
+  void attribute(Address address, SiteId site) noexcept;
+  void attribute(NativeBlock& block, SiteId site) noexcept;
 
   /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.
   bool is_short_only_by_stranding(size_t request);

@@ -5,12 +5,18 @@
 #include "interpose/backends/cuda_context.h"
 #include "interpose/sync/captures.h"
 #include "interpose/sync/own_stream.h"
+#include "pools/core/sizing.h"
 
 namespace spillway {
 
-class AsyncBackend final : public DriverPoolBackend {
+class AsyncBackend final : public Backend, public BackendCache {
  public:
-  AsyncBackend(CudaContext& context, AsyncPool& pool) : context_(context), pool_(pool) {}
+  AsyncBackend(CudaContext& context, AsyncPool& pool)
+      : Backend({.has_own_cache = true, .most_extra = sizing::driver_pool_step}),
+        context_(context),
+        pool_(pool) {}
+
+  BackendCache* cache() noexcept override { return this; }
 
   Status acquire(GrowthPlan& plan) override {
     const std::shared_lock alive(context_lifetimes);

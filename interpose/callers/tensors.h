@@ -40,7 +40,7 @@ class Tensors {
     backward_.allocated(site, bytes, is_backward);
     ledger_->add(address, bytes, site);
     if (ledger_->bytes_in_use().now >= peak) backward_.note_peak(ledger_->allocations());
-    if (UseLog::is_watching())
+    if (log_.is_watching())
       log({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
     return ledger_->bytes_in_use().now > peak;
   }
@@ -50,7 +50,7 @@ class Tensors {
     const LockGuard locked(lock_);
     if (ledger_ == nullptr) return;
     backward_.freed(ledger_->remove(address), is_backward);
-    if (UseLog::is_watching()) log({.kind = UseEvent::Kind::tensor_freed, .address = address});
+    if (log_.is_watching()) log({.kind = UseEvent::Kind::tensor_freed, .address = address});
   }
 
   /// For a new peak: what the device has live outside PyTorch's cache.

@@ -21,28 +21,29 @@ static void scan(const KernelLayouts::Layout* layout, void** parameters, void** 
   if (buffer != nullptr) addresses.scan(buffer, size, 0, found);
 }
 
-void LaunchReader::see_launch(CUfunction function, void** parameters, void** extra) noexcept try {
+void LaunchReader::see_launch(UseLog& log, CUfunction function, void** parameters,
+                              void** extra) noexcept try {
   const KernelLayouts::Layout* layout = layouts_.of(function);
-  log_.add_launch(reinterpret_cast<Address>(function), [&](const auto& addresses, auto& found) {
+  log.add_launch(reinterpret_cast<Address>(function), [&](const auto& addresses, auto& found) {
     scan(layout, parameters, extra, addresses, found);
   });
 } catch (const std::exception&) {
   // The launch has succeeded all the same.
 }
 
-void LaunchReader::read_graph(CUgraphExec instance, CUgraph graph) {
+void LaunchReader::read_graph(CUgraphExec instance, CUgraph graph,
+                              const WatchedAddresses& addresses) {
   auto nodes = std::make_shared<Nodes>();
-  read_nodes(graph, *nodes);
+  read_nodes(graph, addresses, *nodes);
   const LockGuard locked(lock_);
   graphs_[instance] = std::move(nodes);
 }
 
-void LaunchReader::read_nodes(CUgraph graph, Nodes& nodes) {
+void LaunchReader::read_nodes(CUgraph graph, const WatchedAddresses& addresses, Nodes& nodes) {
   size_t count = 0;
   if (driver().cuGraphGetNodes(graph, nullptr, &count) != CUDA_SUCCESS || count == 0) return;
   std::vector<CUgraphNode> handles(count);
   if (driver().cuGraphGetNodes(graph, handles.data(), &count) != CUDA_SUCCESS) return;
-  const WatchedAddresses addresses = log_.addresses();
   for (CUgraphNode handle : handles) {
     CUgraphNodeType type{};
     CUDA_KERNEL_NODE_PARAMS launch{};
@@ -56,12 +57,12 @@ void LaunchReader::read_nodes(CUgraph graph, Nodes& nodes) {
       scan(layouts_.of(node.function), launch.kernelParams, launch.extra, addresses, node.pointers);
     } else if (type == CU_GRAPH_NODE_TYPE_GRAPH &&
                driver().cuGraphChildGraphNodeGetGraph(handle, &child) == CUDA_SUCCESS) {
-      read_nodes(child, nodes);
+      read_nodes(child, addresses, nodes);
     }
   }
 }
 
-void LaunchReader::see_launch(CUgraphExec instance) {
+void LaunchReader::see_launch(UseLog& log, CUgraphExec instance) {
   std::shared_ptr<const Nodes> nodes;
   {
     const LockGuard locked(lock_);
@@ -70,10 +71,9 @@ void LaunchReader::see_launch(CUgraphExec instance) {
     nodes = found->second;
   }
   for (const Node& node : *nodes) {
-    log_.add_launch(reinterpret_cast<Address>(node.function),
-                    [&](const auto& /*all*/, auto& found) {
-                      found.insert(found.end(), node.pointers.begin(), node.pointers.end());
-                    });
+    log.add_launch(reinterpret_cast<Address>(node.function), [&](const auto& /*all*/, auto& found) {
+      found.insert(found.end(), node.pointers.begin(), node.pointers.end());
+    });
   }
 }
 

@@ -11,16 +11,14 @@ namespace spillway {
 
 class LaunchReader {
  public:
-  explicit LaunchReader(UseLog& log) : log_(log) {}
-
   /// For a launch that the driver has accepted. `function` may be a `CUkernel`.
-  void see_launch(CUfunction function, void** parameters, void** extra) noexcept;
+  void see_launch(UseLog& log, CUfunction function, void** parameters, void** extra) noexcept;
 
   void forget_layouts() noexcept { layouts_.forget(); }
 
   /// A graph is read once, when it is instantiated or updated, and counted at each launch.
-  void read_graph(CUgraphExec instance, CUgraph graph);
-  void see_launch(CUgraphExec instance);
+  void read_graph(CUgraphExec instance, CUgraph graph, const WatchedAddresses& addresses);
+  void see_launch(UseLog& log, CUgraphExec instance);
   void forget(CUgraphExec instance);
 
  private:
@@ -30,9 +28,8 @@ class LaunchReader {
   };
   using Nodes = std::vector<Node>;
 
-  void read_nodes(CUgraph graph, Nodes& nodes);
+  void read_nodes(CUgraph graph, const WatchedAddresses& addresses, Nodes& nodes);
 
-  UseLog& log_;
   KernelLayouts layouts_;
   SpinLock lock_;
   std::map<CUgraphExec, std::shared_ptr<const Nodes>> graphs_ GUARDED_BY(lock_);

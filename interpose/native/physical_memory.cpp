@@ -53,14 +53,13 @@ std::vector<Address> PhysicalMemory::bases_in(Address base, size_t size) {
   return bases;
 }
 
-std::vector<Extent> PhysicalMemory::runs_in(Address base, size_t size) {
+std::vector<PhysicalMemory::Run> PhysicalMemory::runs_in(Address base, size_t size) {
   if (!has_spilled()) return {{base, size}};
-  std::vector<Extent> runs;
+  std::vector<Run> runs;
   const auto extend = [&](Address from, size_t bytes, bool on_host) {
     if (bytes == 0) return;
-    if (runs.empty() || (runs.back().host_bytes > 0) != on_host) runs.push_back({from});
+    if (runs.empty() || runs.back().is_on_host != on_host) runs.push_back({from, 0, on_host});
     runs.back().size += bytes;
-    runs.back().host_bytes += on_host ? bytes : 0;
   };
   Address tiled_to = base;
   const LockGuard locked(lock_);
@@ -75,7 +74,7 @@ std::vector<Extent> PhysicalMemory::runs_in(Address base, size_t size) {
     tiled_to = start == tiled_to ? start + length : 0;
   }
   if (runs.size() <= 1) return {{base, size}};
-  return tiled_to == base + size ? runs : std::vector<Extent>();
+  return tiled_to == base + size ? runs : std::vector<Run>();
 }
 
 PhysicalMemory::Table PhysicalMemory::take(Table& table, std::uint64_t key, size_t span) {

@@ -26,7 +26,7 @@ struct PhysicalAllocation {
   bool is_split() const noexcept { return host_part != 0; }
 
   /// For the host's budget, which knows memory by an address.
-  Extent on_host() const noexcept { return {reinterpret_cast<Address>(this), bytes, host_bytes}; }
+  Extent on_host() const noexcept { return {reinterpret_cast<Address>(this), host_bytes}; }
 
   const size_t bytes;
   const CUmemAllocationProp properties;  ///< As the program has asked.
@@ -47,6 +47,13 @@ class PhysicalMemory {
     Memory memory;  ///< Null if it was imported, or if the program has put it on the host.
   };
 
+  /// Neighbouring mappings that all lie on one side.
+  struct Run {
+    Address base = 0;
+    size_t size = 0;
+    bool is_on_host = false;
+  };
+
   /// For each reference that the program has to the handle.
   void add_handle(const Memory& memory);
   void add_mapping(const Mapping& mapping);
@@ -65,7 +72,7 @@ class PhysicalMemory {
 
   /// Cuts a range at each seam. It is empty if the range has a seam or a split mapping in it, and
   /// isn't made of whole mappings.
-  std::vector<Extent> runs_in(Address base, size_t size);
+  std::vector<Run> runs_in(Address base, size_t size);
 
   /// `call` has the driver let go of the handle, or of the range's mappings. The records are taken
   /// out first, since the driver may give their numbers to another thread at once.

@@ -11,8 +11,8 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
       exporters_(exporters),
       fill_(settings.fill),
       cuda_(handle, events, settings.free == Freeing::deferred),
-      spills_(cuda_, device.tiers(), device.managed_segments(), budget),
-      stand_in_spills_(cuda_, device.tiers(), device.managed_segments(), budget,
+      spills_(cuda_, device.tiers(), device.managed_segments(), budget, events),
+      stand_in_spills_(cuda_, device.tiers(), device.managed_segments(), budget, events,
                        &device.managed_pool()),
       mapped_(device.pooling() == Pooling::mapped
                   ? std::make_unique<VmmBackend>(cuda_, device.ordinal())

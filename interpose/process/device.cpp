@@ -47,21 +47,20 @@ DeviceIdentity identify(CUdevice device) {
 }  // namespace
 
 Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
-               Placer& placer, Device* next)
+               Device* next)
     : trace_(open_trace(settings, reporter.process(),
                         next != nullptr ? std::optional(ordinal) : std::nullopt)),
       options_(choose_options(ordinal, total_bytes, settings)),
       reported_capacity_(settings, ordinal, total_bytes),
       program_pools_(ordinal),
-      uses_(placer, ordinal, allocator_),
-      tensors_(placer.log),
+      tensors_(uses_.log),
       allocator_(options_, trace_.get(), &program_pools_, &uses_),
       identity_(identify(ordinal)),
       tiers_(ordinal, settings.spill, options_.limit != unlimited),
       managed_segments_(ordinal),
       host_handles_(ordinal, settings.spill),
       call_sites_(reporter.call_sites()),
-      oom_reporter_(ordinal, allocator_, tensors_, options_, tiers_, reporter),
+      oom_reporter_(ordinal, allocator_, tensors_, tiers_, reporter),
       next_(next) {
   log(LogLevel::info, "device %d is %s with %s; spill tier: %s", ordinal, identity_.name.c_str(),
       readable_size(total_bytes).c_str(), tiers_.expected_name());
@@ -102,7 +101,7 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
 }
 
 DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_account) {
-  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), options_.limit,
+  DeviceSnapshot snapshot{identity_, tiers_.expected_name(), allocator_.limit(),
                           allocator_.usage(wanted_account), tensors_.describe()};
   if (detail == Detail::full) snapshot.segments = map_fragmentation(allocator_.arena());
   if (snapshot.usage.bytes_spilled.peak > 0) snapshot.traffic = uses_.traffic();

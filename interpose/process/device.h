@@ -5,7 +5,6 @@
 #include "interpose/callers/tensors.h"
 #include "interpose/native/device_pools.h"
 #include "interpose/process/oom_reporter.h"
-#include "interpose/process/placer.h"
 #include "interpose/process/reported_capacity.h"
 #include "interpose/settings/settings.h"
 #include "interpose/spill/host_handles.h"
@@ -21,13 +20,14 @@ namespace spillway {
 class Device {
  public:
   Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
-         Placer& placer, Device* next);
+         Device* next);
 
   CUdevice ordinal() const noexcept { return identity_.ordinal; }
   DeviceAllocator& allocator() noexcept { return allocator_; }
   Pooling pooling() const noexcept { return options_.pooling; }
   bool is_placed_by_use() const noexcept { return options_.placement == Placement::use; }
-  DeviceUses& uses() noexcept { return uses_; }
+  UseTracker& uses() noexcept { return uses_; }
+  Alarm& alarm() noexcept { return alarm_; }
   Tensors& tensors() noexcept { return tensors_; }
   AsyncPool* async_pool() noexcept { return async_pool_.get(); }
   TierChoice& tiers() noexcept { return tiers_; }
@@ -51,7 +51,7 @@ class Device {
 
   DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_account);
   DeviceSnapshot totals() {
-    return {.identity = identity_, .bytes_limit = options_.limit, .usage = allocator_.totals()};
+    return {.identity = identity_, .bytes_limit = allocator_.limit(), .usage = allocator_.totals()};
   }
 
   /// For the end of the process: says so if SPILLWAY_PLACEMENT=use would have done much better.
@@ -69,7 +69,8 @@ class Device {
   AllocatorOptions options_;
   ReportedCapacity reported_capacity_;
   DevicePools program_pools_;
-  DeviceUses uses_;
+  Alarm alarm_;  ///< Wakes the device's thread.
+  UseTracker uses_{alarm_};
   Tensors tensors_;
   DeviceAllocator allocator_;
   DeviceIdentity identity_;

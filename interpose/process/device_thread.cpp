@@ -1,83 +1,135 @@
 #include "interpose/process/device_thread.h"
 
-#include <chrono>
 #include <cstdlib>
+#include <cstring>
 #include <thread>
 
 #include "interpose/process/library.h"
-#include "report/base/background_thread.h"
+#include "report/base/start_thread.h"
 
 namespace spillway {
 namespace {
 
-/// Every second look is a sweep. So an unused cache is released within a second and a half.
-constexpr std::chrono::milliseconds between_looks{500};
+using namespace std::chrono_literals;
 
-std::atomic<bool> started{false};
-std::atomic<bool> sweeping{false};
-std::atomic<bool> exiting{false};
+/// A look checks for a cache that the program has stopped using. Every second look is also a sweep.
+constexpr auto between_looks = 500ms;
 
-/// Destroying a context waits for its work, which the background thread must not do.
+/// A round reads the log of uses, and under SPILLWAY_PLACEMENT=use plans new moves.
+constexpr auto between_rounds = 100ms;
+
+/// Asking the driver what other processes use is slow, so only some rounds do it.
+constexpr auto between_observations = 7 * between_rounds;
+
+/// While moves are on their way, their fence is polled this often at first, and then ever less
+/// often.
+constexpr std::chrono::milliseconds first_poll = 1ms;
+
+constinit std::atomic<Clock*> chosen_clock{nullptr};
+constinit std::atomic<unsigned> threads_at_work{0};
+constinit std::atomic<bool> is_exiting{false};
+
+/// Work stops during a stream capture, which a wait would invalidate. It also stops while a context
+/// is being destroyed, as that waits for the program's work.
 bool may_continue() {
-  return !exiting && !Captures::any() && !context_lifetimes.is_any_thread_destroying();
+  return !is_exiting && !Captures::any() && !context_lifetimes.is_any_thread_destroying();
 }
 
-void look() {
-  static unsigned looks = 0;
-  const bool is_sweep = ++looks % 2 == 0;
-  sweeping = true;
-  try {
-    for_each_device([&](Device& device) {
-      if (is_sweep && !exiting) device.allocator().sweep(may_continue);
-      if (!exiting) device.allocator().release_cache_if_unused(may_continue);
-    });
-    if (is_sweep && !exiting) Library::running()->registry().host_budget().refresh();
-  } catch (const std::bad_alloc&) {
-    // The segments are still there for the next sweep.
+/// Runs at exit. A thread may be stuck behind work that will never end, or behind a lock that the
+/// exiting thread holds, so the wait is limited.
+void stop_device_threads() {
+  is_exiting = true;
+  const auto deadline = std::chrono::steady_clock::now() + 1s;
+  while (threads_at_work > 0 && Library::running() != nullptr &&
+         std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(100us);
   }
-  sweeping = false;
 }
 
-/// It reads the log of uses whenever the thread wakes, as that may be filling up.
-background::Wait place(bool /*descriptor_is_ready*/) {
-  static background::Clock::time_point next_round;
-  Library* library = Library::running();
-  sweeping = true;
-  try {
-    for_each_device([](Device& device) { device.tensors().keep_log_whole(); });
-    library->placer().catch_up();
-    if (background::Clock::now() >= next_round) {
-      for_each_device([](Device& device) {
-        if (device.is_placed_by_use() && may_continue())
-          device.uses().place(device.reported_capacity().on_device, may_continue);
-      });
-      const bool is_needed =
-          UseLog::is_watching() || library->settings().placement == Placement::use;
-      next_round = background::Clock::now() + (is_needed ? Placer::between_rounds : between_looks);
+class DeviceThread {
+ public:
+  DeviceThread(Device& device, HostBudget* host_budget)
+      : device_(device),
+        host_budget_(host_budget),
+        clock_(chosen_clock != nullptr ? *chosen_clock : real_clock_),
+        next_look_(clock_.now() + between_looks) {}
+
+  [[noreturn]] void run() {
+    pthread_setname_np(pthread_self(), "spillway-device");
+    for (;;) {
+      ++threads_at_work;
+      const Instant next = is_exiting ? clock_.now() + 1h : work_without_throwing();
+      --threads_at_work;
+      clock_.sleep_until(next, device_.alarm());
     }
-  } catch (const std::bad_alloc&) {
-    next_round = background::Clock::now() + between_looks;
   }
-  sweeping = false;
-  return {.until = next_round};
-}
 
-/// A sweep may be stuck behind work that will never end, or behind a lock that this thread holds.
-void stop_sweeping() {
-  exiting = true;
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-  while (sweeping && Library::running() != nullptr && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::microseconds(100));
+ private:
+  Instant work_without_throwing() try { return work(); } catch (const std::bad_alloc&) {
+    return clock_.now() + between_looks;  // What was due is still there then.
   }
-}
+
+  /// Does what is due, and returns when more will be. The log of uses is read whenever the thread
+  /// wakes, as the alarm rings when the log is filling up.
+  Instant work() {
+    device_.tensors().keep_log_whole();
+    device_.uses().catch_up(clock_.now());
+    if (clock_.now() >= next_look_) look();
+    if (clock_.now() >= next_round_) run_round();
+    const Instant next = std::min(next_look_, next_round_);
+    const bool is_moving = device_.allocator().advance_moves(may_continue);
+    poll_ = is_moving ? std::clamp(2 * poll_, first_poll, between_rounds) : 0ms;
+    return is_moving ? std::min(next, clock_.now() + poll_) : next;
+  }
+
+  void look() {
+    const bool is_sweep = ++looks_ % 2 == 0;
+    if (is_sweep) device_.allocator().sweep(may_continue);
+    if (!is_exiting) device_.allocator().release_cache_if_unused(may_continue);
+    if (is_sweep && !is_exiting && host_budget_ != nullptr) host_budget_->refresh();
+    next_look_ = clock_.now() + between_looks;
+  }
+
+  void run_round() {
+    if (device_.is_placed_by_use() && may_continue()) {
+      const bool observe = clock_.now() >= next_observation_;
+      if (observe) next_observation_ = clock_.now() + between_observations;
+      device_.allocator().place_by_use(observe, may_continue);
+    }
+    const bool is_needed = device_.is_placed_by_use() || device_.uses().log.is_watching();
+    next_round_ = is_needed ? clock_.now() + between_rounds : next_look_;
+  }
+
+  Device& device_;
+  HostBudget* host_budget_;
+  Clock real_clock_;
+  Clock& clock_;
+  unsigned looks_ = 0;
+  Instant next_look_;
+  Instant next_round_;
+  Instant next_observation_;
+  std::chrono::milliseconds poll_{0};
+};
 
 }  // namespace
 
-void start_sweeping() {
-  if (started.exchange(true) || std::atexit(stop_sweeping) != 0) return;
-  if (background::repeat(between_looks, look,
-                         "idle pages go back only at the program's own calls")) {
-    background::add(place, "nothing is placed by use");
+void set_device_clock(Clock& clock) noexcept { chosen_clock = &clock; }
+
+void start_device_thread(Device& device, HostBudget* host_budget) {
+  static const bool stops_at_exit = std::atexit(stop_device_threads) == 0;
+  if (!stops_at_exit) return;
+  auto thread = std::make_unique<DeviceThread>(device, host_budget);
+  const auto run = [](void* self) -> void* {
+    const std::unique_ptr<DeviceThread> owned(static_cast<DeviceThread*>(self));
+    owned->run();
+  };
+  if (const int error = start_thread(run, thread.get())) {
+    WARN_ONCE(
+        "idle pages go back only at the program's own calls, and nothing is placed by use, "
+        "as a thread can't start: %s",
+        std::strerror(error));
+  } else {
+    std::ignore = thread.release();
   }
 }
 

@@ -1,10 +1,19 @@
-// Background work that releases idle segments and moves spilled memory between requests.
+// Each device has a thread for the work that goes on between the program's requests: it releases
+// idle segments, reads the log of uses, and moves memory. It makes every background call to the
+// driver, so a driver that blocks holds up no report, no signal and no other device.
 #pragma once
+
+#include "interpose/process/device.h"
+#include "interpose/spill/host_budget.h"
 
 namespace spillway {
 
-/// Only the first call does anything. It must come after the driver has been initialised, so that
-/// at exit the sweeps stop before the driver does.
-void start_sweeping();
+/// Must come after the driver has been initialised, so that at exit the thread stops before the
+/// driver does. The thread refreshes `host_budget` each second, unless that is null.
+void start_device_thread(Device& device, HostBudget* host_budget);
+
+/// Has the device threads keep this clock's time in place of the real time. It must come before the
+/// first of them starts.
+void set_device_clock(Clock& clock) noexcept;
 
 }  // namespace spillway

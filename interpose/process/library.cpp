@@ -50,7 +50,7 @@ Library::Library()
       reporter_(settings_.report, settings_.stacks,
                 [this](Snapshot& snapshot) { describe(snapshot); }),
       callers_(settings_, call_sites().walker),
-      registry_(settings_, reporter_, callers_, placer_) {
+      registry_(settings_, reporter_, callers_) {
   set_log_level(settings_.log);
   for (const Settings::Problem& problem : settings_.problems) {
     log(LogLevel::warn, "%s. %s", problem.what.c_str(), problem.consequence.c_str());

@@ -46,7 +46,6 @@ class Library {
   CallSites& call_sites() noexcept { return reporter_.call_sites(); }
   Registry& registry() noexcept { return registry_; }
   Callers& callers() noexcept { return callers_; }
-  Placer& placer() noexcept { return placer_; }
   LaunchReader& launch_reader() noexcept { return launch_reader_; }
   Captures& captures() noexcept { return captures_; }
   NativeAllocations& natives() noexcept { return natives_; }
@@ -71,8 +70,7 @@ class Library {
   Settings settings_;
   Reporter reporter_;
   Callers callers_;
-  Placer placer_;
-  LaunchReader launch_reader_{placer_.log};
+  LaunchReader launch_reader_;
   Registry registry_;
   Captures captures_;
   NativeAllocations natives_;
@@ -98,6 +96,14 @@ void for_each_device(Visit visit) {
   any_device([&](Device& device) {
     visit(device);
     return false;
+  });
+}
+
+/// Visits the log of each device that is so full that its uses are being counted.
+template <class Visit>
+void for_each_watching_log(Visit visit) {
+  for_each_device([&](Device& device) {
+    if (device.uses().log.is_watching()) visit(device.uses().log);
   });
 }
 

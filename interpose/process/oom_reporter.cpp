@@ -84,7 +84,7 @@ void OomReporter::report_first_spill(const OomEvent& oom, SiteId site, const std
   const std::string full = "device " + std::to_string(device_) + " is full";
   const std::string so = ", so " + what;
   Event spill = event("spill", oom.request, site, full + " (" + state(usage) + ')' + so);
-  add_figures(spill, Shortage::of(oom, usage, tensors_.describe(), options_), 0);
+  add_figures(spill, Shortage::of(oom, usage, tensors_.describe(), allocator_.options()), 0);
   reporter_.record(spill);
   const std::string report = reporter_.write(Reason::spill);
 
@@ -108,14 +108,15 @@ void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& option
 
   const DeviceUsage usage = allocator_.usage();
   Event refusal = event("oom", oom.request, site, full + " (" + state(usage) + "), and " + what);
-  add_figures(refusal, Shortage::of(oom, usage, tensors_.describe(), options_), oom.request);
+  add_figures(refusal, Shortage::of(oom, usage, tensors_.describe(), allocator_.options()),
+              oom.request);
   publish_failure(refusal);
 }
 
 void OomReporter::report_failed_call(const std::string& message, bool observed) {
   reporter_.call_sites().start_if_automatic();
   const DeviceUsage usage = allocator_.usage();
-  AllocatorOptions options = options_;
+  AllocatorOptions options = allocator_.options();
   options.limit = unlimited;  // Neither it nor the headroom holds such a call back.
   options.headroom = 0;
   Event failure = event("oom", 0, reporter_.call_sites().here(), message);
@@ -154,15 +155,15 @@ void OomReporter::publish_failure(const Event& event) {
 }
 
 std::string OomReporter::state(const DeviceUsage& usage) const {
+  const AllocatorOptions options = allocator_.options();
   std::string text =
       readable_size(usage.bytes_reserved.now) + " of " + readable_size(usage.bytes_total) + " held";
   if (usage.bytes_native > 0) {
     text += ", " + readable_size(usage.bytes_native) + " in async, array or virtual memory";
   }
   if (usage.bytes_outside > 0) text += ", " + readable_size(usage.bytes_outside) + " used outside";
-  if (options_.limit != unlimited)
-    text += ", SPILLWAY_DEVICE_LIMIT " + readable_size(options_.limit);
-  if (options_.headroom) text += ", SPILLWAY_HEADROOM " + readable_size(*options_.headroom);
+  if (options.limit != unlimited) text += ", SPILLWAY_DEVICE_LIMIT " + readable_size(options.limit);
+  if (options.headroom) text += ", SPILLWAY_HEADROOM " + readable_size(*options.headroom);
   return text;
 }
 

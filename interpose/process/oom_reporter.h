@@ -12,12 +12,11 @@ namespace spillway {
 
 class OomReporter {
  public:
-  OomReporter(int device, DeviceAllocator& allocator, Tensors& tensors,
-              const AllocatorOptions& options, TierChoice& tiers, Reporter& reporter)
+  OomReporter(int device, DeviceAllocator& allocator, Tensors& tensors, TierChoice& tiers,
+              Reporter& reporter)
       : device_(device),
         allocator_(allocator),
         tensors_(tensors),
-        options_(options),
         tiers_(tiers),
         reporter_(reporter) {}
 
@@ -49,7 +48,6 @@ class OomReporter {
   int device_;
   DeviceAllocator& allocator_;
   Tensors& tensors_;
-  const AllocatorOptions& options_;
   TierChoice& tiers_;
   Reporter& reporter_;
   std::atomic<bool> has_spilled_{false};

@@ -4,11 +4,10 @@
 
 namespace spillway {
 
-Registry::Registry(const Settings& settings, Reporter& reporter, Callers& callers, Placer& placer)
+Registry::Registry(const Settings& settings, Reporter& reporter, Callers& callers)
     : settings_(settings),
       reporter_(reporter),
       callers_(callers),
-      placer_(placer),
       budget_(settings.spill_limit, ranks_on_this_host(), [] { return HostMemory::read(); }) {}
 
 Context* Registry::context_for(CUcontext handle) {
@@ -36,8 +35,9 @@ Device* Registry::device_for(CUdevice ordinal) {
     return ask_true_size(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal);
   };
   if (retry_once(ask) != CUDA_SUCCESS) return nullptr;
-  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, placer_, first_device_);
-  start_sweeping();
+  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
+  // The host's budget is the whole process's, so only the first device's thread refreshes it.
+  start_device_thread(*first_device_, first_device_.load()->next() == nullptr ? &budget_ : nullptr);
   return first_device_;
 }
 

@@ -12,7 +12,7 @@ namespace spillway {
 
 class Registry {
  public:
-  Registry(const Settings& settings, Reporter& reporter, Callers& callers, Placer& placer);
+  Registry(const Settings& settings, Reporter& reporter, Callers& callers);
 
   /// Changes before any context can end. What a thread remembers under an older value is void.
   static inline std::atomic<std::uint64_t> epoch{1};
@@ -63,7 +63,6 @@ class Registry {
   const Settings& settings_;
   Reporter& reporter_;
   Callers& callers_;
-  Placer& placer_;
   Exporters exporters_;
   HostBudget budget_;
   EventCaches events_;

@@ -77,11 +77,12 @@ void HostBudget::cancel(size_t bytes) noexcept {
   publish();
 }
 
-void HostBudget::placed(const Extent& extent, Backing backing) {
+void HostBudget::placed(const Extent& extent, Backing backing,
+                        std::shared_ptr<const GranuleMap> granules) {
   const LockGuard locked(mutex_);
-  const size_t bytes = extent.host_bytes;
+  const size_t bytes = granules != nullptr ? granules->host_bytes() : extent.size;
   const size_t untouched = backing == Backing::on_first_touch ? bytes : 0;
-  extents_[extent.base] = {extent, backing, bytes, untouched};
+  extents_[extent.base] = {extent, backing, bytes, untouched, std::move(granules)};
   change_held(bytes, 0);
   untouched_ -= bytes - untouched;
   if (backing == Backing::outside_cgroup) outside_cgroup_ += bytes;
@@ -102,21 +103,18 @@ void HostBudget::removed(const Extent& extent) noexcept {
 bool HostBudget::holds(const Extent& extent) noexcept {
   const LockGuard locked(mutex_);
   const auto found = extents_.find(extent.base);
-  return found != extents_.end() && found->second.extent.serial == extent.serial &&
-         found->second.extent.host_bytes == extent.host_bytes;
+  return found != extents_.end() && found->second.extent.serial == extent.serial;
 }
 
-void HostBudget::moved(const Extent& extent, const Move& move) noexcept {
+void HostBudget::moved(const Extent& extent, size_t taken, size_t freed) noexcept {
   const LockGuard locked(mutex_);
   Placed& placed = extents_.find(extent.base)->second;
-  placed.extent.host_bytes = move.host_bytes;
-  placed.is_in_order &= move.is_in_order;
-  placed.held += move.taken - move.freed;
-  change_held(move.taken, move.freed);
+  placed.held += taken - freed;
+  change_held(taken, freed);
   const size_t untouched = placed.backing == Backing::on_first_touch
-                               ? std::min(move.host_bytes, placed.untouched + move.taken)
+                               ? std::min(placed.held, placed.untouched + taken)
                                : 0;
-  untouched_ += untouched - std::exchange(placed.untouched, untouched) - move.taken;
+  untouched_ += untouched - std::exchange(placed.untouched, untouched) - taken;
   publish();
 }
 
@@ -134,16 +132,28 @@ bool HostBudget::look_at_pages() noexcept {
   const PageTables page_tables;
   for (auto& [base, placed] : extents_) {
     if (placed.untouched == 0) continue;
-    // What lies on the device is in no page table of the host's either.
-    const Extent& extent = placed.extent;
-    const size_t untouched =
-        placed.is_in_order
-            ? page_tables.untouched_bytes(base + extent.device_bytes(), extent.host_bytes)
-            : saturating_sub(page_tables.untouched_bytes(base, extent.size), extent.device_bytes());
+    const size_t untouched = untouched_in(placed, page_tables);
     untouched_ += untouched - std::exchange(placed.untouched, untouched);
   }
   publish();
   return untouched_ != before;
+}
+
+/// Host memory that is held for granules which are still on their way there counts as untouched.
+size_t HostBudget::untouched_in(const Placed& placed, const PageTables& page_tables) noexcept {
+  const Extent& extent = placed.extent;
+  if (placed.granules == nullptr) return page_tables.untouched_bytes(extent.base, extent.size);
+  const GranuleMap& map = *placed.granules;
+  size_t touched = 0;
+  for (size_t at = 0; at < map.count(); ++at) {
+    const size_t first = at;
+    while (at < map.count() && map.is_on_host(at)) ++at;
+    const size_t bytes = (at - first) * GranuleMap::granule;
+    if (bytes == 0) continue;
+    touched +=
+        bytes - page_tables.untouched_bytes(extent.base + first * GranuleMap::granule, bytes);
+  }
+  return saturating_sub(placed.held, touched);
 }
 
 void HostBudget::publish() noexcept {

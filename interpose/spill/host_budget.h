@@ -32,19 +32,15 @@ class HostBudget {
   bool reserve(size_t bytes, std::string& why_not);
   void cancel(size_t bytes) noexcept;
 
-  void placed(const Extent& extent, Backing backing = Backing::on_first_touch);
+  /// Counts the host's part of a new extent. Without a map of its granules, that is all of it.
+  void placed(const Extent& extent, Backing backing = Backing::on_first_touch,
+              std::shared_ptr<const GranuleMap> granules = nullptr);
 
-  /// Whether it is still as it was placed or last moved, as it must be for `moved`.
+  /// Whether the extent has been placed and not yet removed, as it must be for `moved`.
   bool holds(const Extent& extent) noexcept;
 
-  /// What a move has changed. The host memory that it has `taken` must have been reserved.
-  struct Move {
-    size_t host_bytes = 0;  ///< How much of the extent lies on the host now.
-    size_t taken = 0;
-    size_t freed = 0;
-    bool is_in_order = true;  ///< The bytes on the host still lie at the extent's end.
-  };
-  void moved(const Extent& extent, const Move& move) noexcept;
+  /// Counts the host memory that a move takes, which must have been reserved, or that it frees.
+  void moved(const Extent& extent, size_t taken, size_t freed) noexcept;
 
   /// Comes before the extent is unmapped, since its address may be used again at once.
   void removed(const Extent& extent) noexcept;
@@ -63,7 +59,7 @@ class HostBudget {
     Backing backing{};
     size_t held = 0;  ///< Its host memory. Managed memory keeps that after it has left the host.
     size_t untouched = 0;  ///< Of its host bytes, at the last look.
-    bool is_in_order = true;
+    std::shared_ptr<const GranuleMap> granules;
   };
 
   /// Says whether the kernel has room for `bytes`, and if so claims them.
@@ -71,6 +67,7 @@ class HostBudget {
 
   /// Asks the kernel which pages have been touched. Returns whether any more have.
   bool look_at_pages() noexcept REQUIRES(mutex_);
+  static size_t untouched_in(const Placed& placed, const PageTables& page_tables) noexcept;
   void change_held(size_t taken, size_t freed) noexcept REQUIRES(mutex_);
   void publish() noexcept REQUIRES(mutex_);
 

@@ -67,16 +67,14 @@ CUresult advise(Address base, size_t bytes, CUmem_advise advice, CUdevice where)
   return bytes == 0 ? CUDA_SUCCESS : driver().cuMemAdvise(base, bytes, advice, where);
 }
 
-/// Advises the extent's first part to prefer the device, and the rest to prefer the host.
-CUresult advise_split(CUdevice device, const Extent& extent) {
+/// Advises a range's first part to prefer the device, and the rest to prefer the host.
+CUresult advise_split(CUdevice device, Address base, Split split) {
   constexpr CUmem_advise prefer = CU_MEM_ADVISE_SET_PREFERRED_LOCATION;
-  const Address rest = extent.base + extent.device_bytes();
-  if (const CUresult result = advise(extent.base, extent.device_bytes(), prefer, device)) {
-    return result;
-  }
-  if (const CUresult result = advise(rest, extent.host_bytes, prefer, CU_DEVICE_CPU)) return result;
+  const Address rest = base + split.device;
+  if (const CUresult result = advise(base, split.device, prefer, device)) return result;
+  if (const CUresult result = advise(rest, split.host, prefer, CU_DEVICE_CPU)) return result;
   // Without this the device faults on the host's part, rather than reading it in place.
-  return advise(rest, extent.host_bytes, CU_MEM_ADVISE_SET_ACCESSED_BY, device);
+  return advise(rest, split.host, CU_MEM_ADVISE_SET_ACCESSED_BY, device);
 }
 
 }  // namespace
@@ -93,26 +91,26 @@ constexpr SpillTier pinned_tier{"pinned", pinned_obstacle, pinned_map, pinned_un
 
 CUresult SpillTier::place(CUdevice device, Extent& extent) const {
   if (const CUresult result = map(extent)) return result;
-  const CUresult result = adopt(device, extent);
+  const CUresult result = adopt(device, extent, extent.size);
   if (result != CUDA_SUCCESS) unmap(extent);
   return result;
 }
 
-CUresult SpillTier::adopt(CUdevice device, Extent& extent) const {
+CUresult SpillTier::adopt(CUdevice device, Extent& extent, size_t host_bytes) const {
   extent.tier = static_cast<std::uint8_t>(std::ranges::find(all_tiers, this) - all_tiers.begin());
   // Managed memory prefers the host wherever it lies, as a prefetched page stays on the device all
   // the same. If it preferred the device, an evicted page would fault back and evict another.
-  Extent advised = extent;
-  if (this == &managed_tier) advised.host_bytes = extent.size;
-  return splits ? advise_split(device, advised) : CUDA_SUCCESS;
+  const size_t advised = this == &managed_tier ? extent.size : host_bytes;
+  return splits ? advise_split(device, extent.base, {extent.size - advised, advised})
+                : CUDA_SUCCESS;
 }
 
 CUresult SpillTier::move(CUdevice device, Address base, size_t bytes, bool to_host,
                          CUstream stream) const {
   const auto send = [&](bool on_host) {
-    const Extent part{base, bytes, on_host ? bytes : 0};
+    const Split split = on_host ? Split{.host = bytes} : Split{.device = bytes};
     const CUresult result =
-        this == &sam_tier ? retry_once(advise_split, device, part) : CUDA_SUCCESS;
+        this == &sam_tier ? retry_once(advise_split, device, base, split) : CUDA_SUCCESS;
     return result != CUDA_SUCCESS ? result
                                   : prefetch(base, bytes, on_host ? CU_DEVICE_CPU : device, stream);
   };

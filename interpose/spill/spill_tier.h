@@ -20,11 +20,13 @@ struct SpillTier {
   bool splits = false;            ///< Part of a range can lie on the device.
   bool outlives_context = false;  ///< If not, the driver frees it with its context.
 
-  /// Maps the extent, and gives the advice that the tier needs. A failure leaves nothing mapped.
+  /// Maps the extent on the host, and gives the advice that the tier needs. A failure leaves
+  /// nothing mapped.
   CUresult place(CUdevice device, Extent& extent) const;
 
-  /// The second half of `place`, for an extent that is mapped already.
-  CUresult adopt(CUdevice device, Extent& extent) const;
+  /// The second half of `place`, for an extent that is mapped already. Its last `host_bytes`
+  /// are meant for the host.
+  CUresult adopt(CUdevice device, Extent& extent, size_t host_bytes) const;
 
   /// For a tier that splits: starts to move a range, all of which lies on the other side, in
   /// `stream`. After a failure it sends back what may have moved.

@@ -40,35 +40,39 @@ Status TierBackend::acquire(GrowthPlan& plan) {
   const bool can_use_device = tier == &managed_tier ? has_stream : tier->splits;
   if (plan.evictable && !can_use_device) return Status::out_of_memory;
   Extent& extent = plan.extents.front();
-  if (!can_use_device) extent.host_bytes = extent.size;
-  if (!budget_.reserve(extent.host_bytes, plan.why_not)) return Status::out_of_memory;
+  if (!can_use_device) plan.granules->start_with(extent.size);
+  const size_t host_bytes = plan.granules->host_bytes();
+  if (!budget_.reserve(host_bytes, plan.why_not)) return Status::out_of_memory;
 
   try {
-    if (const CUresult result = place(*tier, extent, has_stream)) {
+    if (const CUresult result = place(*tier, extent, host_bytes, has_stream)) {
       plan.why_not = std::string("allocating ") + tier->name + " memory gave " + error_name(result);
-      budget_.cancel(extent.host_bytes);
+      budget_.cancel(host_bytes);
       return Status::out_of_memory;
     }
     const bool is_populated = is_managed(extent) ? has_stream : tier == &pinned_tier;
-    budget_.placed(extent, is_populated ? HostBudget::Backing::populated
-                                        : HostBudget::Backing::on_first_touch);
+    budget_.placed(
+        extent, is_populated ? HostBudget::Backing::populated : HostBudget::Backing::on_first_touch,
+        plan.granules);
   } catch (...) {
-    budget_.cancel(extent.host_bytes);
+    budget_.cancel(host_bytes);
     if (extent.base != 0) release(extent);
     throw;
   }
   return Status::ok;
 }
 
-CUresult TierBackend::place(const SpillTier& tier, Extent& extent, bool has_stream) {
+CUresult TierBackend::place(const SpillTier& tier, Extent& extent, size_t host_bytes,
+                            bool has_stream) {
   static std::atomic<std::uint64_t> last_serial{0};
   const std::shared_lock alive(context_lifetimes);
   extent.lifetime = context_.lifetime();
   extent.serial = ++last_serial;
   CUresult result = map(tier, extent, has_stream);
   if (result == CUDA_SUCCESS) {
-    result = tier.adopt(tiers_.device(), extent);
-    if (result == CUDA_SUCCESS && has_stream) result = populate(extent);
+    result = tier.adopt(tiers_.device(), extent, host_bytes);
+    if (result == CUDA_SUCCESS && has_stream)
+      result = populate(extent, {extent.size - host_bytes, host_bytes});
     if (result != CUDA_SUCCESS) unmap(extent);
   }
   if (result != CUDA_SUCCESS) {
@@ -99,18 +103,17 @@ bool TierBackend::find_stream() noexcept {
   return context_.own_stream() != nullptr;
 }
 
-CUresult TierBackend::populate(const Extent& extent) noexcept {
+CUresult TierBackend::populate(const Extent& extent, Split split) noexcept {
   CUstream stream = context_.own_stream();
   if (stream == nullptr) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-  if (extent.device_bytes() > 0) managed_.note_prefetch_to_device();
-  CUresult result = prefetch(extent.base, extent.device_bytes(), tiers_.device(), stream);
+  if (split.device > 0) managed_.note_prefetch_to_device();
+  CUresult result = prefetch(extent.base, split.device, tiers_.device(), stream);
   // SAM's device part prefers the device, so without the prefetch it still arrives, by faults.
   if (!is_managed(extent)) return CUDA_SUCCESS;
 
   // This makes a shortage on the host show at the request, and not inside a kernel.
   if (result == CUDA_SUCCESS) {
-    result =
-        prefetch(extent.base + extent.device_bytes(), extent.host_bytes, CU_DEVICE_CPU, stream);
+    result = prefetch(extent.base + split.device, split.host, CU_DEVICE_CPU, stream);
   }
   // A page that the program touched before its prefetch had run would take host memory for good.
   const CUresult waited = retry_once(driver().cuStreamSynchronize, stream);
@@ -152,53 +155,56 @@ bool TierBackend::can_move() const noexcept {
   return tier != nullptr && tier->splits;
 }
 
-bool TierBackend::migrate(const Extent& extent, const ManagedSegments::Part& part, bool to_host,
-                          bool is_in_order) noexcept try {
-  const NoCancellation no_cancellation;
+bool TierBackend::start_move(const Transfer& transfer) noexcept try {
+  const auto& [extent, run, to_host, bytes_on_first_visit, is_urgent] = transfer;
+  const NoCaptureGuard no_capture;
+  if (!tier_of(extent).splits || (!no_capture && !is_urgent)) return false;
   const std::shared_lock alive(context_lifetimes);
   const LockGuard locked(moving_);
   if (!context_.is_live() || !context_.still_owns(extent) || !budget_.holds(extent)) return false;
-  const size_t needed = !to_host             ? 0
-                        : is_managed(extent) ? managed_.host_bytes_lacking(part)
-                                             : part.bytes;
-  if (std::string why_not; !budget_.reserve(needed, why_not)) return false;
 
-  const RelaxedCaptureMode relaxed;
+  // A managed page keeps its host memory while it is on the device. A SAM page gives it up.
+  const size_t taken = !to_host ? 0 : is_managed(extent) ? bytes_on_first_visit : run.bytes;
+  const size_t freed = to_host || is_managed(extent) ? 0 : run.bytes;
+  if (std::string why_not; !budget_.reserve(taken, why_not)) return false;
   if (!to_host) managed_.note_prefetch_to_device();
-  const CUresult result = in_context(context_.handle(), [&] {
-    CUstream stream = context_.own_stream();
-    if (stream == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
-    return tier_of(extent).move(tiers_.device(), extent.base + part.offset, part.bytes, to_host,
-                                stream);
-  });
-  if (result == CUDA_SUCCESS) {
-    if (is_managed(extent)) managed_.moved(part, to_host);
-    if (to_host || !is_in_order) context_.finish_own_stream();
-    const size_t freed = to_host || is_managed(extent) ? 0 : part.bytes;
-    budget_.moved(extent, {.host_bytes = extent.host_bytes + (to_host ? part.bytes : -part.bytes),
-                           .taken = needed,
-                           .freed = freed,
-                           .is_in_order = is_in_order});
-  } else {
-    budget_.cancel(needed);
+  if (const CUresult result = prefetch_run(transfer)) {
+    budget_.cancel(taken);
     log(LogLevel::debug, "device %d: moving spilled memory gave error %d", tiers_.device(), result);
+    return false;
   }
-  return result == CUDA_SUCCESS;
+  if (is_managed(extent)) managed_.moved(transfer);
+  budget_.moved(extent, taken, freed);
+  return true;
 } catch (const std::exception&) {
   return false;
 }
 
-bool TierBackend::move(const Extent& extent, size_t host_bytes) noexcept {
-  const auto [fewer, more] = std::minmax(host_bytes, extent.host_bytes);
-  return migrate(extent, {extent.base, extent.size - more, more - fewer},
-                 host_bytes > extent.host_bytes, true);
+CUresult TierBackend::prefetch_run(const Transfer& transfer) noexcept {
+  const RelaxedCaptureMode relaxed;
+  return in_context(context_.handle(), [&] {
+    CUstream stream = context_.own_stream();
+    if (stream == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+    return tier_of(transfer.segment)
+        .move(tiers_.device(), transfer.segment.base + transfer.run.offset, transfer.run.bytes,
+              transfer.to_host, stream);
+  });
 }
 
-bool TierBackend::move_part(const Extent& extent, size_t offset, size_t bytes,
-                            bool to_host) noexcept {
-  const NoCaptureGuard no_capture;
-  return no_capture && tier_of(extent).splits &&
-         migrate(extent, {extent.base, offset, bytes}, to_host, false);
+std::unique_ptr<Fence> TierBackend::fence_moves() noexcept {
+  const RelaxedCaptureMode relaxed;
+  std::unique_ptr<EventFence> fence;  // Destroying it takes the next lock, so it is declared first.
+  const std::shared_lock alive(context_lifetimes);
+  CUstream stream = context_.own_stream();
+  if (stream == nullptr) return nullptr;  // The context has ended, and its moves with it.
+  try {
+    fence = std::make_unique<EventFence>(events_.of(context_.handle()));
+    if (fence->record(stream) == CUDA_SUCCESS) return fence;
+  } catch (const std::exception&) {
+    // The wait below does as well.
+  }
+  context_.finish_own_stream();
+  return nullptr;
 }
 
 }  // namespace spillway

@@ -186,7 +186,7 @@ class Probe {
   CUstream stream_ = nullptr;
   CUdeviceptr on_device_ = 0;
   std::array<unsigned char, length> on_host_{};
-  Extent extent_{.size = sizing::granule, .host_bytes = sizing::granule};
+  Extent extent_{.size = sizing::granule};
   bool mapped_ = false;
   unsigned char patterns_ = 0;
   ProbeResult outcome_;

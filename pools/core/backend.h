@@ -10,6 +10,7 @@
 
 #include "pools/base/sizes.h"
 #include "pools/core/arena_lock.h"
+#include "pools/core/granule_map.h"
 
 namespace spillway {
 
@@ -37,14 +38,12 @@ inline constexpr SiteId no_site = 0;  ///< No stack was recorded.
 struct Extent {
   Address base = 0;
   size_t size = 0;
-  size_t host_bytes = 0;          ///< How much of it, at its end, lies on the host.
   std::uint64_t lifetime = 0;     ///< `DriverContext::lifetime` when it was allocated.
   std::uint64_t serial = 0;       ///< Tells a movable extent from a later one at the same address.
   std::uint8_t tier = 0;          ///< Which kind of host memory the spill backend used.
   bool outlives_context = false;  ///< As the blocks of a stream-ordered pool must.
 
   Address end() const { return base + size; }
-  size_t device_bytes() const { return size - host_bytes; }
 };
 
 /// Tells one CUDA stream from the others. Work in a stream ends in the order in which it was
@@ -125,8 +124,11 @@ struct BackendTraits {
   bool movable = false;
   bool exportable = false;     ///< `cuIpcGetMemHandle` and GPUDirect work on it.
   bool cacheable = false;      ///< An idle segment is worth keeping.
-  bool has_own_cache = false;  ///< It is a `DriverPoolBackend`.
+  bool has_own_cache = false;  ///< `Backend::cache` is not null.
   bool release_waits = false;  ///< `release` waits for queued work by itself, as `cuMemFree` does.
+
+  /// How much more than a segment's own size the backend may take from the device for it.
+  size_t most_extra = GranuleMap::granule;
 };
 
 inline constexpr BackendTraits plain_traits{
@@ -143,6 +145,10 @@ struct GrowthPlan {
 
   /// The backend fills in each `base` and `lifetime`, unless the pool has picked the addresses.
   std::vector<Extent> extents;
+
+  /// For a movable backend, which gets one extent: where its granules should start. The backend
+  /// changes that if it can't put any on the device.
+  std::shared_ptr<GranuleMap> granules;
   Address block = 0;             ///< Where the request will start, if the pool has picked that.
   size_t addresses_needed = 0;   ///< A range of this size has to be reserved first.
   size_t most_held = unlimited;  ///< The most that a backend's own cache may grow to.
@@ -150,6 +156,23 @@ struct GrowthPlan {
   Call call = Call::plain;       ///< For `async` the backend must not wait for the program's work.
   SiteId site = no_site;
   std::string why_not;  ///< The spill backend's reason for a refusal.
+};
+
+/// What a backend holds from the driver, if it keeps released segments for reuse until it is
+/// trimmed. A device's contexts share one such cache. Releasing a segment into it never waits.
+class BackendCache {
+ public:
+  virtual ~BackendCache() = default;
+
+  /// May wait for the GPU. How far it gets depends on where the live blocks lie.
+  virtual void trim_to(size_t bytes) noexcept ARENA_UNLOCKED = 0;
+
+  /// Whether a trim would find no work to wait for.
+  virtual bool is_idle() noexcept ARENA_UNLOCKED = 0;
+
+  /// The bytes held, in use or not, as of the last call to the driver. `refresh` makes such a call.
+  virtual size_t held() const noexcept = 0;
+  virtual void refresh() noexcept ARENA_UNLOCKED = 0;
 };
 
 /// One kind of memory, in one context.
@@ -172,7 +195,18 @@ class Backend {
     return Status::out_of_memory;
   }
 
+  virtual BackendCache* cache() noexcept { return nullptr; }
+
   const BackendTraits traits;
+};
+
+/// One move, as the backend needs to know it.
+struct Transfer {
+  Extent segment;
+  GranuleMap::Run run;
+  bool to_host = false;
+  size_t bytes_on_first_visit = 0;  ///< See `GranuleMap::bytes_on_first_visit`.
+  bool is_urgent = false;  ///< A request is waiting for it, so it runs during a capture too.
 };
 
 /// Memory that the GPU can address while it lies on the host, wholly or in part.
@@ -191,16 +225,13 @@ class SpillBackend : public Backend {
   /// Waits for what is migrating to the device. Returns whether all of it is known to be there.
   virtual bool finish_prefetches() noexcept ARENA_UNLOCKED = 0;
 
-  /// Migrates part of an extent, so that `host_bytes` of it are on the host. Memory that leaves the
-  /// device has left on return. Fails if the extent has been released or moved since it was copied.
-  virtual bool move(const Extent& extent, size_t host_bytes) noexcept ARENA_UNLOCKED = 0;
+  /// Starts a move, and doesn't wait for it. It fails if the segment has been released meanwhile,
+  /// or if the host has no room. Only the `Mover` calls this.
+  virtual bool start_move(const Transfer& transfer) noexcept ARENA_UNLOCKED = 0;
 
-  /// The same for any granules of it, which have all arrived on return. The extent's `host_bytes`
-  /// then no longer lie at its end.
-  virtual bool move_part(const Extent& /*extent*/, size_t /*offset*/, size_t /*bytes*/,
-                         bool /*to_host*/) noexcept ARENA_UNLOCKED {
-    return false;
-  }
+  /// A fence behind all the moves that have been started. If the backend can't set one, it waits
+  /// for the moves instead, and returns null.
+  virtual std::unique_ptr<Fence> fence_moves() noexcept ARENA_UNLOCKED { return nullptr; }
 };
 
 /// For SPILLWAY_PLACEMENT=use: the spill backend's memory, which starts on the device.
@@ -219,23 +250,6 @@ class MovableBackend final : public Backend {
 
  private:
   SpillBackend& spill_;
-};
-
-/// A stream-ordered pool of the driver's, which a device's contexts share. It keeps what is
-/// released until it is trimmed, so `release` never waits.
-class DriverPoolBackend : public Backend {
- public:
-  DriverPoolBackend() : Backend({.has_own_cache = true}) {}
-
-  /// May wait for the GPU. How far it gets depends on where the live blocks lie.
-  virtual void trim_to(size_t bytes) noexcept ARENA_UNLOCKED = 0;
-
-  /// Whether a trim would find no work to wait for.
-  virtual bool is_idle() noexcept ARENA_UNLOCKED = 0;
-
-  /// What the pool held after the last call to the driver. `refresh` makes one.
-  virtual size_t held() const noexcept = 0;
-  virtual void refresh() noexcept ARENA_UNLOCKED = 0;
 };
 
 /// The stream-ordered pools that the program itself allocates from, on one device.
@@ -260,7 +274,7 @@ struct Backends {
   Backend& plain;  ///< `cuMemAlloc`.
   SpillBackend& spill;
   Backend* virtual_memory = nullptr;
-  DriverPoolBackend* driver_pool = nullptr;
+  Backend* driver_pool = nullptr;
   Backend* movable = nullptr;  ///< A `MovableBackend`.
 };
 

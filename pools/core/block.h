@@ -37,8 +37,16 @@ class Pool;
 struct Block;
 struct Account;
 
+/// Memory from a backend, which holds one block or several.
 struct Segment {
+  Split split() const noexcept {
+    const size_t on_host = granules != nullptr ? granules->host_bytes() : 0;
+    return {extent.size - on_host, on_host};
+  }
+  size_t device_bytes() const noexcept { return split().device; }
+
   Extent extent;
+  std::shared_ptr<GranuleMap> granules;  ///< Null unless the segment is movable.
   Heap* heap = nullptr;
   Pool* pool = nullptr;
   PoolKind listed_as = PoolKind::small;
@@ -49,7 +57,6 @@ struct Segment {
   Block* first = nullptr;        ///< The lowest block that starts in it.
   Segment* next = nullptr;       ///< In a pool whose blocks span segments, the one just above.
   size_t blocks_in_use = 0;
-  size_t promoted = 0;                 ///< Bytes that have moved to the device since it spilled.
   std::uint64_t idle_since = 0;        ///< In sweeps.
   std::list<Segment>::iterator place;  ///< In one of its heap's lists.
 };

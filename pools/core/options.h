@@ -66,9 +66,8 @@ inline constexpr const char* why_resident =
 struct Outcome {
   Status status = Status::out_of_memory;
   Address address = 0;
-  size_t host_bytes = 0;  ///< Newly placed on the host.
-  size_t demoted = 0;     ///< Of other blocks, which went to the host to make room for it.
-  size_t lacking = 0;     ///< The room that it lacked even after idle segments were released.
+  size_t host_bytes = 0;         ///< Newly placed on the host.
+  size_t demoted = 0;            ///< Of other blocks, which went to the host to make room for it.
   size_t initial_shortfall = 0;  ///< How much of SPILLWAY_INITIAL_POOL_SIZE didn't fit.
   bool refused_first = false;    ///< It could have spilled, but see `Refusal`.
   std::string why_not_spilled;   ///< For any other refusal.

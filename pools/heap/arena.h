@@ -5,7 +5,6 @@
 
 #include "pools/base/scope_exit.h"
 #include "pools/base/spin_lock.h"
-#include "pools/core/use_sink.h"
 #include "pools/heap/heap.h"
 #include "pools/heap/segment_map.h"
 #include "pools/stats/stats.h"
@@ -34,7 +33,7 @@ class Arena {
     ~Lock() RELEASE() = default;
   };
 
-  explicit Arena(TraceSink* trace = nullptr, UseSink* uses = nullptr) : stats(trace), uses(uses) {}
+  explicit Arena(TraceSink* trace = nullptr) : stats(trace) {}
 
   /// Releases the lock for the length of `call`. Every driver call is made this way, so any state
   /// may have changed afterwards.
@@ -137,7 +136,6 @@ class Arena {
   sizing::Pressure pressure ARENA_GUARDED;  ///< `Budget` keeps it up to date.
   std::uint64_t allocations ARENA_GUARDED = 0;
   Stats stats ARENA_GUARDED;
-  UseSink* const uses;  ///< Null in a model of a device.
 
  private:
   [[gnu::noinline]] Status begin_free_locked(Address address, FreeRequest& request) ARENA_UNLOCKED {

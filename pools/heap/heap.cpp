@@ -2,11 +2,14 @@
 
 namespace spillway {
 
-Segment& Heap::add(Pool& pool, const Extent& extent, bool evictable) {
+Segment& Heap::add(Pool& pool, const Extent& extent, const GrowthPlan& plan) {
+  const bool evictable = plan.evictable;
   Segments arriving{{.extent = extent,
+                     .granules = plan.granules,
                      .heap = this,
                      .pool = &pool,
                      .listed_as = evictable ? PoolKind::unpooled : pool.traits.listed_as,
+                     .call = plan.call,
                      .cached = pool.traits.cached && pool.backend.traits.cacheable,
                      .evictable = evictable}};
   if (extent.size < sizing::granule && !pool.backend.traits.has_own_cache) packed.add(extent);
@@ -28,7 +31,7 @@ Segment& Heap::add(Pool& pool, const Extent& extent, bool evictable) {
 void Heap::remove(Segment& segment, Segments& leaving) noexcept {
   if (segment.blocks_in_use > 0) make_idle(segment);
   leaving.splice(leaving.end(), idle_list(segment), segment.place);
-  count_idle(segment, -segment.extent.device_bytes());
+  count_idle(segment, -segment.device_bytes());
   packed.remove(segment.extent);
   segment.pool->remove(segment);
   segment.pool->bytes_held -= segment.extent.size;
@@ -39,15 +42,6 @@ void Heap::remove(Segment& segment, Segments& leaving) noexcept {
   if (busy_.empty() && idle.empty() && idle_reserved.empty() && idle_on_host.empty()) {
     for (Pool* pool : pools.routed()) pool->largest_request = 0;
   }
-}
-
-void Heap::set_host_bytes(Segment& segment, size_t bytes) noexcept {
-  const bool is_idle = segment.blocks_in_use == 0;  // Its last block was freed while it moved.
-  if (is_idle) make_busy(segment);
-  occupancy_.busy.replace(segment.extent.device_bytes(), segment.extent.size - bytes);
-  segment.promoted = saturating_sub(segment.promoted + segment.extent.host_bytes, bytes);
-  segment.extent.host_bytes = bytes;
-  if (is_idle) make_idle(segment);
 }
 
 }  // namespace spillway

@@ -27,10 +27,13 @@ class Heap {
 
   Heap(const Backends& backends, BlockStore& store, Occupancy& occupancy,
        std::unique_ptr<Router> router)
-      : backends(backends), pools(backends, store, std::move(router)), occupancy_(occupancy) {}
+      : backends(backends),
+        pools(backends, store, std::move(router)),
+        backend_cache(cache_behind(pools)),
+        occupancy_(occupancy) {}
 
   /// Adds an idle segment. Changes nothing if it throws.
-  Segment& add(Pool& pool, const Extent& extent, bool evictable) ARENA_LOCKED;
+  Segment& add(Pool& pool, const Extent& extent, const GrowthPlan& plan) ARENA_LOCKED;
 
   /// Forgets a segment and its blocks. The record moves to `leaving`, until the memory is released.
   void remove(Segment& segment, Segments& leaving) noexcept ARENA_LOCKED;
@@ -54,11 +57,19 @@ class Heap {
     first.pool->release(block);
   }
 
-  /// For a segment that has been promoted or demoted.
-  void set_host_bytes(Segment& segment, size_t bytes) noexcept ARENA_LOCKED;
+  /// Calls `change()`, which changes the segment's granule map, and keeps the occupancy right.
+  void change_split(Segment& segment, auto change) noexcept ARENA_LOCKED {
+    const bool is_idle = segment.blocks_in_use == 0;  // Which list it is in depends on its split.
+    if (is_idle) make_busy(segment);
+    const size_t before = segment.device_bytes();
+    change();
+    occupancy_.busy.replace(before, segment.device_bytes());
+    if (is_idle) make_idle(segment);
+  }
 
   const Backends backends;
   PoolSet pools ARENA_GUARDED;
+  BackendCache* const backend_cache;  ///< Null unless the backend of its pools keeps a cache.
   AddressTable blocks;
   PackedSegments packed ARENA_GUARDED;
 
@@ -81,19 +92,23 @@ class Heap {
   Heap* older = nullptr;  ///< Links a device's heaps, so that a free can search them unlocked.
 
  private:
+  static BackendCache* cache_behind(const PoolSet& pools) noexcept {
+    return pools.routed().empty() ? nullptr : pools.routed().front()->backend.cache();
+  }
+
   Segments& idle_list(const Segment& segment) noexcept ARENA_LOCKED {
     if (segment.pool->traits.reserved) return idle_reserved;
-    return segment.extent.device_bytes() == 0 && segment.pool->traits.shared ? idle_on_host : idle;
+    return segment.device_bytes() == 0 && segment.pool->traits.shared ? idle_on_host : idle;
   }
 
   void make_busy(Segment& segment) noexcept ARENA_LOCKED {
     busy_.splice(busy_.end(), idle_list(segment), segment.place);
-    occupancy_.busy.add(segment.extent.device_bytes());
-    count_idle(segment, -segment.extent.device_bytes());
+    occupancy_.busy.add(segment.device_bytes());
+    count_idle(segment, -segment.device_bytes());
   }
 
   void make_idle(Segment& segment) noexcept ARENA_LOCKED {
-    occupancy_.busy.subtract(segment.extent.device_bytes());
+    occupancy_.busy.subtract(segment.device_bytes());
     list_as_idle(segment, busy_);
   }
 
@@ -101,7 +116,7 @@ class Heap {
     Segments& list = idle_list(segment);
     list.splice(segment.cached ? list.end() : list.begin(), from, segment.place);
     segment.idle_since = occupancy_.sweeps;
-    count_idle(segment, segment.extent.device_bytes());
+    count_idle(segment, segment.device_bytes());
   }
 
   void count_idle(const Segment& segment, size_t change) noexcept ARENA_LOCKED {

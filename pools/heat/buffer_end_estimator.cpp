@@ -52,7 +52,7 @@ std::span<const BufferEndEstimator::Stretch> BufferEndEstimator::follow(Address 
                                                                         Time now) {
   stretches_.clear();
   if (const Address end = end_of_tensor(pointer)) {
-    stretches_.push_back({pointer, std::min(end, region.base + region.size)});
+    stretches_.push_back({pointer, end});
     return stretches_;
   }
   lengths_.find(role, pointer, hints_);

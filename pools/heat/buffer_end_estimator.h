@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "pools/core/use_sink.h"
 #include "pools/heat/known_lengths.h"
 #include "pools/heat/pointer_history.h"
+#include "pools/heat/region.h"
 
 namespace spillway {
 
@@ -33,6 +33,7 @@ class BufferEndEstimator {
   void forget(Address from, Address to) noexcept { history_.forget(from, to); }
 
   /// The stretches that the pointer may reach, from the pointer up. They last until the next call.
+  /// A guess ends inside the region. A tensor may run on into the next region.
   std::span<const Stretch> follow(Address pointer, OperandRole role, const Region& region,
                                   Time now);
 

@@ -11,14 +11,14 @@ static std::uint64_t mix(std::uint64_t hash, std::uint64_t word) {
   return std::rotl((hash ^ word) * 0x9E3779B97F4A7C15ULL, 29) * 0x9E3779B97F4A7C15ULL;
 }
 
-void HeatMap::add(int device, const Region& region) {
+void HeatMap::add(const Region& region) {
   while (const Watched* old = region_around(region.base)) remove(old->base, old->serial);
   for (auto next = regions_.lower_bound(region.base);
        next != regions_.end() && next->first < region.base + region.size;) {
     const Watched& old = next++->second;
     remove(old.base, old.serial);
   }
-  regions_[region.base] = {region, device, now_};
+  regions_[region.base] = {region, now_};
   watched_bytes_ += region.size;
 }
 
@@ -31,36 +31,29 @@ void HeatMap::remove(Address base, std::uint64_t serial) noexcept {
   regions_.erase(found);
 }
 
-static void place_in_order(HeatMap::Watched& region) noexcept {
-  for (size_t at = 0; at < region.granules.size(); ++at) {
-    region.granules[at].on_host = at * granule >= region.size - region.host_bytes;
-  }
-}
-
-void HeatMap::set_host_bytes(Address base, size_t host_bytes) noexcept {
-  if (Watched* region = region_around(base)) {
-    region->host_bytes = host_bytes;
-    place_in_order(*region);
-  }
-}
-
-void HeatMap::apply(const Move& move) {
-  Watched* region = region_around(move.base);
-  if (region == nullptr || region->serial != move.serial) return;
-  // What comes back as a job frees its memory at the end says nothing about how the job ran, and a
-  // job whose steps vary never runs the same again. Other moves count in part: they were chosen by
-  // these very uses, and later ones differ.
+void HeatMap::note_move(Address start, size_t bytes, bool to_host) {
+  Watched* region = region_around(start);
+  if (region == nullptr || bytes > region->end() - start) return;
+  // The estimate of the traffic to the host should describe the job as it runs now, so the
+  // granules' past uses are counted again where they now lie. They count only in part, as the move
+  // was chosen by these very uses, and later ones will differ. They don't count at all if the job's
+  // steps vary, or if it has just freed memory, as it does at its end.
   const double change = last_removal_ == now_ || repetition_.steps_vary(step_or_epoch()) ? 0
-                        : move.to_host                                                   ? 0.7
+                        : to_host                                                        ? 0.7
                                                                                          : -0.95;
-  DeviceTraffic& traffic = devices_[region->device];
-  for (Granule& each :
-       std::span(region->granules).subspan(move.offset / granule, move.bytes / granule)) {
-    traffic.now.on_host[region->site] += change * each.uses;
-    traffic.earlier.on_host[region->site] += change * each.traffic_earlier;
-    each.on_host = move.to_host;
+  const std::span<Granule> all = with_granules(*region).granules;
+  for (Granule& each : all.subspan((start - region->base) / granule, bytes / granule)) {
+    use_in_epoch_.on_host[region->site] += change * each.uses;
+    earlier_use_.on_host[region->site] += change * each.traffic_earlier;
     each.moves = static_cast<std::uint8_t>(std::min(each.moves + 1, 100));
   }
+}
+
+std::span<const HeatMap::Granule> HeatMap::granules_of(Address base,
+                                                       std::uint64_t serial) const noexcept {
+  const auto found = regions_.find(base);
+  if (found == regions_.end() || found->second.serial != serial) return {};
+  return found->second.granules;
 }
 
 void HeatMap::follow(std::uint64_t signature, auto cover_all) {
@@ -73,6 +66,8 @@ void HeatMap::follow(std::uint64_t signature, auto cover_all) {
 }
 
 void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
+  // A launch that uses only another device's memory is not one of this device's.
+  if (std::ranges::none_of(pointers, [this](Address each) { return region_around(each); })) return;
   ++now_;
   for (const Address pointer : pointers) {
     if (region_around(pointer) != nullptr) buffer_ends.note(pointer, now_);
@@ -83,27 +78,20 @@ void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
   for (const Address pointer : pointers) {
     Watched* region = region_around(pointer);
     if (region == nullptr) continue;
-    devices_[region->device].has_kernels = true;
+    has_kernels_ = true;
     kernel = mix(kernel, 1);  // The next parameter.
     role = mix(role, 1);
     follow(mix(kernel, pointer), [&] {
-      for (const auto& each : buffer_ends.follow(pointer, role, *region, now_))
-        cover(*region, each);
+      for (const auto& each : buffer_ends.follow(pointer, role, *region, now_)) cover(each);
     });
   }
   end_launch();
 }
 
-/// It may run on from one mapping into the next.
 void HeatMap::use_range(Address start, size_t bytes) {
   if (region_around(start) == nullptr) return;
   buffer_ends.note(start, ++now_);
-  follow(mix(bytes, start), [&, end = start + bytes] {
-    for (Watched* region = nullptr; start < end && (region = region_around(start)) != nullptr;) {
-      const Address to = std::min(end, region->base + region->size);
-      cover(*region, {std::exchange(start, to), to});
-    }
-  });
+  follow(mix(bytes, start), [&] { cover({start, start + bytes}); });
   end_launch();
 }
 
@@ -113,24 +101,20 @@ void HeatMap::note_pace(Time launches, double seconds) noexcept {
   shortest_epoch_ = shortest_epoch_ == 0 ? wanted : (3 * shortest_epoch_ + wanted) / 4;
 }
 
-std::optional<Traffic> HeatMap::traffic(int device) const {
-  const auto found = devices_.find(device);
-  if (found == devices_.end() || !found->second.has_kernels) return std::nullopt;
-  const Used& used = found->second.earlier.all > 0 ? found->second.earlier : found->second.now;
+std::optional<Traffic> HeatMap::traffic() const {
+  if (!has_kernels_) return std::nullopt;
+  const Used& used = earlier_use_.all > 0 ? earlier_use_ : use_in_epoch_;
   Traffic traffic;
   for (const auto& [site, granules] : used.on_host) {
     traffic.on_host += traffic.on_host_by_site[site] = std::clamp(granules / used.all, 0.0, 1.0);
   }
   traffic.on_host = std::min(traffic.on_host, 1.0);
-  traffic.on_host_by_use = std::min(found->second.by_use, traffic.on_host);
+  traffic.on_host_by_use = std::min(share_by_use_, traffic.on_host);
   return traffic;
 }
 
 HeatMap::Watched& HeatMap::with_granules(Watched& region) {
-  if (region.granules.empty()) {
-    region.granules.resize(round_up(region.size, granule) / granule);
-    place_in_order(region);
-  }
+  region.granules.resize(round_up(region.size, granule) / granule);
   return region;
 }
 
@@ -149,7 +133,16 @@ double HeatMap::total(float Granule::*figure) const noexcept {
   return sum;
 }
 
-void HeatMap::cover(Watched& region, const BufferEndEstimator::Stretch& stretch) {
+void HeatMap::cover(const BufferEndEstimator::Stretch& stretch) {
+  for (Address start = stretch.from; start < stretch.to;) {
+    Watched* region = region_around(start);
+    if (region == nullptr) return;
+    const Address end = std::min(stretch.to, region->end());
+    cover_within(*region, {std::exchange(start, end), end, stretch.chance});
+  }
+}
+
+void HeatMap::cover_within(Watched& region, const BufferEndEstimator::Stretch& stretch) {
   const auto [from, to, chance] = stretch;
   std::vector<Granule>& granules = with_granules(region).granules;
   double all = 0;
@@ -164,12 +157,11 @@ void HeatMap::cover(Watched& region, const BufferEndEstimator::Stretch& stretch)
     if (idle >= recurrence_ / 2) reawakened_ += share;
     each.last_use = static_cast<std::uint32_t>(now_);
     all += share;
-    on_host += each.on_host ? share : 0;
+    on_host += region.is_on_host(index) ? share : 0;
     start = end;
   }
-  Used& used = devices_[region.device].now;
-  used.all += all;
-  if (on_host > 0) used.on_host[region.site] += on_host;
+  use_in_epoch_.all += all;
+  if (on_host > 0) use_in_epoch_.on_host[region.site] += on_host;
 }
 
 void HeatMap::end_launch() {
@@ -183,9 +175,7 @@ void HeatMap::end_launch() {
   }
   if (now_ - epoch_start_ >= epoch_length()) return end_epoch(false);
   // A short run has no whole epoch, and its regions may have gone by the time of its report.
-  if (epoch_start_ == 0 && std::has_single_bit(now_)) {
-    for (auto& [device, traffic] : devices_) traffic.by_use = share_by_use(device);
-  }
+  if (epoch_start_ == 0 && std::has_single_bit(now_)) share_by_use_ = share_by_use();
 }
 
 /// While no step is known, epochs grow with the run, up to a few times the shortest.
@@ -246,8 +236,8 @@ void HeatMap::end_epoch(bool step_has_grown) {
   const float most_averaged =
       !steps_vary && RepetitionDetector::is_repeat(difference) ? 1.5F : longest_memory;
   repetition_.note_epoch(difference, length, step_or_epoch());
+  const bool was_used = use_in_epoch_.all > 0;
   for (auto& [base, region] : regions_) {
-    const bool was_used = devices_[region.device].now.all > 0;
     // Where steps vary, a new region was made for a rare large one. Its past counts as cold.
     if (steps_vary && region.epochs == 0) region.epochs = longest_memory;
     region.epochs = is_afresh ? 1 : std::min(region.epochs + 1, longest_memory + 1);
@@ -267,35 +257,35 @@ void HeatMap::end_epoch(bool step_has_grown) {
     }
     if (step_has_grown) region.epochs = 0;
   }
-  for (auto& [device, traffic] : devices_) {
-    if (traffic.now.all == 0) continue;
-    Used ended = std::exchange(traffic.now, {});
-    ended.all += kept * traffic.earlier.all;
-    for (const auto& [site, granules] : traffic.earlier.on_host) {
-      if (granules > 1e-6) ended.on_host[site] += kept * granules;
-    }
-    traffic.earlier = std::move(ended);
-    traffic.by_use = share_by_use(device);
+  if (!was_used) return;
+  Used ended = std::exchange(use_in_epoch_, {});
+  ended.all += kept * earlier_use_.all;
+  for (const auto& [site, granules] : earlier_use_.on_host) {
+    if (granules > 1e-6) ended.on_host[site] += kept * granules;
   }
+  earlier_use_ = std::move(ended);
+  share_by_use_ = share_by_use();
 }
 
-double HeatMap::share_by_use(int device) {
+/// The share of the uses that would go to the host if as many granules lay there, but the coldest.
+double HeatMap::share_by_use() const {
   std::vector<float> movable;
   size_t spilled = 0;
   double on_host = 0;
   double all = 0;
-  for_each_region(device, [&](const Watched& region) {
-    for (const Granule& each : region.granules) {
+  for (const auto& [base, region] : regions_) {
+    for (size_t at = 0; at * granule < region.size; ++at) {
+      const Granule each = region.granules.empty() ? Granule{} : region.granules[at];
       const float heat = each.heat + each.uses;  // One of the two is 0.
       all += heat;
       if (region.kind == Region::Kind::fixed) {
-        on_host += each.on_host ? heat : 0;
+        on_host += region.is_on_host(at) ? heat : 0;
       } else {
         movable.push_back(heat);
-        spilled += each.on_host ? 1 : 0;
+        spilled += region.is_on_host(at) ? 1 : 0;
       }
     }
-  });
+  }
   const auto coldest_end = movable.begin() + static_cast<std::ptrdiff_t>(spilled);
   std::ranges::nth_element(movable, coldest_end);
   std::for_each(movable.begin(), coldest_end, [&](float heat) { on_host += heat; });

@@ -1,4 +1,4 @@
-// Which parts of a process's regions its launches use, and which of them lie on the host.
+// How much the job's launches use each granule of one device's regions.
 //
 // Uses are counted for an epoch, which is a whole number of the job's steps. Then they go into each
 // granule's heat, a decaying average.
@@ -9,7 +9,6 @@
 #include <utility>
 
 #include "pools/core/sizing.h"
-#include "pools/core/use_sink.h"
 #include "pools/heat/buffer_end_estimator.h"
 #include "pools/heat/repetition.h"
 #include "pools/heat/step_length.h"
@@ -33,24 +32,23 @@ class HeatMap {
     float latest = 0;           ///< The same, in the last epoch alone.
     float uses = 0;             ///< In this epoch.
     float earlier = 0;          ///< In all before.
-    float traffic_earlier = 0;  ///< Its part of `DeviceTraffic::earlier`.
+    float traffic_earlier = 0;  ///< Its part of `earlier_use_`.
     std::uint32_t last_use = 0;
-    bool on_host = false;
     std::uint8_t moves = 0;  ///< Since the job last changed its habits.
   };
 
   struct Watched : Region {
-    int device = 0;
     Time since = 0;
     unsigned epochs = 0;            ///< Since the job last changed its habits.
-    std::vector<Granule> granules;  ///< Empty until it is used or asked for.
+    std::vector<Granule> granules;  ///< Empty until the region is used or moved.
   };
 
   /// It replaces any region that it overlaps, whose end must have gone unseen.
-  void add(int device, const Region& region);
+  void add(const Region& region);
   void remove(Address base, std::uint64_t serial) noexcept;
-  void set_host_bytes(Address base, size_t host_bytes) noexcept;
-  void apply(const Move& move);
+
+  /// For a run of granules that SPILLWAY_PLACEMENT=use has started to move.
+  void note_move(Address start, size_t bytes, bool to_host);
 
   /// A kernel, with those words of its parameters that may be pointers.
   void launch(std::uint64_t kernel, std::span<const Address> pointers);
@@ -72,15 +70,11 @@ class HeatMap {
   /// How many granules have been visited so far, as a measure of the work done.
   std::uint64_t visits() const noexcept { return visits_; }
 
-  /// Calls `visit(region)` for each of a device's regions, with its granules there.
-  void for_each_region(int device, auto visit) {
-    for (auto& [base, region] : regions_) {
-      if (region.device == device) visit(with_granules(region));
-    }
-  }
+  /// The heat of a region's granules. It is empty if they have never been used.
+  std::span<const Granule> granules_of(Address base, std::uint64_t serial) const noexcept;
 
   /// Empty until a kernel has been seen to use the device.
-  std::optional<Traffic> traffic(int device) const;
+  std::optional<Traffic> traffic() const;
 
   BufferEndEstimator buffer_ends;
 
@@ -92,17 +86,13 @@ class HeatMap {
     std::map<SiteId, double> on_host;
   };
 
-  struct DeviceTraffic {
-    Used now;
-    Used earlier;  ///< A decaying sum over epochs.
-    double by_use = 0;
-    bool has_kernels = false;
-  };
-
   static Watched& with_granules(Watched& region);
   Watched* region_around(Address address) noexcept;
   double total(float Granule::*figure) const noexcept;
-  void cover(Watched& region, const BufferEndEstimator::Stretch& stretch);
+
+  /// Counts a use of the stretch, which may run on from one region into the next.
+  void cover(const BufferEndEstimator::Stretch& stretch);
+  void cover_within(Watched& region, const BufferEndEstimator::Stretch& stretch);
   void follow(std::uint64_t signature, auto cover_all);
   void end_launch();
   Time epoch_length() const noexcept;
@@ -110,10 +100,13 @@ class HeatMap {
   float difference_from_last_epoch() const noexcept;
   Change change_of_habits(float launches) const noexcept;
   void end_epoch(bool step_has_grown);
-  double share_by_use(int device);
+  double share_by_use() const;
 
   std::map<Address, Watched> regions_;
-  std::map<int, DeviceTraffic> devices_;
+  Used use_in_epoch_;
+  Used earlier_use_;  ///< A decaying sum over the epochs before.
+  double share_by_use_ = 0;
+  bool has_kernels_ = false;
   size_t watched_bytes_ = 0;
   std::array<std::uint64_t, 12>
       last_kernels_{};  ///< They set an operand's `OperandRole`. Newest last.

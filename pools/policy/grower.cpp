@@ -7,10 +7,7 @@ Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_
   Pool& pool = *route.pool;
   const bool is_movable = pool.backend.traits.movable;
   if (is_movable) route.size = round_up(route.size, sizing::granule);
-  const bool has_own_cache = pool.backend.traits.has_own_cache;
-  // The driver's pool may grow even when it seems to have enough to spare.
-  const size_t most = round_up(route.size, sizing::granule) +
-                      (has_own_cache ? sizing::driver_pool_step : sizing::granule);
+  const size_t most = round_up(route.size, sizing::granule) + pool.backend.traits.most_extra;
   for (;;) {
     budget_.wait_for_turn(most, headroom.value_or(0));
     plan = pool.plan(request, route.size, arena_.pressure);
@@ -23,13 +20,14 @@ Status Grower::grow(Heap& heap, Route route, size_t request, std::optional<size_
   }
   if (plan.extents.empty()) return Status::ok;  // Idle segments cover the place.
 
-  if (has_own_cache) {
+  if (pool.backend.traits.has_own_cache) {
     const size_t room = budget_.room(headroom.value_or(0));
-    if (plan.bytes() > budget_.driver_pool.spare() + room) return Status::out_of_memory;
-    plan.most_held = budget_.driver_pool.held() + room;
+    if (plan.bytes() > budget_.backend_cache.spare() + room) return Status::out_of_memory;
+    plan.most_held = budget_.backend_cache.held() + room;
   } else if (is_movable) {
     // The driver never refuses such memory, so the budget has to.
     if (plan.bytes() > budget_.room(headroom.value_or(0))) return Status::out_of_memory;
+    plan.granules = std::make_shared<GranuleMap>(plan.bytes(), 0);
   } else if (headroom && !admits(heap, sizing::footprint(plan.bytes()), *headroom)) {
     return Status::out_of_memory;
   }
@@ -45,7 +43,7 @@ Status Grower::acquire(Heap& heap, Pool& pool, GrowthPlan& plan, size_t reserved
       if (acquired) arena_.unlocked([&] { pool.backend.release(extent); });
       pool.unclaim(extent);
     }
-    if (!not_added.empty()) budget_.follow_driver_pool(heap);
+    if (!not_added.empty()) budget_.follow_backend_cache(heap);
   });
   for (const Extent& extent : plan.extents) pool.claim(extent);
   const Status status = arena_.unlocked([&] { return pool.backend.acquire(plan); });
@@ -56,12 +54,11 @@ Status Grower::acquire(Heap& heap, Pool& pool, GrowthPlan& plan, size_t reserved
   while (!not_added.empty()) {
     arena_.store.prepare();
     arena_.segments.prepare();
-    Segment& segment = heap.add(pool, not_added.front(), plan.evictable);
-    segment.call = plan.call;
+    Segment& segment = heap.add(pool, not_added.front(), plan);
     not_added = not_added.subspan(1);
     arena_.segments.insert(segment);
     reservation.commit(segment);
-    migrator_.track(segment, plan.site);
+    residency_.track(segment, plan.site);
   }
   if (plan.block == 0) plan.block = plan.extents.front().base;
   return Status::ok;

@@ -1,15 +1,15 @@
 // Gets new segments for a pool from its backend, within the budget.
 #pragma once
 
-#include "pools/policy/migrator.h"
+#include "pools/residency/residency.h"
 
 namespace spillway {
 
 /// New segments arrive idle. On success the plan's `block` says where the request can go.
 class Grower {
  public:
-  Grower(Arena& arena, Budget& budget, Migrator& migrator)
-      : arena_(arena), budget_(budget), migrator_(migrator) {}
+  Grower(Arena& arena, Budget& budget, Residency& residency)
+      : arena_(arena), budget_(budget), residency_(residency) {}
 
   /// Out of memory too if the budget doesn't admit it. Without `headroom` the budget isn't asked.
   Status grow(Heap& heap, Route route, size_t request, std::optional<size_t> headroom,
@@ -24,7 +24,7 @@ class Grower {
 
   Arena& arena_;
   Budget& budget_;
-  Migrator& migrator_;
+  Residency& residency_;
 };
 
 }  // namespace spillway

@@ -99,7 +99,7 @@ bool PendingFrees::poll(Queue& queue, auto judge, Heap::Segments& leaving) {
     Block* block = each.block->get();
     if (block == nullptr) continue;
     if (block->segment->pool->backend.traits.has_own_cache) {
-      reclaimer_.remove(*block->segment, leaving);  // Only the driver's pool can reuse it.
+      reclaimer_.remove(*block->segment, leaving);  // Only the backend's cache can reuse it.
     } else {
       each.heap->release(*block);
     }

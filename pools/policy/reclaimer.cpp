@@ -6,8 +6,8 @@ void Reclaimer::release_surplus(Heap& heap) {
   Heap::Segments leaving;
   while (Segment* segment = surplus(heap, {})) remove(*segment, leaving);
   release(leaving);
-  trim_driver_pool(heap, driver_pool_surplus(heap));
-  if (migrator_.may_promote(heap)) migrator_.promote();
+  trimmer_.trim(heap, backend_cache_surplus(heap));
+  if (residency_.may_promote(heap)) residency_.promote();
 }
 
 void Reclaimer::release_surplus_if_idle(Heap& heap, Growth growth, ShouldContinue should_continue) {
@@ -30,13 +30,13 @@ size_t Reclaimer::release_idle(size_t wanted) {
     for (Heap& heap : arena_.heaps) {
       Heap::Segments& idle = reserved ? heap.idle_reserved : heap.idle;
       while (!idle.empty() && (bytes < wanted || !idle.front().cached)) {
-        bytes += idle.front().extent.device_bytes();
+        bytes += idle.front().device_bytes();
         remove(idle.front(), leaving);
       }
     }
   }
   release(leaving);
-  for (Heap& heap : arena_.heaps) bytes += trim_driver_pool(heap, saturating_sub(wanted, bytes));
+  for (Heap& heap : arena_.heaps) bytes += trimmer_.trim(heap, saturating_sub(wanted, bytes));
   return bytes;
 }
 
@@ -69,7 +69,7 @@ void Reclaimer::release_idle_at_once() {
     }
   }
   release_each(leaving, [](Backend& from, const Extent& extent) { from.release_at_once(extent); });
-  for (Heap& heap : arena_.heaps) trim_driver_pool(heap, budget_.driver_pool.idle());
+  for (Heap& heap : arena_.heaps) trimmer_.trim(heap, budget_.backend_cache.idle());
 }
 
 void Reclaimer::drop(Heap& heap) {
@@ -95,7 +95,7 @@ void Reclaimer::drop(Heap& heap) {
   for (Pool* pool : heap.pools.routed()) pool->forget_addresses();
   // A new lifetime would void the frees of surviving blocks that other threads have begun.
   if (!has_survivors) heap.lifetime = heap.backends.context.lifetime();
-  budget_.follow_driver_pool(heap);
+  budget_.follow_backend_cache(heap);
   if (initial_heap == &heap) {
     initial_heap = nullptr;
     least_kept = 0;
@@ -105,7 +105,7 @@ void Reclaimer::drop(Heap& heap) {
 
 void Reclaimer::remove(Segment& segment, Heap::Segments& leaving) noexcept {
   budget_.begin_release(&segment);
-  migrator_.forget(segment);
+  residency_.forget(segment);
   arena_.segments.erase(segment);
   segment.heap->remove(segment, leaving);
 }
@@ -116,18 +116,15 @@ void Reclaimer::release(const Heap::Segments& leaving, Fence* behind) {
   });
 }
 
-void Reclaimer::sweep_driver_pool(Heap& heap) {
-  if (heap.backends.driver_pool == nullptr) return;
-  arena_.unlocked([&] { heap.backends.driver_pool->refresh(); });
-  budget_.follow_driver_pool(heap);
-  const size_t unused = beyond_least_kept(budget_.driver_pool.age(arena_.occupancy.sweeps));
-  trim_driver_pool_if_idle(
-      heap, std::max(driver_pool_surplus(heap), options_.release_threshold ? 0 : unused));
+void Reclaimer::sweep_backend_cache(Heap& heap) {
+  const size_t unused = beyond_least_kept(trimmer_.age(heap));
+  trimmer_.trim_if_idle(
+      heap, std::max(backend_cache_surplus(heap), options_.release_threshold ? 0 : unused));
 }
 
-void Reclaimer::trim_driver_pool_for_quote(Heap& heap) {
-  const BackendCacheUsage& pool = budget_.driver_pool;
-  if (pool.held() > pool.spare()) trim_driver_pool_if_idle(heap, beyond_least_kept(pool.spare()));
+void Reclaimer::trim_backend_cache_for_quote(Heap& heap) {
+  const BackendCacheUsage& pool = budget_.backend_cache;
+  if (pool.held() > pool.spare()) trimmer_.trim_if_idle(heap, beyond_least_kept(pool.spare()));
 }
 
 bool Reclaimer::has_program_paused() noexcept {
@@ -145,51 +142,30 @@ void Reclaimer::release_unused_cache(ShouldContinue should_continue) {
   for (Heap& heap : arena_.heaps) {
     release_surplus_if_idle(heap, {}, should_continue);
     if (should_continue())
-      trim_driver_pool_if_idle(heap, beyond_least_kept(budget_.driver_pool.idle()));
+      trimmer_.trim_if_idle(heap, beyond_least_kept(budget_.backend_cache.idle()));
   }
 }
 
 /// While the device stays full one segment is kept on the host, or each small temporary would make
 /// a new one.
 Segment* Reclaimer::surplus_while_spilled(Heap& heap) const noexcept {
-  const bool is_full = budget_.room(budget_.headroom(heap), budget_.idle()) < sizing::granule;
+  const bool is_full = budget_.room(budget_.headroom(), budget_.idle()) < sizing::granule;
   if (heap.idle_on_host.size() > (is_full ? 1 : 0)) return &heap.idle_on_host.front();
   Heap::Segments& idle = heap.idle.empty() ? heap.idle_reserved : heap.idle;
-  return !idle.empty() && migrator_.room_wanted(heap) > 0 ? &idle.front() : nullptr;
+  return !idle.empty() && residency_.room_wanted(heap) > 0 ? &idle.front() : nullptr;
 }
 
 /// A release threshold that is a size has been given to the driver, which keeps to it by itself.
-size_t Reclaimer::driver_pool_surplus(const Heap& heap) const noexcept {
+size_t Reclaimer::backend_cache_surplus(const Heap& heap) const noexcept {
   const Occupancy& use = arena_.occupancy;
-  const size_t held = use.busy.now + use.idle + budget_.driver_pool.spare();
+  const size_t held = use.busy.now + use.idle + budget_.backend_cache.spare();
   const size_t allowed = options_.release_threshold ? held : std::max(cache_budget(), least_kept);
-  const size_t wanted = std::max(saturating_sub(held, allowed), migrator_.room_wanted(heap));
-  return budget_.driver_pool.is_worth_trimming(wanted) ? wanted : 0;
+  const size_t wanted = std::max(saturating_sub(held, allowed), residency_.room_wanted(heap));
+  return budget_.backend_cache.is_worth_trimming(wanted) ? wanted : 0;
 }
 
 size_t Reclaimer::beyond_least_kept(size_t spare) const noexcept {
-  return std::min(spare, saturating_sub(budget_.driver_pool.held(), least_kept));
-}
-
-size_t Reclaimer::trim_driver_pool(Heap& heap, size_t wanted) {
-  DriverPoolBackend* pool = heap.backends.driver_pool;
-  if (pool == nullptr || wanted == 0) return 0;
-  const size_t before = pool->held();
-  // The driver may stop at either side of the target, and releases only whole granules.
-  const size_t target = round_down(saturating_sub(before, wanted), sizing::granule);
-  budget_.begin_release(nullptr);
-  arena_.unlocked([&] { pool->trim_to(target); });
-  budget_.end_release(nullptr);
-  budget_.follow_driver_pool(heap);
-  budget_.driver_pool.trimmed(saturating_sub(pool->held(), target));
-  return saturating_sub(before, pool->held());
-}
-
-void Reclaimer::trim_driver_pool_if_idle(Heap& heap, size_t wanted) {
-  DriverPoolBackend* pool = heap.backends.driver_pool;
-  if (pool != nullptr && wanted > 0 && arena_.unlocked([&] { return pool->is_idle(); })) {
-    trim_driver_pool(heap, wanted);
-  }
+  return std::min(spare, saturating_sub(budget_.backend_cache.held(), least_kept));
 }
 
 }  // namespace spillway

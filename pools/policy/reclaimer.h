@@ -3,12 +3,10 @@
 // when the device is full, or when the program asks.
 #pragma once
 
-#include "pools/policy/migrator.h"
+#include "pools/policy/cache_trimmer.h"
+#include "pools/residency/residency.h"
 
 namespace spillway {
-
-/// Asked between the steps of background work, which stops at the first false.
-using ShouldContinue = bool (*)();
 
 class Reclaimer {
  public:
@@ -18,8 +16,12 @@ class Reclaimer {
     size_t request = 0;
   };
 
-  Reclaimer(Arena& arena, Budget& budget, Migrator& migrator, const AllocatorOptions& options)
-      : arena_(arena), budget_(budget), migrator_(migrator), options_(options) {}
+  Reclaimer(Arena& arena, Budget& budget, Residency& residency, const AllocatorOptions& options)
+      : arena_(arena),
+        budget_(budget),
+        residency_(residency),
+        options_(options),
+        trimmer_(arena, budget) {}
 
   /// The idle segment that should be released next, if any should. Every free asks this.
   Segment* surplus(Heap& heap, Growth growth) const noexcept ARENA_LOCKED {
@@ -50,11 +52,11 @@ class Reclaimer {
   void remove(Segment& segment, Heap::Segments& leaving) noexcept ARENA_LOCKED;
   void release(const Heap::Segments& leaving, Fence* behind = nullptr) ARENA_LOCKED;
 
-  /// Trims what has long been spare in the driver's pool, if the GPU is idle.
-  void sweep_driver_pool(Heap& heap) ARENA_LOCKED;
+  /// Trims what has long been spare in the backend's own cache, if the GPU is idle.
+  void sweep_backend_cache(Heap& heap) ARENA_LOCKED;
 
-  /// Only a trim shows how much of the driver's spare memory could serve a large request.
-  void trim_driver_pool_for_quote(Heap& heap) ARENA_LOCKED;
+  /// Only a trim shows how much of the backend's spare memory could serve a large request.
+  void trim_backend_cache_for_quote(Heap& heap) ARENA_LOCKED;
 
   /// For every half sweep. Whether the program has made no request since the last but one.
   bool has_program_paused() noexcept ARENA_LOCKED;
@@ -89,15 +91,14 @@ class Reclaimer {
   }
 
   Segment* surplus_while_spilled(Heap& heap) const noexcept ARENA_LOCKED;
-  size_t driver_pool_surplus(const Heap& heap) const noexcept ARENA_LOCKED;
+  size_t backend_cache_surplus(const Heap& heap) const noexcept ARENA_LOCKED;
   size_t beyond_least_kept(size_t spare) const noexcept ARENA_LOCKED;
-  size_t trim_driver_pool(Heap& heap, size_t wanted) ARENA_LOCKED;
-  void trim_driver_pool_if_idle(Heap& heap, size_t wanted) ARENA_LOCKED;
 
   Arena& arena_;
   Budget& budget_;
-  Migrator& migrator_;
+  Residency& residency_;
   const AllocatorOptions& options_;
+  CacheTrimmer trimmer_;
   std::uint64_t allocations_at_last_look_ ARENA_GUARDED = 0;
   unsigned looks_without_a_request_ ARENA_GUARDED = 0;
 

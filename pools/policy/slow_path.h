@@ -1,95 +1,62 @@
-// What happens to a request that the cache can't serve: a list of steps, from the cheapest to the
-// last resort. docs/spilling.md gives the reasons for their order.
+// What happens to a request that can't be served at once: one list of steps for every family of
+// calls, from the cheapest to the last resort. docs/spilling.md gives the reasons for their order.
 #pragma once
 
-#include "pools/policy/grower.h"
-#include "pools/policy/pending_frees.h"
+#include "pools/policy/policies.h"
 
 namespace spillway {
 
-/// One device's policies, each of which uses only those before it.
-struct Policies {
-  Policies(const AllocatorOptions& options, TraceSink* trace, ProgramPools* program_pools,
-           UseSink* uses)
-      : options(options), arena(trace, uses), budget(arena, this->options, program_pools) {}
-
-  const AllocatorOptions options;
-  Arena arena;
-  Budget budget;
-  Migrator migrator{arena, budget, options.placement};
-  Grower grower{arena, budget, migrator};
-  Reclaimer reclaimer{arena, budget, migrator, options};
-  PendingFrees pending{arena, budget, reclaimer, options};
-};
-
-/// For one request. Each step returns true if it has served the request or failed it for good.
-class SlowPath {
+/// One request, as the slow path sees it. Each family of calls has an adapter, which knows how that
+/// family gets its memory: `PooledRequest` for `cuMemAlloc`, `StreamOrderedRequest` for
+/// `cuMemAllocAsync`, and `NativeRequest` for `cuMemCreate` and arrays.
+///
+/// Each step returns true if it has ended the request: it has served it, or the driver has given an
+/// error other than a lack of memory. False leads to the next step.
+class SlowRequest {
  public:
-  SlowPath(Policies& device, const Request& request)
-      : device_(device),
-        arena_(device.arena),
-        budget_(device.budget),
-        heap_(request.heap),
-        account_(request.account),
-        requested_(request.bytes),
-        bytes_(request.bytes),
-        options_(request.options) {}
+  SlowRequest(Account& account, size_t bytes, const AllocOptions& options)
+      : account(account), bytes(bytes), options(options) {}
+  virtual ~SlowRequest() = default;
 
-  Outcome run() ARENA_LOCKED;
+  /// The first attempt, which gives nothing up and waits for nothing.
+  virtual bool allocate_as_usual() ARENA_LOCKED = 0;
 
-  /// For a stream-ordered request that its own pool can't serve: see native_path.h. It waits for
-  /// the program's work only where it would otherwise refuse.
-  Outcome stand_in_on_host() ARENA_LOCKED;
+  /// Gives cached memory back to the driver, and tries again.
+  virtual bool reclaim_and_allocate() ARENA_LOCKED = 0;
 
-  /// Under SPILLWAY_PLACEMENT=use, the pools serve such a request first. This never waits either.
-  Outcome stand_in_from_pools() ARENA_LOCKED;
+  /// For a family whose usual attempt keeps out of the automatic headroom although it needn't yet.
+  virtual bool allocate_in_headroom() ARENA_LOCKED { return false; }
 
- private:
-  bool allocate_or_spill() ARENA_LOCKED;
-  bool allocate_resident() ARENA_LOCKED;
+  /// Allocates wholly on the device, and leaves that much headroom free.
+  virtual bool allocate_on_device(Headroom headroom) ARENA_LOCKED = 0;
 
-  bool retry_from_cache() ARENA_LOCKED;
-  bool reserve_initial_size() ARENA_LOCKED;
-  bool keep_room_for_modules() ARENA_LOCKED;
-  bool release_surplus_and_grow() ARENA_LOCKED;
-  bool is_forbidden_by_capture() ARENA_LOCKED;
-  bool grow_after_trimming() ARENA_LOCKED;
-  bool scavenge() ARENA_LOCKED;
-  bool use_headroom() ARENA_LOCKED;
-  bool refuse_first() ARENA_LOCKED;
-  bool demote_and_grow(Headroom headroom) ARENA_LOCKED;
-  bool spill(Headroom headroom) ARENA_LOCKED;
-  bool give_up_headroom() ARENA_LOCKED;
+  /// Puts what doesn't fit beside that headroom on the host. Otherwise it says why in the outcome.
+  virtual bool spill(Headroom headroom) ARENA_LOCKED = 0;
 
-  bool grow(Route route, std::optional<Headroom> headroom) ARENA_LOCKED;
-  bool grow_by_the_least(Headroom headroom) ARENA_LOCKED;
-  bool add_movable_segment(size_t device_bytes, bool evictable) ARENA_LOCKED;
-  bool serve(auto take) ARENA_LOCKED;
-  bool serve_at(Pool& pool, Address start) ARENA_LOCKED;
-  bool serve_from_spilled() ARENA_LOCKED;
-  bool reuse_in_stream_or(auto find_new_block) ARENA_LOCKED;
-  bool serve_from_idle_spill() ARENA_LOCKED;
-  size_t largest_block() const ARENA_LOCKED;
+  /// Asks the driver what is free now. Returns true if that has failed the request.
+  virtual bool observe() ARENA_LOCKED = 0;
 
-  /// Returns whether any segment has been released since the budget last asked the driver.
-  bool trim(size_t wanted) ARENA_LOCKED;
-  size_t lacking(Headroom headroom = Headroom::normal) const ARENA_LOCKED;
-  size_t in_granules() const noexcept { return round_up(bytes_, sizing::granule); }
+  /// False once it is known that `spill` can't succeed.
+  virtual bool may_spill() const noexcept ARENA_LOCKED = 0;
 
-  /// Running out of memory leads to the next step. Any other error ends the request.
-  bool failed(Status status) noexcept;
+  /// Such a request may have other memory demoted, and may take a headroom that the user has set.
+  virtual bool must_stay_on_device() const noexcept ARENA_LOCKED = 0;
 
-  Policies& device_;
-  Arena& arena_;
-  Budget& budget_;
-  Heap& heap_;
-  Account& account_;
-  size_t requested_;
-  size_t bytes_;  ///< The size of block to look for. It exceeds `requested_` only for a stand-in.
-  AllocOptions options_;
-  Route route_;
-  std::uint64_t releases_seen_ = 0;
-  Outcome outcome_;
+  /// Whether other memory may still be able to go to the host after `spill` has failed.
+  virtual bool may_demote_after_failed_spill() const noexcept ARENA_LOCKED { return may_spill(); }
+
+  /// How much more of the device the request takes than the process holds already.
+  virtual size_t cost(size_t /*headroom*/) const noexcept ARENA_LOCKED { return in_granules(); }
+
+  size_t in_granules() const noexcept { return round_up(bytes, sizing::granule); }
+
+  Account& account;
+  const size_t bytes;
+  const AllocOptions options;
+  Outcome outcome;
 };
+
+/// Takes the request through the steps until one ends it, and counts it as refused if none does.
+Outcome run_slow_path(Policies& device, SlowRequest& request) ARENA_LOCKED;
 
 }  // namespace spillway

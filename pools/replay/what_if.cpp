@@ -11,10 +11,9 @@ class ModelDevice final : public DriverContext {
   explicit ModelDevice(size_t capacity) : capacity_(capacity) {}
 
   Status acquire(GrowthPlan& plan) {
-    size_t on_host = 0;
+    const size_t on_host = plan.granules != nullptr ? plan.granules->host_bytes() : 0;
     for (Extent& extent : plan.extents) {
       extent.size = sizing::footprint(extent.size);
-      on_host += extent.host_bytes;
       if (extent.base == 0) extent.base = new_addresses(extent.size);
     }
     const size_t after = used + plan.bytes() - on_host;
@@ -69,16 +68,21 @@ struct ModelSpillBackend final : SpillBackend {
 
   Status acquire(GrowthPlan& plan) override {
     device.figures.fits &= plan.evictable;
-    return plan.evictable || spills ? device.acquire(plan) : Status::out_of_memory;
+    const Status status = plan.evictable || spills ? device.acquire(plan) : Status::out_of_memory;
+    if (status == Status::ok) segments[plan.extents.front().base] = plan.granules;
+    return status;
   }
-  void release(const Extent& extent) noexcept override { device.used -= extent.device_bytes(); }
+  void release(const Extent& extent) noexcept override {
+    device.used -= extent.size - segments.extract(extent.base).mapped()->host_bytes();
+  }
   bool may_spill() const noexcept override { return true; }
   bool can_move() const noexcept override { return false; }
   bool finish_prefetches() noexcept override { return true; }
-  bool move(const Extent& /*extent*/, size_t /*host_bytes*/) noexcept override { return false; }
+  bool start_move(const Transfer& /*transfer*/) noexcept override { return false; }
 
   ModelDevice& device;
   bool spills;
+  std::map<Address, std::shared_ptr<const GranuleMap>> segments;
 };
 
 }  // namespace

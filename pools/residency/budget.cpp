@@ -10,31 +10,35 @@ void Budget::wait_for_releases() {
   while (releases_under_way_ > 0) arena_.nap();
 }
 
-void Budget::count_segment(const Segment& segment, const Extent& before) noexcept {
+void Budget::count_segment(const Segment& segment) noexcept {
   if (segment.pool->backend.traits.has_own_cache) {
-    follow_driver_pool(*segment.heap, segment.extent.size);
+    follow_backend_cache(*segment.heap, segment.extent.size);
   }
-  change(segment.pool, before, segment.extent);
+  change(segment.pool, {}, segment.split());
   follow_packing();
-  if (before.size == 0) return arena_.stats.segment_added(segment);
-  arena_.stats.segment_changed(segment, before, segment.extent);
+  arena_.stats.segment_added(segment);
+}
+
+void Budget::segment_moved(const Segment& segment, Split before) noexcept {
+  change(segment.pool, before, segment.split());
+  arena_.stats.segment_changed(segment, before, segment.split());
 }
 
 void Budget::begin_release(const Segment* segment) noexcept {
   ++releases_under_way_;
-  if (segment != nullptr) bytes_leaving_ += segment->extent.device_bytes();
+  if (segment != nullptr) bytes_leaving_ += segment->device_bytes();
 }
 
 void Budget::end_release(const Segment* segment) noexcept {
   --releases_under_way_;
   ++releases_;
   if (segment == nullptr) return;
-  bytes_leaving_ -= segment->extent.device_bytes();
-  change(segment->pool, segment->extent, {});
+  bytes_leaving_ -= segment->device_bytes();
+  change(segment->pool, segment->split(), {});
   follow_packing();
   arena_.stats.segment_removed(*segment);
   if (segment->pool->backend.traits.has_own_cache) {
-    follow_driver_pool(*segment->heap, -segment->extent.size);
+    follow_backend_cache(*segment->heap, -segment->extent.size);
   }
 }
 
@@ -51,9 +55,9 @@ static bool is_watched(const NativeBlock& block) {
 }
 
 void Budget::add(const NativeBlock& block) noexcept {
-  if (arena_.uses != nullptr && is_watched(block)) {
-    arena_.uses->added(
-        {block.address, block.bytes, 0, block.in_trace, block.site, Region::Kind::movable_by_use});
+  if (uses_ != nullptr && is_watched(block)) {
+    uses_->add_region(
+        {block.address, block.bytes, block.in_trace, block.site, Region::Kind::movable});
   }
   spilled_natives_ += block.host_bytes;
   change_spilled(0, block.host_bytes);
@@ -61,8 +65,7 @@ void Budget::add(const NativeBlock& block) noexcept {
 }
 
 void Budget::remove(const NativeBlock& block) noexcept {
-  if (arena_.uses != nullptr && is_watched(block))
-    arena_.uses->removed(block.address, block.in_trace);
+  if (uses_ != nullptr && is_watched(block)) uses_->remove_region(block.address, block.in_trace);
   spilled_natives_ -= block.host_bytes;
   change_spilled(block.host_bytes, 0);
   change_natives([&]() ARENA_LOCKED { natives_.remove(block); });
@@ -98,11 +101,11 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   bool has_all_migrated = false;
   size_t driver_free = 0;
   const Status status = arena_.unlocked([&] {
-    if (heap.backends.driver_pool != nullptr) heap.backends.driver_pool->refresh();
+    if (heap.backend_cache != nullptr) heap.backend_cache->refresh();
     has_all_migrated = must_be_exact && heap.backends.spill.finish_prefetches();
     return heap.backends.context.free_bytes(driver_free, lifetime);
   });
-  follow_driver_pool(heap);
+  follow_backend_cache(heap);
   // If a segment was released meanwhile, there is no telling whether the figure counts it.
   if (status != Status::ok || releases_under_way_ > 0 || releases_ != releases_before)
     return status;
@@ -122,12 +125,12 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   return status;
 }
 
-void Budget::follow_driver_pool(const Heap& heap, size_t change_in_blocks) noexcept {
-  if (heap.backends.driver_pool == nullptr) return;
-  const size_t before = driver_pool.spare();
-  driver_pool.update(heap.backends.driver_pool->held(), change_in_blocks);
-  change(nullptr, {.size = before}, {.size = driver_pool.spare()});
-  arena_.stats.driver_cache_changed(before, driver_pool.spare());
+void Budget::follow_backend_cache(const Heap& heap, size_t change_in_blocks) noexcept {
+  if (heap.backend_cache == nullptr) return;
+  const size_t before = backend_cache.spare();
+  backend_cache.update(heap.backend_cache->held(), change_in_blocks);
+  change(nullptr, {.device = before}, {.device = backend_cache.spare()});
+  arena_.stats.backend_cache_changed(before, backend_cache.spare());
 }
 
 Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
@@ -137,18 +140,23 @@ Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
   // On a larger device the bytes that an automatic headroom has pushed to the host count as used.
   const size_t left =
       extra > 0 ? saturating_sub(room(options_.headroom.value_or(0), usable) + extra, spilled_.now)
-                : room(may_use_headroom() ? 0 : headroom(heap), usable);
+                : room(headroom(Headroom::required), usable);
   bytes = round_down(saturating_sub(left, in_reservations_), sizing::granule);
   arena_.start_quote();
   return Status::ok;
 }
 
-size_t Budget::headroom(const Heap& heap, Headroom kind) const noexcept {
+size_t Budget::headroom(Headroom kind) const noexcept {
   if (kind == Headroom::none) return 0;
   if (options_.headroom) return *options_.headroom;
-  if (!heap.backends.spill.may_spill()) return 0;
-  const bool spilling = kind == Headroom::normal ? spilled_.now > 0 : kind == Headroom::spilling;
-  return sizing::automatic_headroom(options_.device_bytes, spilling);
+  if (kind == Headroom::spilling || (spilled_.now > 0 && kind != Headroom::before_spilling)) {
+    return sizing::automatic_headroom(options_.device_bytes, true);
+  }
+  // Where nothing can spill, no memory could be moved to make way for a module anyway. All the
+  // contexts of a device spill in the same way.
+  const bool may_spill = !arena_.heaps.empty() && arena_.heaps.front().backends.spill.may_spill();
+  if (kind == Headroom::required || !may_spill) return 0;
+  return sizing::automatic_headroom(options_.device_bytes, false);
 }
 
 /// With no headroom or promise to protect, the driver is the best judge of what fits.
@@ -187,22 +195,22 @@ void Budget::describe(DeviceUsage& usage) const noexcept {
   usage.bytes_reserved = held_;
   usage.bytes_spilled = spilled_;
   usage.bytes_idle = idle();
-  usage.bytes_stranded += driver_pool.stranded();
+  usage.bytes_stranded += backend_cache.stranded();
   for (const Heap& heap : arena_.heaps) {
-    usage.bytes_headroom = headroom(heap);
+    usage.bytes_headroom = headroom();
     usage.largest_free_block = std::max(usage.largest_free_block, heap.pools.largest_free_block());
   }
 }
 
 /// `pool` is null for the spare memory of the driver's pool.
-void Budget::change(const Pool* pool, const Extent& before, const Extent& after) noexcept {
-  held_.replace(before.device_bytes(), after.device_bytes());
-  change_spilled(before.host_bytes, after.host_bytes);
+void Budget::change(const Pool* pool, Split before, Split after) noexcept {
+  held_.replace(before.device, after.device);
+  change_spilled(before.host, after.host);
   if (pool == nullptr || !pool->traits.set_apart) {
-    held_for_sizing_.replace(before.device_bytes(), after.device_bytes());
+    held_for_sizing_.replace(before.device, after.device);
   }
   if (pool != nullptr && pool->backend.traits.movable) {
-    movable_device_bytes_ += after.device_bytes() - before.device_bytes();
+    movable_device_bytes_ += after.device - before.device;
   }
   publish();
 }
@@ -224,9 +232,8 @@ void Budget::follow_packing() noexcept {
 void Budget::publish() noexcept {
   const bool by_use = options_.placement == Placement::use;
   const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);
-  if (is_watched != is_watched_ && arena_.uses != nullptr) arena_.uses->watch(is_watched);
-  is_watched_ = is_watched;
-  can_skip_budget_.store(options_.limit == unlimited && options_.headroom.value_or(0) == 0 &&
+  if (uses_ != nullptr) uses_->set_watching(is_watched);
+  can_skip_budget_.store(device_limit() == unlimited && options_.headroom.value_or(0) == 0 &&
                              spilled_.now == 0 && movable_device_bytes_ == 0 && !by_use,
                          std::memory_order_relaxed);
   arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);

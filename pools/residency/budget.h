@@ -6,16 +6,20 @@
 #pragma once
 
 #include "pools/heap/arena.h"
+#include "pools/heat/use_log.h"
 #include "pools/residency/backend_cache_usage.h"
 #include "pools/residency/native_usage.h"
 
 namespace spillway {
 
-/// The device memory that a request leaves free, for modules and kernels' local memory.
+/// How much device memory a request leaves free, for modules and for kernels' local memory. If the
+/// user has set SPILLWAY_HEADROOM, every kind but `none` is that size. Otherwise the headroom is
+/// automatic: it is small until something has spilled, and larger from then on.
 enum class Headroom : std::uint8_t {
-  normal,
-  spilling,      ///< As it is once something has spilled. An automatic one is larger then.
-  not_spilling,  ///< As it is until then.
+  required,   ///< What a request must leave now. Until something has spilled, that is nothing.
+  preferred,  ///< What a request leaves now if it can: `before_spilling` or `spilling`.
+  before_spilling,
+  spilling,
   none
 };
 
@@ -32,20 +36,36 @@ class Budget {
     Reservation(Reservation&&) = delete;
     ~Reservation() ARENA_LOCKED { budget_.in_reservations_ -= bytes_; }
 
-    /// `before` is empty for a new segment.
-    void commit(const Segment& segment, const Extent& before = {}) noexcept ARENA_LOCKED {
-      budget_.count_segment(segment, before);
-    }
+    /// Counts the new segment that the call has brought.
+    void commit(const Segment& segment) noexcept ARENA_LOCKED { budget_.count_segment(segment); }
 
    private:
     Budget& budget_;
     size_t bytes_;
   };
 
-  Budget(Arena& arena, const AllocatorOptions& options, ProgramPools* program_pools = nullptr)
-      : arena_(arena), options_(options), program_pools_(program_pools) {
+  Budget(Arena& arena, const AllocatorOptions& options, ProgramPools* program_pools = nullptr,
+         UseLog* uses = nullptr)
+      : arena_(arena),
+        options_(options),
+        program_pools_(program_pools),
+        uses_(uses),
+        device_limit_(options.limit) {
     publish();
   }
+
+  /// The most device memory that the process may hold. It starts as SPILLWAY_DEVICE_LIMIT.
+  size_t device_limit() const noexcept { return device_limit_.load(std::memory_order_relaxed); }
+  void set_device_limit(size_t bytes) noexcept ARENA_LOCKED {
+    device_limit_ = bytes;
+    publish();
+  }
+
+  /// The device's size, cut to that limit.
+  size_t usable_bytes() const noexcept { return std::min(options_.device_bytes, device_limit()); }
+
+  /// For a segment whose granule map has just changed.
+  void segment_moved(const Segment& segment, Split before) noexcept ARENA_LOCKED;
 
   /// Requests reach the driver side by side while there is room for all of them. On a fuller device
   /// they take turns, so that no request is refused for a reservation that then goes back.
@@ -74,12 +94,13 @@ class Budget {
 
   /// Asks the driver what is free, and so learns what others use. See `DriverContext::free_bytes`.
   Status observe(Heap& heap, std::optional<std::uint64_t> lifetime = {}) ARENA_LOCKED;
-  void follow_driver_pool(const Heap& heap, size_t change_in_blocks = 0) noexcept ARENA_LOCKED;
+  void follow_backend_cache(const Heap& heap, size_t change_in_blocks = 0) noexcept ARENA_LOCKED;
 
   /// Answers `cuMemGetInfo`: what can be allocated without spilling, or with up to `extra` spilled.
   Status quote(Heap& heap, size_t extra, size_t& bytes) ARENA_LOCKED;
 
-  size_t headroom(const Heap& heap, Headroom kind = Headroom::normal) const noexcept ARENA_LOCKED;
+  /// The one rule for the headroom, which every family of calls and every move follows.
+  size_t headroom(Headroom kind = Headroom::preferred) const noexcept ARENA_LOCKED;
 
   /// An automatic headroom holds no request back until something has spilled.
   bool may_use_headroom() const noexcept ARENA_LOCKED {
@@ -99,10 +120,13 @@ class Budget {
     return bytes <= saturating_sub(limit(), held_.now);
   }
 
+  size_t beyond_limit() const noexcept ARENA_LOCKED {
+    return saturating_sub(held_.now + natives_.held(), device_limit());
+  }
+
   /// By how much the process is beyond its limit, or into `headroom`.
   size_t excess(size_t headroom) const noexcept ARENA_LOCKED {
-    return std::max(saturating_sub(held_.now + natives_.held(), options_.limit),
-                    saturating_sub(headroom, free()));
+    return std::max(beyond_limit(), saturating_sub(headroom, free()));
   }
 
   /// Whether a request that doesn't fit should be refused before it spills. See `Refusal`.
@@ -117,7 +141,7 @@ class Budget {
   bool would_fit_unpooled(size_t request) const noexcept ARENA_LOCKED;
   bool may_overcommit(size_t request) const noexcept ARENA_LOCKED;
 
-  size_t idle() const noexcept ARENA_LOCKED { return arena_.occupancy.idle + driver_pool.idle(); }
+  size_t idle() const noexcept ARENA_LOCKED { return arena_.occupancy.idle + backend_cache.idle(); }
   size_t spilled() const noexcept ARENA_LOCKED { return spilled_.now; }
   size_t spilled_segments() const noexcept ARENA_LOCKED { return spilled_.now - spilled_natives_; }
   size_t spare_in_program_pools() const noexcept ARENA_LOCKED { return natives_.spare(); }
@@ -126,11 +150,11 @@ class Budget {
   std::uint64_t releases() const noexcept ARENA_LOCKED { return releases_; }
   void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED;
 
-  BackendCacheUsage driver_pool ARENA_GUARDED;
+  BackendCacheUsage backend_cache ARENA_GUARDED;
 
  private:
-  void count_segment(const Segment& segment, const Extent& before) noexcept ARENA_LOCKED;
-  void change(const Pool* pool, const Extent& before, const Extent& after) noexcept ARENA_LOCKED;
+  void count_segment(const Segment& segment) noexcept ARENA_LOCKED;
+  void change(const Pool* pool, Split before, Split after) noexcept ARENA_LOCKED;
   void change_natives(auto change) noexcept ARENA_LOCKED;
   void change_spilled(size_t before, size_t after) noexcept ARENA_LOCKED;
   void follow_packing() noexcept ARENA_LOCKED;
@@ -138,7 +162,7 @@ class Budget {
 
   /// What native allocations leave of the device limit.
   size_t limit() const noexcept ARENA_LOCKED {
-    return saturating_sub(options_.limit, natives_.held());
+    return saturating_sub(device_limit(), natives_.held());
   }
   size_t free() const noexcept ARENA_LOCKED {
     return saturating_sub(options_.device_bytes - outside_, held_.now);
@@ -146,9 +170,10 @@ class Budget {
 
   Arena& arena_;
   const AllocatorOptions& options_;
-  ProgramPools* program_pools_;  ///< Null in a model of a device.
+  ProgramPools* program_pools_;  ///< These two are null in a model of a device.
+  UseLog* uses_;
+  std::atomic<size_t> device_limit_;
   std::atomic<bool> can_skip_budget_;
-  bool is_watched_ ARENA_GUARDED = false;
   Gauge held_ ARENA_GUARDED;  ///< Device bytes, including the promised ones.
   Gauge held_for_sizing_ ARENA_GUARDED;
   Gauge spilled_ ARENA_GUARDED;

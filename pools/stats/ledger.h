@@ -59,7 +59,7 @@ class Ledger {
 
   /// For the cache that the blocks are cut from.
   void reserved_changed(size_t before, size_t after) noexcept {
-    timeline_.segment_changed({.size = before}, {.size = after});
+    timeline_.segment_changed({.device = before}, {.device = after});
   }
 
   /// Calls `visit(address, bytes)` for each live block.

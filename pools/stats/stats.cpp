@@ -4,9 +4,7 @@
 
 namespace spillway {
 
-static Extent host_part(const NativeBlock& block) {
-  return {.size = block.host_bytes, .host_bytes = block.host_bytes};
-}
+static Split host_part(const NativeBlock& block) { return {.host = block.host_bytes}; }
 
 void Stats::prepare_site(SiteId site) {
   if (sites_ == nullptr) {
@@ -60,27 +58,26 @@ void Stats::refused(Account& account, SiteId site, size_t bytes, Call call) noex
 void Stats::segment_added(const Segment& segment) noexcept {
   pools_.of(segment.listed_as).segments.add(1);
   ++driver_allocs_;
-  segment_changed(segment, {}, segment.extent);
+  segment_changed(segment, {}, segment.split());
 }
 
 void Stats::segment_removed(const Segment& segment) noexcept {
   pools_.of(segment.listed_as).segments.subtract(1);
-  segment_changed(segment, segment.extent, {});
+  segment_changed(segment, segment.split(), {});
 }
 
-void Stats::segment_changed(const Segment& segment, const Extent& before,
-                            const Extent& after) noexcept {
+void Stats::segment_changed(const Segment& segment, Split before, Split after) noexcept {
   change(segment.listed_as, segment.call, before, after);
 }
 
-void Stats::change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept {
-  of(call).bytes_spilled.replace(before.host_bytes, after.host_bytes);
-  pools_.of(kind).bytes_reserved += after.device_bytes() - before.device_bytes();
+void Stats::change(PoolKind kind, Call call, Split before, Split after) noexcept {
+  of(call).bytes_spilled.replace(before.host, after.host);
+  pools_.of(kind).bytes_reserved += after.device - before.device;
   timeline_.segment_changed(before, after);
 }
 
-void Stats::driver_cache_changed(size_t before, size_t after) noexcept {
-  change(PoolKind::async, Call::plain, {.size = before}, {.size = after});
+void Stats::backend_cache_changed(size_t before, size_t after) noexcept {
+  change(PoolKind::async, Call::plain, {.device = before}, {.device = after});
 }
 
 bool Stats::has_pooled_memory() const noexcept {

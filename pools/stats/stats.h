@@ -48,8 +48,8 @@ class Stats {
   void refused(Account& account, SiteId site, size_t bytes, Call call) noexcept;
   void segment_added(const Segment& segment) noexcept;
   void segment_removed(const Segment& segment) noexcept;
-  void segment_changed(const Segment& segment, const Extent& before, const Extent& after) noexcept;
-  void driver_cache_changed(size_t before, size_t after) noexcept;
+  void segment_changed(const Segment& segment, Split before, Split after) noexcept;
+  void backend_cache_changed(size_t before, size_t after) noexcept;
   void tick() noexcept { timeline_.end_sample(Sample::Clock::now()); }
 
   /// Whether any device memory is held that SPILLWAY_POOL=off wouldn't hold in the same way.
@@ -66,7 +66,7 @@ class Stats {
  private:
   CallUsage& of(Call call) noexcept { return calls_[static_cast<size_t>(call)]; }
   void prepare_site(SiteId site);
-  void change(PoolKind kind, Call call, const Extent& before, const Extent& after) noexcept;
+  void change(PoolKind kind, Call call, Split before, Split after) noexcept;
 
   void add(Account& account, SiteId site, PoolKind kind, size_t bytes, size_t padding) noexcept {
     if (sites_ != nullptr) [[unlikely]] {

@@ -2,9 +2,9 @@
 
 namespace spillway {
 
-void Timeline::segment_changed(const Extent& before, const Extent& after) noexcept {
-  open_.bytes_reserved.replace(before.device_bytes(), after.device_bytes());
-  open_.bytes_spilled.replace(before.host_bytes, after.host_bytes);
+void Timeline::segment_changed(Split before, Split after) noexcept {
+  open_.bytes_reserved.replace(before.device, after.device);
+  open_.bytes_spilled.replace(before.host, after.host);
 }
 
 [[gnu::noinline]] void Timeline::end_sample(Sample::Clock::time_point now) noexcept {

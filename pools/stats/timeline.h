@@ -34,7 +34,7 @@ class Timeline {
   }
 
   /// For a new segment `before` is empty, and for a released one `after` is.
-  void segment_changed(const Extent& before, const Extent& after) noexcept;
+  void segment_changed(Split before, Split after) noexcept;
 
   /// Each sweep calls this too, so that a stretch without requests still gets samples.
   void end_sample(Sample::Clock::time_point now) noexcept;

@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <csignal>
 #include <cstring>
 #include <utility>
 
 #include "report/base/files.h"
 #include "report/base/log.h"
+#include "report/base/start_thread.h"
 
 namespace spillway::background {
 namespace {
@@ -60,15 +60,7 @@ int start() noexcept {
     wake_reader = OwnDescriptor::copy_of(FileDescriptor(ends[0]));
     wake_writer = OwnDescriptor::copy_of(FileDescriptor(ends[1]));
   }
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread{};
-  const int error = pthread_create(&thread, nullptr, run_for_ever, nullptr);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error == 0) pthread_detach(thread);
-  return error;
+  return start_thread(run_for_ever, nullptr);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Spillway's one thread. Its `poll` loop serves signals, intervals, requests for reports, the trace
-// and the sweeps. It blocks every signal, so that none meant for the program is delivered to it.
+// The report thread. Its `poll` loop serves signals, intervals, requests for reports, the trace and
+// the live page. It never calls the driver, so it still answers when the driver is blocked.
 #pragma once
 
 #include <chrono>

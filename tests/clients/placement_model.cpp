@@ -6,7 +6,7 @@
 #include <iostream>
 #include <sstream>
 
-#include "pools/residency/plan_by_use.h"
+#include "pools/residency/planners.h"
 
 using namespace spillway;
 using sizing::granule;
@@ -24,16 +24,15 @@ class Model {
   void add(std::uint64_t id, size_t bytes) {
     const size_t on_device = std::min(bytes, round_down(room_, granule));
     room_ -= on_device;
-    map_.add(0, {base_of(id), bytes, bytes - on_device, id, no_site, Region::Kind::movable});
-    for (size_t at = 0; at < bytes; at += granule) on_host_[base_of(id) + at] = at >= on_device;
+    const auto places = std::make_shared<GranuleMap>(bytes, round_up(bytes - on_device, granule));
+    segments_[id] = places;
+    map_.add({base_of(id), bytes, id, no_site, Region::Kind::movable, places});
   }
 
   void remove(std::uint64_t id) {
     map_.remove(base_of(id), id);
-    const auto end = on_host_.lower_bound(base_of(id + 1));
-    for (auto each = on_host_.find(base_of(id)); each != end; each = on_host_.erase(each)) {
-      room_ += each->second ? 0 : granule;
-    }
+    const auto gone = segments_.extract(id);
+    if (gone) room_ += gone.mapped()->count() * granule - gone.mapped()->host_bytes();
   }
 
   void launch(std::istream& ranges) {
@@ -46,7 +45,7 @@ class Model {
       if (has_tensors_) map_.buffer_ends.add_tensor(start, bytes);
       used_ += bytes;
       for (Address at = round_down(start, granule); at < start + bytes; at += granule) {
-        if (on_host_.at(at))
+        if (segments_.at(id)->is_on_host((at - base_of(id)) / granule))
           used_on_host_ += std::min(at + granule, start + bytes) - std::max(at, start);
       }
     }
@@ -56,7 +55,7 @@ class Model {
   }
 
   void end_step() {
-    const Traffic estimate = map_.traffic(0).value_or(Traffic{});
+    const Traffic estimate = map_.traffic().value_or(Traffic{});
     std::cout << std::exchange(used_, 0) << ' ' << std::exchange(used_on_host_, 0) << ' '
               << std::exchange(moved_, 0) << ' ' << estimate.on_host << ' '
               << estimate.on_host_by_use << '\n';
@@ -68,17 +67,18 @@ class Model {
   void place() {
     map_.note_pace(launches_, static_cast<double>(launches_) * launch_seconds_);
     launches_ = 0;
-    for (const Move& move : choose_moves(map_, 0, {.free = room_}, most_swapped_)) {
-      map_.apply(move);
-      room_ += move.to_host ? move.bytes : -move.bytes;
-      moved_ += move.bytes;
-      for (size_t at = 0; at < move.bytes; at += granule)
-        on_host_[move.base + move.offset + at] = move.to_host;
+    std::vector<MovableSegment> segments;
+    for (const auto& [id, places] : segments_) segments.push_back({base_of(id), id, places});
+    for (const Move& move : plan_by_use({segments, {.free = room_}, map_}, most_swapped_)) {
+      segments_.at(move.serial)->end_move(move.run, move.to_host);
+      map_.note_move(move.base + move.run.offset, move.run.bytes, move.to_host);
+      room_ += move.to_host ? move.run.bytes : -move.run.bytes;
+      moved_ += move.run.bytes;
     }
   }
 
   HeatMap map_;
-  std::map<Address, bool> on_host_;
+  std::map<std::uint64_t, std::shared_ptr<GranuleMap>> segments_;  ///< By id.
   size_t room_;
   size_t most_swapped_;
   double launch_seconds_;

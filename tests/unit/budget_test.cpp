@@ -35,7 +35,8 @@ BOOST_FIXTURE_TEST_CASE(promised_bytes_count_once_whether_or_not_they_are_touche
     budget.observe(heap);
   };
   observe(900 * MiB);
-  budget.reserve(400 * MiB).commit({.extent = {.size = 700 * MiB, .host_bytes = 300 * MiB},
+  budget.reserve(400 * MiB).commit({.extent = {.size = 700 * MiB},
+                                    .granules = std::make_shared<GranuleMap>(700 * MiB, 300 * MiB),
                                     .pool = &heap.pools.spill_pool(700 * MiB)});
   for (const size_t driver_free : {900 * MiB, 700 * MiB, 500 * MiB}) {
     observe(driver_free);

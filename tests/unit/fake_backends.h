@@ -53,8 +53,11 @@ struct FakeVirtualMemory final : Backend {
 };
 
 /// It holds whole chunks. A quarter of a granule is stranded for each large live block.
-struct FakeDriverPool final : DriverPoolBackend {
-  explicit FakeDriverPool(FakeDevice& device) : device(device) {}
+struct FakeDriverPool final : Backend, BackendCache {
+  explicit FakeDriverPool(FakeDevice& device)
+      : Backend({.has_own_cache = true, .most_extra = sizing::driver_pool_step}), device(device) {}
+
+  BackendCache* cache() noexcept override { return this; }
 
   Status acquire(GrowthPlan& plan) override {
     const std::lock_guard locked(device.mutex);
@@ -63,7 +66,7 @@ struct FakeDriverPool final : DriverPoolBackend {
     const size_t growth = saturating_sub(round_up(needed, device.chunk), held());
     if (const Status status = device.check(growth); status != Status::ok) return status;
     if (held() + growth > plan.most_held) return Status::out_of_memory;
-    extent = device.extents[next] = {next, extent.size, 0, device.lifetime()};
+    extent = device.extents[next] = {next, extent.size, device.lifetime()};
     next += round_up(extent.size, sizing::granule);
     device.in_pool_blocks = needed;
     device.pool_size += growth;
@@ -111,44 +114,54 @@ struct FakeSpill final : SpillBackend {
     const std::lock_guard locked(device.mutex);
     Extent& extent = plan.extents.front();
     if (plan.evictable) return Status::out_of_memory;
-    if (!may_spill() || extent.host_bytes > device.host_capacity - device.on_host) {
+    const size_t host_bytes = plan.granules->host_bytes();
+    if (!may_spill() || host_bytes > device.host_capacity - device.on_host) {
       plan.why_not = "the host is full";
       return Status::out_of_memory;
     }
-    std::set<Address> entry{device.next_base};
-    extent = device.make(extent.size, extent.host_bytes);
+    std::vector<bool> on_host((extent.size - host_bytes) / sizing::granule);
+    on_host.resize(extent.size / sizing::granule, true);
+    decltype(device.spills) entry{{device.next_base, std::move(on_host)}};
+    extent = device.make(extent.size);
     device.spills.merge(entry);
-    device.on_host += extent.host_bytes;
-    device.promised += extent.device_bytes();
+    device.on_host += host_bytes;
+    device.promised += extent.size - host_bytes;
     return Status::ok;
   }
 
   void release(const Extent& extent) noexcept override {
     const std::lock_guard locked(device.mutex);
-    device.bad_releases += 1 - device.spills.erase(extent.base);
-    const Extent placed = device.extents.extract(extent.base).mapped();
-    device.on_host -= placed.host_bytes;
-    device.promised -= placed.device_bytes();
+    const auto entry = device.spills.extract(extent.base);
+    device.bad_releases += entry ? 0 : 1;
+    if (!entry) return;
+    const size_t host_bytes = std::ranges::count(entry.mapped(), true) * sizing::granule;
+    device.extents.erase(extent.base);
+    device.on_host -= host_bytes;
+    device.promised -= extent.size - host_bytes;
   }
 
-  bool move(const Extent& extent, size_t host_bytes) noexcept override {
+  bool start_move(const Transfer& transfer) noexcept override {
     if (device.while_moving) std::exchange(device.while_moving, {})();
     const std::lock_guard locked(device.mutex);
     if (device.moves_to_fail > 0) {
       --device.moves_to_fail;
       return false;
     }
-    const size_t more = host_bytes - extent.host_bytes;
-    const auto placed = device.extents.find(extent.base);
-    if (placed == device.extents.end() || placed->second.host_bytes != extent.host_bytes ||
-        device.on_host + more > device.host_capacity) {
-      return false;
+    const size_t more = transfer.to_host ? transfer.run.bytes : -transfer.run.bytes;
+    const auto placed = device.spills.find(transfer.segment.base);
+    if (placed == device.spills.end() || device.on_host + more > device.host_capacity) return false;
+    for (size_t at = transfer.run.first(); at < transfer.run.end(); ++at) {
+      placed->second[at] = transfer.to_host;
     }
-    placed->second.host_bytes = host_bytes;
     device.on_host += more;
     device.promised -= more;
     ++device.moves;
     return true;
+  }
+
+  std::unique_ptr<Fence> fence_moves() noexcept override {
+    if (device.moves_have_arrived == nullptr) return nullptr;
+    return std::unique_ptr<Fence>(new (std::nothrow) FakeFence(device, device.moves_have_arrived));
   }
 
   FakeDevice& device;

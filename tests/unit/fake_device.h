@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <mutex>
-#include <set>
 #include <utility>
 
 #include "pools/core/sizing.h"
@@ -51,7 +50,7 @@ class FakeDevice final : public DriverContext {
     const Address gap = packs && size < sizing::granule ? gap_for(size) : 0;
     const size_t cost = !packs ? size : gap != 0 ? 0 : round_up(size, sizing::granule);
     if (const Status status = check(cost); status != Status::ok) return status;
-    extent = gap != 0 ? extents[gap] = {gap, size, 0, lifetime()} : make(size, 0);
+    extent = gap != 0 ? extents[gap] = {gap, size, lifetime()} : make(size);
     slack += cost - size;
     charge(size);
     ++acquired;
@@ -82,8 +81,8 @@ class FakeDevice final : public DriverContext {
     peak = std::max(peak, used);
   }
 
-  Extent make(size_t size, size_t host_bytes) {
-    const Extent extent{next_base, size, host_bytes, lifetime(), next_base};
+  Extent make(size_t size) {
+    const Extent extent{next_base, size, lifetime(), next_base};
     next_base += round_up(size, sizing::granule);
     return extents[extent.base] = extent;
   }
@@ -105,13 +104,14 @@ class FakeDevice final : public DriverContext {
   bool has_fences = true;
   bool spills_move = true;
   size_t moves_to_fail = 0;
+  std::shared_ptr<bool> moves_have_arrived;  ///< If this is null, each move arrives at once.
   std::shared_ptr<bool> work_has_ended;
 
   std::mutex mutex;
   std::uint64_t contexts_ended = 0;
   Address next_base = Address{1} << 40;
   std::map<Address, Extent> extents;
-  std::set<Address> spills;
+  std::map<Address, std::vector<bool>> spills;  ///< Whether each granule is on the host.
   size_t used = 0;
   size_t slack = 0;  ///< In granules of packed segments, beyond `used`.
   size_t peak = 0;

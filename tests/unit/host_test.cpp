@@ -89,7 +89,7 @@ BOOST_AUTO_TEST_CASE(untouched_spills_count_against_what_is_available) {
       mmap(nullptr, 16 * MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   std::string why_not;
   BOOST_TEST(budget.reserve(16 * MiB, why_not));
-  budget.placed({reinterpret_cast<Address>(spilled), 16 * MiB, 16 * MiB});
+  budget.placed({reinterpret_cast<Address>(spilled), 16 * MiB});
   BOOST_TEST(!budget.reserve(6 * MiB, why_not));
   BOOST_TEST(why_not.find("under 5%") != std::string::npos);
 
@@ -132,9 +132,9 @@ BOOST_AUTO_TEST_CASE(a_claim_ends_once_its_pages_are_touched_or_pinned) {
       mmap(nullptr, 8 * MiB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   std::string why_not;
   BOOST_TEST(budget.reserve(24 * MiB, why_not));
-  budget.placed({reinterpret_cast<Address>(spilled), 8 * MiB, 8 * MiB});
+  budget.placed({reinterpret_cast<Address>(spilled), 8 * MiB});
   BOOST_TEST(seen_by_another.of_others() == 24 * MiB);
-  budget.placed({2 * MiB, 16 * MiB, 16 * MiB}, HostBudget::Backing::populated);
+  budget.placed({2 * MiB, 16 * MiB}, HostBudget::Backing::populated);
   BOOST_TEST(seen_by_another.of_others() == 8 * MiB);
   std::memset(spilled, 1, 8 * MiB);
   budget.refresh();

@@ -48,14 +48,14 @@ bool do_segments_add_up(Arena& arena, size_t live_blocks) {
     from = segment->extent.end();
     if (!is_tiled(*segment, block, live)) return false;
     if (segment->next != nullptr && segment->next != arena.segments.find(from)) return false;
-    if (segment->blocks_in_use > 0) seen.busy.now += segment->extent.device_bytes();
+    if (segment->blocks_in_use > 0) seen.busy.now += segment->device_bytes();
     if (segment->blocks_in_use == 0) ++idle_segments;
   }
   for (const Heap& heap : arena.heaps) {
     for (const auto* list : {&heap.idle, &heap.idle_reserved, &heap.idle_on_host}) {
       for (const Segment& segment : *list) {
         if (segment.blocks_in_use > 0) return false;
-        seen.idle += segment.extent.device_bytes();
+        seen.idle += segment.device_bytes();
         if (list == &heap.idle_reserved) seen.reserved_idle += segment.extent.size;
         --idle_segments;
       }
@@ -77,7 +77,7 @@ bool Rig::invariant() {
     reserved += pool.bytes_reserved;
   }
   return do_segments_add_up(allocator.arena(), blocks) && reserved == usage.bytes_reserved.now &&
-         reserved <= limit;
+         reserved <= allocator.limit();
 }
 
 }  // namespace spillway::test

@@ -13,7 +13,6 @@ struct Rig : FakeDriver {
   explicit Rig(const AllocatorOptions& options, size_t host_capacity = 0,
                const Arena::MakeRouter& router = {})
       : FakeDriver(options.device_bytes),
-        limit(options.limit),
         allocator(options),
         heap(allocator.add_heap(backends(options.pooling), router,
                                 for_stand_ins(options.placement))),
@@ -72,7 +71,6 @@ struct Rig : FakeDriver {
   /// Whether blocks tile the segments, free neighbours are merged, and every count adds up.
   bool invariant();
 
-  size_t limit;
   DeviceAllocator allocator;
   Heap& heap;
   Account& account;

@@ -89,9 +89,9 @@ BOOST_AUTO_TEST_CASE(each_sample_has_the_extremes_of_its_stretch) {
 
 BOOST_AUTO_TEST_CASE(a_burst_and_a_long_quiet_both_keep_their_detail) {
   Timeline timeline;
-  timeline.segment_changed({}, {.size = 6 * MiB, .host_bytes = 2 * MiB});
+  timeline.segment_changed({}, {.device = 4 * MiB, .host = 2 * MiB});
   timeline.allocated(1);
-  timeline.segment_changed({.size = 6 * MiB, .host_bytes = 2 * MiB}, {});
+  timeline.segment_changed({.device = 4 * MiB, .host = 2 * MiB}, {});
   for (int step = 0; step < 100'000; ++step) timeline.allocated(1);
   const auto quiet = Sample::Clock::now();
   for (int second = 1; second <= 20'000; ++second) timeline.end_sample(quiet + second * 1s);

@@ -76,7 +76,7 @@ void record(Library& library, CUdeviceptr pointer, CountedBlock counted, DeviceP
                         {std::move(counted), nullptr, &pools});
 }
 
-class PoolSource final : public NativeSource {
+class PoolSource final : public StreamOrderedSource {
  public:
   PoolSource(const Target& target, CUmemoryPool pool, CUdeviceptr& pointer,
              std::function<CUresult()> call)

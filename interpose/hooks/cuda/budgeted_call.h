@@ -32,8 +32,9 @@ inline bool must_bypass_budget() noexcept {
 }
 
 /// Takes a request down the slow path, and tells the user what came of it.
-inline Outcome allocate_in_budget(Library& library, Device& device, NativeSource& source,
-                                  NativeBlock& block, CallStack& stack, StreamKey stream = {}) {
+template <std::derived_from<NativeSource> Source>
+Outcome allocate_in_budget(Library& library, Device& device, Source& source, NativeBlock& block,
+                           CallStack& stack, StreamKey stream = {}) {
   Callers& callers = library.callers();
   block.site = library.call_sites().here(stack);
   AllocOptions options = callers.options_for(stack, device.ordinal(), block.bytes, block.call);
@@ -43,8 +44,13 @@ inline Outcome allocate_in_budget(Library& library, Device& device, NativeSource
   if (Captures::any()) options.refusal = Refusal::never;  // No caller can free its cache now.
 
   const Context* context = context_on(device);
-  Outcome outcome = device.allocator().allocate_native(
-      {source, block, context != nullptr ? &context->heap() : nullptr, options});
+  const NativeCall call{block, context != nullptr ? &context->heap() : nullptr, options};
+  Outcome outcome;
+  if constexpr (std::derived_from<Source, StreamOrderedSource>) {
+    outcome = device.allocator().allocate_stream_ordered(source, call);
+  } else {
+    outcome = device.allocator().allocate_native(source, call);
+  }
   if (may_be_a_retry && block.call == Call::physical) {
     callers.first_refusals().note_handle(device.ordinal(), block.bytes, outcome);
   } else if (may_be_a_retry) {

@@ -6,10 +6,11 @@ using namespace spillway;
 namespace {
 
 void use(auto pointer, size_t bytes) {
-  Library* library = Library::running();
-  if (library == nullptr || bytes == 0) return;
+  if (bytes == 0) return;
   if constexpr (std::is_integral_v<decltype(pointer)>) {
-    library->placer().log.add({.kind = UseEvent::Kind::range, .address = pointer, .size = bytes});
+    for_each_watching_log([&](UseLog& log) {
+      log.add({.kind = UseEvent::Kind::range, .address = pointer, .size = bytes});
+    });
   }
 }
 
@@ -86,7 +87,7 @@ void see(size_t count, CUDA_MEMCPY3D_BATCH_OP* copies, auto... /*flags*/) {
 template <class... Arguments>
 CUresult pass_on(const auto& real, Arguments... arguments) {
   const CUresult result = real(arguments...);
-  if (UseLog::is_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
+  if (UseLog::is_any_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
     constexpr size_t count = (size_t{!std::is_same_v<Arguments, CUstream>} + ...);
     [all = std::tuple(arguments...)]<size_t... at>(std::index_sequence<at...>) {
       see(std::get<at>(all)...);

@@ -8,9 +8,10 @@ namespace {
 
 /// A launch during a capture only makes a node, which is counted when its graph is launched.
 CUresult seen(CUresult result, CUfunction function, void** parameters, void** extra) {
-  if (UseLog::is_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
-    if (Library* library = Library::running())
-      library->launch_reader().see_launch(function, parameters, extra);
+  if (UseLog::is_any_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
+    for_each_watching_log([&](UseLog& log) {
+      Library::running()->launch_reader().see_launch(log, function, parameters, extra);
+    });
   }
   return result;
 }
@@ -31,8 +32,10 @@ CUresult launch_as_configured(const auto& real, const CUlaunchConfig* configurat
 
 /// Under `order` only a device that has spilled pays for reading a graph.
 void read_graph(Library& library, CUgraphExec instance, CUgraph graph) {
-  if (UseLog::is_watching() || library.settings().placement == Placement::use) {
-    library.launch_reader().read_graph(instance, graph);
+  if (UseLog::is_any_watching() || library.settings().placement == Placement::use) {
+    WatchedAddresses addresses;
+    for_each_device([&](Device& device) { addresses.include(device.uses().log.addresses()); });
+    library.launch_reader().read_graph(instance, graph, addresses);
   } else {
     library.launch_reader().forget(instance);
   }

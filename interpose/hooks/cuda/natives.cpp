@@ -83,9 +83,9 @@ CUresult add_node(Library& library, const auto& real, auto... arguments) {
 
 CUresult launch_graph(const auto& real, CUgraphExec graph, CUstream stream) {
   return on_success(make_room_here_for(real, graph, stream), [&](Library& library) {
-    if (UseLog::is_watching() && !Captures::any() &&
+    if (UseLog::is_any_watching() && !Captures::any() &&
         std::string_view(real.name).starts_with("cuGraphLaunch")) {
-      library.launch_reader().see_launch(graph);
+      for_each_watching_log([&](UseLog& log) { library.launch_reader().see_launch(log, graph); });
     }
     if (!library.graph_memory().any_nodes()) return;
     follow_graph_memory(library, device_of(context_of(real.stream(stream))));

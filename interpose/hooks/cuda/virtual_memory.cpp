@@ -5,6 +5,7 @@
 
 using namespace spillway;
 using Memory = PhysicalMemory::Memory;
+using Run = PhysicalMemory::Run;
 
 namespace {
 
@@ -96,6 +97,17 @@ void warn_of_seam(Library& library, const PhysicalMemory::Mapping& mapping) {
   }
 }
 
+/// Has the uses of a mapping counted. Its granules never move, but some may lie on the host.
+void watch_mapping(Library& library, const PhysicalMemory::Mapping& mapping) {
+  const PhysicalAllocation& memory = *mapping.memory;
+  Region region{.base = mapping.base, .size = mapping.size, .site = memory.counted.block().site};
+  if (memory.host_bytes > 0) {
+    region.places =
+        std::make_shared<GranuleMap>(mapping.size, std::min(memory.host_bytes, mapping.size));
+  }
+  library.registry().device_for(memory.device())->uses().log.add_region(region);
+}
+
 CUresult map(Library& library, const auto& real, CUdeviceptr address, size_t bytes, size_t offset,
              Handle handle, unsigned long long flags) {
   FirstRefusals::note_end_of_run();
@@ -105,13 +117,7 @@ CUresult map(Library& library, const auto& real, CUdeviceptr address, size_t byt
                               : real(address, bytes, offset, handle, flags);
   return on_success(result, [&](Library& /*library*/) {
     library.physical().add_mapping(mapping);
-    if (const Memory& memory = mapping.memory) {
-      library.registry()
-          .device_for(memory->device())
-          ->uses()
-          .added({address, bytes, std::min(memory->host_bytes, bytes), 0,
-                  memory->counted.block().site});
-    }
+    if (mapping.memory != nullptr) watch_mapping(library, mapping);
     if (mapping.memory != nullptr && library.physical().has_spilled())
       warn_of_seam(library, mapping);
   });
@@ -119,7 +125,7 @@ CUresult map(Library& library, const auto& real, CUdeviceptr address, size_t byt
 
 /// Drivers aren't known to take device and host memory in one call. Once the first run has gone
 /// through, a failure would leave the range half done, so each later one is tried twice.
-CUresult in_runs(const std::vector<Extent>& runs, auto call) {
+CUresult in_runs(const std::vector<Run>& runs, auto call) {
   if (runs.empty()) return CUDA_ERROR_INVALID_VALUE;
   CUresult result = call(runs.front());
   for (size_t at = 1; at < runs.size() && result == CUDA_SUCCESS; ++at) {
@@ -129,20 +135,22 @@ CUresult in_runs(const std::vector<Extent>& runs, auto call) {
 }
 
 CUresult unmap(Library& library, const auto& real, CUdeviceptr address, size_t bytes) {
-  const std::vector<Extent> runs = library.physical().runs_in(address, bytes);
+  const std::vector<Run> runs = library.physical().runs_in(address, bytes);
   for (const Address base : library.physical().bases_in(address, bytes)) {
-    library.placer().log.add({.kind = UseEvent::Kind::removed, .address = base});
+    const Memory memory = library.physical().mapping_around(base).memory;
+    if (memory == nullptr) continue;
+    library.registry().device_for(memory->device())->uses().log.remove_region(base, 0);
   }
   if (Tensors::any()) library.forget_cache_of_tensors(address, bytes);
   return library.physical().unmap(address, bytes, [&] {
-    return in_runs(runs, [&](const Extent& run) { return real(run.base, run.size); });
+    return in_runs(runs, [&](const Run& run) { return real(run.base, run.size); });
   });
 }
 
 CUresult set_access(Library& library, const auto& real, CUdeviceptr address, size_t bytes,
                     const CUmemAccessDesc* access, size_t count) {
   return in_runs(library.physical().runs_in(address, bytes),
-                 [&](const Extent& run) { return real(run.base, run.size, access, count); });
+                 [&](const Run& run) { return real(run.base, run.size, access, count); });
 }
 
 /// It still says what the host's memory can't do.

@@ -10,12 +10,14 @@ using test::Rig;
 namespace {
 
 /// As `cuMemCreate`: it takes from the fake device, and can be split anywhere.
-struct FakeHandle final : NativeSource {
+struct FakeHandle final : StreamOrderedSource {
   FakeHandle(Rig& rig, size_t bytes, Call call = Call::physical)
       : rig(rig), block{&rig.account, bytes, call} {}
 
   Outcome ask(const AllocOptions& options = {}) {
-    return rig.allocator.allocate_native({*this, block, &rig.heap, options});
+    const NativeCall call{block, &rig.heap, options};
+    return block.call == Call::async ? rig.allocator.allocate_stream_ordered(*this, call)
+                                     : rig.allocator.allocate_native(*this, call);
   }
 
   Status take(size_t bytes) {
@@ -27,6 +29,9 @@ struct FakeHandle final : NativeSource {
   Status allocate() override { return take(block.bytes); }
   bool may_spill() const noexcept override { return block.call == Call::physical; }
   bool accepts_stand_in() const noexcept override { return true; }
+  Address address() const noexcept override { return 0; }
+  size_t reusable() const noexcept override { return 0; }
+  bool undo() noexcept override { return false; }
   Status spill(size_t& device_bytes, std::string& /*why_not*/) override {
     return may_spill() ? take(device_bytes) : Status::out_of_memory;
   }
@@ -37,7 +42,7 @@ struct FakeHandle final : NativeSource {
 
 }  // namespace
 
-BOOST_AUTO_TEST_SUITE(native_path)
+BOOST_AUTO_TEST_SUITE(native_request)
 
 BOOST_AUTO_TEST_CASE(the_pools_and_native_blocks_share_one_limit) {
   Rig rig({.device_bytes = 80 * GiB, .limit = 100 * MiB}, unlimited);

@@ -1,0 +1,150 @@
+#include "pools/residency/residency.h"
+
+namespace spillway {
+
+using sizing::granule;
+
+/// The driver packs smaller segments into shared granules. They never move, and count for little.
+static bool is_watched(const Segment& segment) { return segment.extent.size >= granule; }
+
+void Residency::track(const Segment& segment, SiteId site) {
+  const bool is_movable = segment.granules != nullptr;
+  if (is_movable) segments_.add(segment);
+  if (uses_ == nullptr || !is_watched(segment)) return;
+  // Under `order` the heat map estimates what `use` would do, which would make every pool movable.
+  const Region::Kind kind = is_movable || !is_by_use_ ? Region::Kind::movable : Region::Kind::fixed;
+  const Extent& extent = segment.extent;
+  uses_->log.add_region({extent.base, extent.size, extent.serial, site, kind, segment.granules});
+}
+
+void Residency::forget(const Segment& segment) noexcept {
+  if (segment.granules != nullptr) segments_.remove(segment);
+  if (uses_ != nullptr && is_watched(segment)) {
+    uses_->log.remove_region(segment.extent.base, segment.extent.serial);
+  }
+}
+
+/// The log of uses is read first under any planner, so that earlier launches count where the memory
+/// lay when they ran.
+std::vector<Move> Residency::plan(const Planner& planner,
+                                  const std::vector<MovableSegment>& segments, Room room) {
+  if (segments.empty()) return {};
+  const auto run = [&](const HeatMap& heat) { return planner({segments, room, heat}); };
+  return arena_.unlocked([&] { return uses_ != nullptr ? uses_->with_heat(run) : run({}); });
+}
+
+void Residency::follow(const Planner& planner, ShouldContinue should_continue) {
+  follow(planner, room(), should_continue);
+}
+
+void Residency::follow(const Planner& planner, Room room, ShouldContinue should_continue) {
+  const Mover::Turn turn(mover_, false);
+  if (!turn) return;
+  mover_.advance(should_continue);
+  if (!mover_.is_idle()) return;
+  mover_.start(plan(planner, segments_.select(Selection::all), room), should_continue);
+}
+
+bool Residency::advance(ShouldContinue should_continue) {
+  if (mover_.is_idle()) return false;
+  if (const Mover::Turn turn(mover_, false); turn) mover_.advance(should_continue);
+  return !mover_.is_idle();
+}
+
+void Residency::place_by_use(bool observe, ShouldContinue should_continue) {
+  if (!is_by_use_ || budget_.spilled_segments() == 0 || advance(should_continue)) return;
+  if (const Segment* any = arena_.segments.first_from(0); observe && any != nullptr) {
+    observe_at(any->extent.base);
+  }
+  const size_t most = most_swapped_in_a_round(budget_.usable_bytes());
+  follow([most](const Situation& now) { return plan_by_use(now, most); }, should_continue);
+}
+
+void Residency::promote(ShouldContinue should_continue) try {
+  if (is_by_use_ || budget_.spilled_segments() == 0 || is_paused()) return;
+  const Mover::Turn turn(mover_, false);
+  if (!turn || mover_.requests_under_way > 0 || mover_.is_demoting()) return;
+  const std::vector<MovableSegment> first = segments_.select(Selection::with_host_granules, 1);
+  if (first.empty() || !arena_.segments.find(first[0].base)->heap->backends.spill.can_move() ||
+      observe_at(first[0].base) != Status::ok) {
+    return;
+  }
+  const size_t free = round_down(room().free, granule);
+  const auto segments = segments_.select(Selection::with_host_granules, free);
+  mover_.start(plan(plan_promotion, segments, {.free = free}), should_continue);
+  if (!mover_.failed().empty()) pause_promotions(2);  // Every free would otherwise try again.
+} catch (const std::exception&) {
+  // The free that called this has succeeded, and a sweep will try again.
+}
+
+bool Residency::may_promote(const Heap& heap) const noexcept {
+  return budget_.spilled_segments() > 0 && !is_paused() && heap.backends.spill.can_move() &&
+         budget_.room(budget_.headroom(), budget_.idle() + budget_.bytes_leaving()) >= granule;
+}
+
+size_t Residency::room_wanted(const Heap& heap) const noexcept {
+  if (!may_promote(heap)) return 0;
+  const size_t room = budget_.room(budget_.headroom(), budget_.bytes_leaving());
+  return saturating_sub(budget_.spilled_segments(), round_down(room, granule));
+}
+
+size_t Residency::demote(size_t wanted, bool cannot_spill) {
+  if (demotable(cannot_spill) == 0) return 0;
+  // A job whose requests keep taking the room back should see the moving die down.
+  if (!is_by_use_) pause_promotions(sizing::sweeps_before_promoting(++demotions_));
+  if (wanted == unlimited) {
+    // The call gets all that was promoted, and at least what the headroom would have kept for it.
+    const size_t headroom = sizing::automatic_headroom(arena_.pressure.capacity, true);
+    wanted = std::max(demotable(false), headroom);
+  }
+  return demote_and_wait(wanted, cannot_spill);
+}
+
+/// If the backend fails to move a segment, the planner is asked again without that segment.
+size_t Residency::demote_and_wait(size_t wanted, bool may_demote_any) {
+  const Mover::Turn turn(mover_, true);
+  if (!turn) return 0;
+  mover_.move_and_wait({});
+  const size_t before = mover_.bytes_demoted();
+  std::set<Address> failed;
+  do {
+    const size_t lacking = saturating_sub(wanted, mover_.bytes_demoted() - before);
+    const auto segments =
+        may_demote_any ? segments_.select(Selection::all, unlimited, failed)
+                       : segments_.select(Selection::with_promoted_granules, lacking, failed);
+    mover_.move_and_wait(plan(demotion_planner(may_demote_any), segments, {.excess = lacking}));
+    failed.insert(mover_.failed().begin(), mover_.failed().end());
+  } while (!mover_.failed().empty());
+  return mover_.bytes_demoted() - before;
+}
+
+Planner Residency::demotion_planner(bool may_demote_any) const {
+  if (is_by_use_) return [](const Situation& now) { return plan_by_use(now, 0); };
+  return [may_demote_any](const Situation& now) { return plan_demotion(now, may_demote_any); };
+}
+
+void Residency::meet_new_limit() {
+  paused_until_ = 0;
+  if (budget_.beyond_limit() > 0) demote_and_wait(budget_.beyond_limit(), true);
+  has_unmet_limit_ = budget_.beyond_limit() > 0;
+  promote();
+}
+
+void Residency::sweep(ShouldContinue should_continue) {
+  has_unmet_limit_ &= budget_.beyond_limit() > 0;
+  if (!has_unmet_limit_) return promote(should_continue);
+  if (advance(should_continue) || budget_.movable_device_bytes() == 0) return;
+  follow(demotion_planner(true), {.excess = budget_.beyond_limit()}, should_continue);
+}
+
+Status Residency::observe_at(Address base) {
+  const Segment& segment = *arena_.segments.find(base);
+  return budget_.observe(*segment.heap, segment.extent.lifetime);
+}
+
+Room Residency::room() const noexcept {
+  const size_t headroom = budget_.headroom(Headroom::spilling);
+  return {budget_.room(headroom), budget_.excess(headroom)};
+}
+
+}  // namespace spillway

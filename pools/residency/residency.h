@@ -1,0 +1,115 @@
+// One device's residency engine. It decides when memory should move, asks the right planner which
+// granules, and hands the plan to the mover.
+//
+// To promote is to move a granule from the host to the device, and to demote is to move it back.
+#pragma once
+
+#include "pools/heat/use_tracker.h"
+#include "pools/residency/mover.h"
+
+namespace spillway {
+
+class Residency {
+ public:
+  /// Marks a request as looking for room. See `Mover::requests_under_way`.
+  class RequestUnderWay {
+   public:
+    explicit RequestUnderWay(Residency& residency) ARENA_LOCKED : mover_(residency.mover_) {
+      ++mover_.requests_under_way;
+    }
+    RequestUnderWay(RequestUnderWay&&) = delete;
+    ~RequestUnderWay() ARENA_LOCKED { --mover_.requests_under_way; }
+
+   private:
+    Mover& mover_;
+  };
+
+  /// `uses` is null in a model of a device, where all memory counts as cold.
+  Residency(Arena& arena, Budget& budget, Placement placement, UseTracker* uses)
+      : arena_(arena),
+        budget_(budget),
+        is_by_use_(placement == Placement::use),
+        uses_(uses),
+        segments_(arena),
+        mover_(arena, budget, segments_, is_by_use_ && uses != nullptr ? &uses->log : nullptr) {}
+
+  /// Every segment is passed to `track` when it is added, and to `forget` when it is removed.
+  void track(const Segment& segment, SiteId site) ARENA_LOCKED;
+  void forget(const Segment& segment) noexcept ARENA_LOCKED;
+
+  /// Shows a planner every movable segment, and starts its moves. It waits for no move. It does
+  /// nothing while an earlier plan is unfinished, or while another thread is moving memory.
+  void follow(const Planner& planner, ShouldContinue should_continue) ARENA_LOCKED;
+
+  /// Lets a plan that has been started go on. Returns whether it is still unfinished.
+  bool advance(ShouldContinue should_continue) ARENA_LOCKED;
+
+  /// One round of SPILLWAY_PLACEMENT=use, if anything has spilled. With `observe` it first asks the
+  /// driver what other processes use.
+  void place_by_use(bool observe, ShouldContinue should_continue) ARENA_LOCKED;
+
+  /// Under SPILLWAY_PLACEMENT=order, starts to promote as much as there is room for.
+  void promote(ShouldContinue should_continue = always) ARENA_LOCKED;
+
+  /// Whether something could be promoted, once the idle segments were released.
+  bool may_promote(const Heap& heap) const noexcept ARENA_LOCKED;
+
+  /// How many of the idle bytes should be released to make room for promotions.
+  size_t room_wanted(const Heap& heap) const noexcept ARENA_LOCKED;
+
+  /// `promote` does nothing for this many sweeps.
+  void pause_promotions(unsigned sweeps) noexcept ARENA_LOCKED {
+    paused_until_ = std::max(paused_until_, arena_.occupancy.sweeps + sweeps);
+  }
+
+  /// How much `demote` could move. Any movable memory makes way for a request that can't spill. For
+  /// other requests only promoted memory does, or a temporary that used to fit would spill every
+  /// time. Under SPILLWAY_PLACEMENT=use those just spill, and are placed by their heat later.
+  size_t demotable(bool cannot_spill) const noexcept ARENA_LOCKED {
+    if (cannot_spill) return budget_.movable_device_bytes();
+    return is_by_use_ ? 0 : segments_.promoted_bytes();
+  }
+
+  /// Makes room for a request: demotes at least `wanted` bytes if it can, waits until they have
+  /// left, and returns how many have. `unlimited` is for a call that doesn't say how much it needs.
+  size_t demote(size_t wanted, bool cannot_spill) ARENA_LOCKED;
+
+  /// For after the budget's limit has changed. It demotes what lies beyond the limit and waits for
+  /// that, or starts to promote into the new room.
+  void meet_new_limit() ARENA_LOCKED;
+
+  /// For once a second. It promotes, and tries again to meet a limit that it has failed to meet.
+  void sweep(ShouldContinue should_continue) ARENA_LOCKED;
+
+  void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED {
+    usage.bytes_promoted = mover_.bytes_promoted();
+    usage.bytes_demoted = mover_.bytes_demoted();
+  }
+
+ private:
+  using Selection = MovableSegments::Selection;
+
+  /// Runs a planner without the arena's lock. The caller has the mover's turn.
+  std::vector<Move> plan(const Planner& planner, const std::vector<MovableSegment>& segments,
+                         Room room) ARENA_LOCKED;
+  void follow(const Planner& planner, Room room, ShouldContinue should_continue) ARENA_LOCKED;
+  size_t demote_and_wait(size_t wanted, bool may_demote_any) ARENA_LOCKED;
+  Planner demotion_planner(bool may_demote_any) const;
+
+  /// Asks the driver what others use, through the context of the segment at `base`.
+  Status observe_at(Address base) ARENA_LOCKED;
+  Room room() const noexcept ARENA_LOCKED;
+  bool is_paused() const noexcept ARENA_LOCKED { return arena_.occupancy.sweeps < paused_until_; }
+
+  Arena& arena_;
+  Budget& budget_;
+  const bool is_by_use_;
+  UseTracker* uses_;
+  MovableSegments segments_;
+  Mover mover_;
+  unsigned demotions_ ARENA_GUARDED = 0;  ///< How many requests have had room made for them.
+  std::uint64_t paused_until_ ARENA_GUARDED = 0;  ///< In sweeps.
+  bool has_unmet_limit_ ARENA_GUARDED = false;
+};
+
+}  // namespace spillway
