@@ -39,6 +39,7 @@ EVICTING_FACTS = [
 ]
 
 # In order of value, as a run may be cut off. The evicting facts skip here, saying how to run them.
+# Merely collecting tests/unit runs a program that `make gpu-check` doesn't build.
 STAGES = {
     "spill": ["tests/gpu/test_host_facts.py", "tests/gpu/check_spilling.py"],
     "training": ["tests/gpu/check_training.py"],
@@ -47,7 +48,7 @@ STAGES = {
     "libraries": ["tests/gpu/check_libraries.py"],
     "programs": ["tests/gpu/check_programs.py"],
     "bench": ["tests/gpu/check_times.py::test_benchmark"],
-    "end-to-end": ["tests/e2e", "-m", "any_driver"],
+    "end-to-end": ["tests", "--ignore=tests/unit", "-m", "any_driver"],
 }
 
 # The other stages fill or measure the GPU, so their tests have it alone.

@@ -77,3 +77,12 @@ def test_extras_run_for_what_has_changed_since_the_last_pass(tmp_path):
     output_of(".ci/extras", "--passed", changed)
     assert output_of(".ci/extras") == []
     assert output_of(".ci/extras", CI_BASE=first) == ["long_runs", "faults", "sanitizers"]
+
+
+def test_every_path_that_an_extra_watches_exists(tmp_path):
+    """git takes a path that has moved for one that hasn't changed, so its extra would never run."""
+    (git := tmp_path / "git").write_text('#!/bin/sh\nshift 4\nprintf "%s\\n" "$@"\n')
+    git.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:/usr/bin:/bin", "CI_BASE": "HEAD", "HOME": tmp_path}
+    paths = run([ROOT / ".ci/extras"], tmp_path, preload=False, **variables).stdout.splitlines()
+    assert "Makefile" in paths and [path for path in paths if not any(ROOT.glob(path))] == []

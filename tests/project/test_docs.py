@@ -84,3 +84,9 @@ def test_the_readme_links_every_page():
     assert [
         page for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name}" not in README
     ] == []
+
+
+def test_the_page_on_testing_lists_every_folder_of_tests():
+    listed = re.findall(r"(?m)^\| `tests/(\w+)` \|", (ROOT / "docs/testing.md").read_text())
+    folders = {path.parent.name for path in ROOT.glob("tests/*/*") if path.is_file()}
+    assert set(listed) == folders - {"__pycache__"}
