@@ -53,7 +53,8 @@ def jobs_in(folder):
             spilled = sum(trace.segments()[0].values()) - int(device * (1 - HEADROOM))
             jobs.append((trace, device, trace.best_share(spilled)))
     if not jobs:
-        pytest.skip(f"there are no traces in {FOLDERS[folder]}")
+        unchecked = "the choice of what spills on those jobs, which docs/placement.md has rows for"
+        pytest.skip(f"NOT CHECKED, as there are no traces in {FOLDERS[folder]}: {unchecked}")
     return jobs
 
 
