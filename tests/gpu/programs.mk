@@ -34,8 +34,7 @@ $(GPU_BUILD)/%: tests/gpu/%.cu $(wildcard tests/gpu/*.h)
 $(GPU_BUILD)/cublas $(GPU_BUILD)/gemm: GPU_LIBRARY := -l:libcublas.so.13
 $(GPU_BUILD)/cufft: GPU_LIBRARY := -l:libcufft.so.12
 
-# pytest travels with them. It is pure Python, and Python 3.10 needs the last two as well.
-$(GPU_BUILD)/python: scripts/requirements.txt
+# pytest travels with them.
+$(GPU_BUILD)/python: scripts/requirements/pip/gpu-bundle.txt scripts/requirements/pip/pytest.txt
 	@rm -rf $@
-	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --target $@ \
-	    $(shell grep '^pytest' $<) exceptiongroup 'tomli<2.2'
+	@$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --target $@ -r $<

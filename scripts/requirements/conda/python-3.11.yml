@@ -1,0 +1,6 @@
+# The tests of Python's stack frames run on this version of CPython.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
