@@ -1,4 +1,4 @@
-// Which slot a key has in a cache that keeps one entry for each.
+// The hash function for direct-mapped caches, in which each key can occupy only one slot.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +6,8 @@
 
 namespace spillway {
 
-/// One of 2 to the power `bits`, by Fibonacci hashing, which spreads aligned addresses too.
+/// Returns the slot of `key` in a cache of 2^`bits` slots. Fibonacci hashing takes the top bits of
+/// a product, so keys whose low bits are all zero, such as aligned addresses, still spread evenly.
 constexpr std::size_t cache_slot(std::uint64_t key, unsigned bits) noexcept {
   return key * 0x9E3779B97F4A7C15ULL >> (64 - bits);
 }

@@ -1,4 +1,5 @@
-// Host memory in 2 MiB pages. In a large table that is read at random, they save most TLB misses.
+// Allocates host memory in 2 MiB transparent huge pages. They avoid most TLB misses in a large
+// table that is accessed at random.
 #pragma once
 
 #include <sys/mman.h>
@@ -13,9 +14,10 @@ namespace spillway {
 
 inline constexpr size_t huge_page = 2 * MiB;
 
-/// Private anonymous memory, aligned to a huge page, of which `bytes` is a multiple. Returns null
-/// if the kernel refuses.
+/// Maps private anonymous memory that is aligned to a huge page. `bytes` must be a multiple of
+/// `huge_page`. Returns null if `mmap` fails.
 inline void* map_huge_pages(size_t bytes) noexcept {
+  // `mmap` doesn't promise this alignment, so map one huge page too many and trim both ends.
   void* mapped =
       mmap(nullptr, bytes + huge_page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapped == MAP_FAILED) return nullptr;
@@ -27,6 +29,8 @@ inline void* map_huge_pages(size_t bytes) noexcept {
   return aligned;
 }
 
+/// A standard allocator that uses huge pages if the size is a whole number of them, and
+/// `std::allocator` otherwise.
 template <class T>
 struct HugePageAllocator {
   using value_type = T;

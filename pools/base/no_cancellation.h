@@ -1,19 +1,21 @@
+// A scope guard that disables thread cancellation, so that Spillway adds no cancellation points to
+// the program's threads.
 #pragma once
 
 #include <pthread.h>
 
 namespace spillway {
 
-/// While it lives, `pthread_cancel` can't end this thread. A cancellation stays pending, and takes
-/// effect at the program's own next cancellation point.
+/// `pthread_cancel` can't end the calling thread while this object exists. A cancellation request
+/// stays pending, and takes effect at the program's own next cancellation point.
 class NoCancellation {
  public:
-  NoCancellation() noexcept { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  NoCancellation() noexcept { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_state_); }
   NoCancellation(NoCancellation&&) = delete;
-  ~NoCancellation() { pthread_setcancelstate(before_, nullptr); }
+  ~NoCancellation() { pthread_setcancelstate(previous_state_, nullptr); }
 
  private:
-  int before_ = PTHREAD_CANCEL_ENABLE;
+  int previous_state_ = PTHREAD_CANCEL_ENABLE;
 };
 
 }  // namespace spillway

@@ -1,8 +1,9 @@
+// A scope guard for cleanup that has no RAII type of its own.
 #pragma once
 
 namespace spillway {
 
-/// Runs `action` at the end of its scope, also when an exception leaves it.
+/// Runs `action` when the scope ends, whether normally or by an exception.
 template <class Action>
 class ScopeExit {
  public:

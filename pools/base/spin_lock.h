@@ -1,5 +1,5 @@
-// A lock that is held for tens of nanoseconds and never across a wait, so a waiter spins briefly.
-// After that it sleeps, in case the holder has been preempted.
+// A lock for critical sections that last tens of nanoseconds and never block. A waiting thread
+// spins briefly, and then sleeps between attempts in case the holder has been preempted.
 #pragma once
 
 #include <atomic>
@@ -11,13 +11,14 @@
 
 namespace spillway {
 
-/// A signal handler has interrupted the lock's holder and wants the lock too. One that calls `exit`
-/// does, through the program's destructors.
+/// Thrown when a thread tries to take a `SpinLock` that it already holds, which would deadlock.
+/// This happens when a signal handler interrupts the holder and calls back into Spillway. For
+/// example, the handler calls `exit`, and the program's destructors free device memory.
 struct Reentered : std::exception {};
 
 class CAPABILITY SpinLock {
  public:
-  /// Throws `Reentered` where it would wait for its own thread.
+  /// Throws `Reentered` if the calling thread already holds the lock.
   void lock() {
     if (!try_lock()) [[unlikely]] {
       contend();
@@ -26,7 +27,9 @@ class CAPABILITY SpinLock {
 
   void unlock() noexcept { holder_.store(nullptr, std::memory_order_release); }
 
-  /// For a loop that takes the lock again at once, in which a sleeping waiter would starve.
+  /// Sleeps long enough for a sleeping waiter, if there is one, to wake and take the lock. Call
+  /// this without the lock, between the iterations of a loop that takes the lock again at once. The
+  /// lock isn't fair, so such a loop would otherwise starve the waiters.
   void yield_to_waiters() const {
     if (sleepers_.load(std::memory_order_relaxed) > 0) std::this_thread::sleep_for(2 * nap);
   }
@@ -68,7 +71,8 @@ class CAPABILITY SpinLock {
     } while (holder_.load(std::memory_order_relaxed) != nullptr || !try_lock());
   }
 
-  static inline thread_local char this_thread_ = 0;  ///< Its address names the thread.
+  /// Only the address of this variable is used. It identifies the thread in `holder_`.
+  static inline thread_local char this_thread_ = 0;
   std::atomic<const char*> holder_{nullptr};
   std::atomic<unsigned> sleepers_{0};
 };

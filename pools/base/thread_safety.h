@@ -22,10 +22,13 @@ namespace spillway {
 
 class CAPABILITY Mutex : public std::mutex {};
 
-/// How many `LockGuard`s this thread has. A signal handler reads it.
+/// The number of `LockGuard`s that the calling thread holds or is waiting on. A signal handler that
+/// ends the process reads this, so that it doesn't wait for a report that needs one of those locks.
 inline constinit thread_local unsigned locks_held_by_this_thread = 0;
 
-/// Counts a lock from before it is taken until after it is let go.
+/// Keeps `locks_held_by_this_thread` up to date. As the first base of `LockGuard`, it raises the
+/// count before the lock is taken and lowers it after the lock is released. The fences stop the
+/// compiler from reordering those steps, which a signal handler could observe.
 struct CountedLock {
   CountedLock() noexcept {
     ++locks_held_by_this_thread;
@@ -38,6 +41,7 @@ struct CountedLock {
   }
 };
 
+/// A `std::lock_guard` that the thread-safety analysis understands, and that counts itself.
 template <class Lockable>
 class SCOPED_CAPABILITY LockGuard : CountedLock, std::lock_guard<Lockable> {
  public:

@@ -2,7 +2,8 @@
 
 namespace spillway {
 
-/// Its last granule stays unused, so that no block runs on into a range that happens to follow.
+/// The last granule of each range stays unused. Otherwise a block could extend into another range
+/// that the driver happened to reserve directly after this one.
 void AddressSpace::add_range(const Extent& range) {
   ranges_.emplace_back(range).size -= sizing::granule;
 }
@@ -22,6 +23,7 @@ Segment* AddressSpace::segment_at(Address address) const noexcept {
 }
 
 Block* AddressSpace::block_up_to(Address address) const noexcept {
+  // Walk down, because no block starts in a segment that lies wholly inside a large block.
   for (auto each = claimed_.upper_bound(address);;) {
     Block* first = (--each)->second.segment->first;
     if (first != nullptr && first->address <= address) return first;
@@ -37,7 +39,7 @@ Block& AddressSpace::block_at(Address address) const noexcept {
 GrowthPlan AddressSpace::place(size_t size, size_t ahead, size_t segment_size) const {
   Span best;
   std::uint64_t lifetime = 0;
-  size_t least = unlimited;
+  size_t fewest_unmapped_bytes = unlimited;
   for (const Extent& range : ranges_) {
     for (const Span& span : unused_in(range)) {
       if (span.end - span.start < size) continue;
@@ -46,15 +48,15 @@ GrowthPlan AddressSpace::place(size_t size, size_t ahead, size_t segment_size) c
            unmapped_in({span.start, round_up(span.start + size, sizing::granule)})) {
         bytes += hole.end - hole.start;
       }
-      if (bytes >= least) continue;
-      least = bytes;
+      if (bytes >= fewest_unmapped_bytes) continue;
+      fewest_unmapped_bytes = bytes;
       best = span;
       lifetime = range.lifetime;
     }
   }
 
   GrowthPlan plan{.block = best.start};
-  const size_t repeats = least > 0 ? 1 + ahead / size : 1;
+  const size_t repeats = fewest_unmapped_bytes > 0 ? 1 + ahead / size : 1;
   const Address end = std::min(round_up(best.start + repeats * size, sizing::granule), best.end);
   for (const Span& hole : unmapped_in({best.start, end})) {
     for (Address at = hole.start; at < hole.end; at = plan.extents.back().end()) {
@@ -65,7 +67,8 @@ GrowthPlan AddressSpace::place(size_t size, size_t ahead, size_t segment_size) c
   return plan;
 }
 
-/// Gaps that hold no whole segment or hole are left out, as the pool has looked at those already.
+/// A free block that neither covers a whole segment nor touches a hole is left out, because the
+/// pool has already searched its free blocks before it plans to grow.
 std::vector<AddressSpace::Span> AddressSpace::unused_in(const Extent& range) const {
   const auto gap_at = [this](Address address) -> const Block* {
     const Block* block = segment_at(address) != nullptr ? &block_at(address) : nullptr;

@@ -2,14 +2,16 @@
 
 namespace spillway {
 
-/// Removing a segment may cut a gap twice, and isn't allowed to fail.
-static constexpr size_t records_to_remove = 2;
+/// Removing a segment from the middle of a free block splits that block twice, which takes two
+/// block records. `remove` must not fail, so `add` sets those records aside in advance.
+static constexpr size_t records_for_removal = 2;
 
 Block* MappedPool::take(size_t request, FreeIndex::Search search) noexcept {
   const size_t size = round_up(request, alignment_);
   Block* gap = free_.find(size, unlimited, search);
   if (gap == nullptr) return nullptr;
-  // A large block goes beside its older neighbour, which is the likelier to stay.
+  // Put a large block next to the older of the gap's two neighbours (the lower id). That neighbour
+  // is more likely to stay, so the rest of the gap can merge when the younger one is freed.
   const bool at_the_top = request > sizing::largest_small && gap->above != nullptr &&
                           (gap->below == nullptr || gap->above->id < gap->below->id);
   return &carve(*gap, at_the_top ? gap->end() - size : gap->address, size);
@@ -30,7 +32,7 @@ size_t MappedPool::least_growth(size_t request, size_t /*size*/,
 
 void MappedPool::add(Segment& segment) noexcept {
   Block& block = store_.make(segment, segment.extent.base, segment.extent.size);
-  store_.set_aside(records_to_remove);
+  store_.set_aside(records_for_removal);
   if (Segment* lower = space_.segment_at(block.address - 1)) {
     block.below = &space_.block_at(block.address - 1);
     block.below->above = &block;
@@ -57,7 +59,7 @@ void MappedPool::release(Block& block) noexcept {
 }
 
 void MappedPool::remove(Segment& segment) noexcept {
-  store_.put_back(records_to_remove);
+  store_.put_back(records_for_removal);
   const Address base = segment.extent.base;
   Block& gone = carve(space_.block_at(base), base, segment.extent.size);
   if (gone.below != nullptr) gone.below->above = nullptr;
@@ -67,7 +69,8 @@ void MappedPool::remove(Segment& segment) noexcept {
   space_.set_segment(base, nullptr);
 }
 
-/// In each run of idle segments, the last block may reach only a granule into the largest one.
+/// Assumes the worst case for each run of adjacent idle segments: the last block placed in the run
+/// reaches only one granule into the run's largest segment, and keeps all of that segment mapped.
 size_t MappedPool::likely_overhang(const std::list<Segment>& idle) const noexcept {
   const auto is_idle = [](const Segment* each) { return each && each->blocks_in_use == 0; };
   size_t bytes = 0;

@@ -1,4 +1,5 @@
-// All of one context's pools: its router's, and those for modes, unpooled requests and spills.
+// All the pools of one heap, and the choice among them. The router owns the pools for ordinary
+// requests. The other pools serve the persistent and dedicated modes, unpooled requests and spills.
 #pragma once
 
 #include "pools/suballoc/exclusive_pool.h"
@@ -7,53 +8,62 @@
 
 namespace spillway {
 
-/// Each call that returns a block returns null if it finds no free space.
+/// The methods that return a block only search the free space that the pools already have, and
+/// return null if none fits. The methods that return a `Route` say which pool should grow then.
 class PoolSet {
  public:
-  /// Without a router, nothing is pooled.
+  /// `router` is null under SPILLWAY_POOL=off. No device memory is pooled then.
   PoolSet(const Backends& backends, BlockStore& store, std::unique_ptr<Router> router);
 
   Block* take(size_t request, const sizing::Pressure& device) noexcept {
     return router_ != nullptr ? router_->take(request, device) : nullptr;
   }
   Block* take(size_t request, const AllocOptions& options, const sizing::Pressure& device) noexcept;
+
+  /// The last resort before spilling: takes a free block of the router's, however poor the fit.
   Block* scavenge(size_t request, const AllocOptions& options) noexcept;
 
-  /// Small requests share spilled segments.
+  /// Serves a small request from a segment that has already spilled. Larger spills don't share
+  /// segments, so they always get null.
   Block* take_spilled(size_t request) noexcept {
     return request <= sizing::largest_small ? small_spills_.take(request) : nullptr;
   }
 
   Route route(size_t request, const AllocOptions& options, const sizing::Pressure& device) noexcept;
 
-  /// The route to one `cuMemAlloc`, which is released when its block is freed.
+  /// Returns the route that gives the request a `cuMemAlloc` of its own, which is released when the
+  /// block is freed.
   Route plain_route(size_t request, Mode mode = Mode::automatic) noexcept {
     return {&plain_[static_cast<size_t>(mode)], request};
   }
 
-  /// The same, but in movable memory under SPILLWAY_PLACEMENT=use. That comes in whole granules, so
-  /// small requests are left for the driver to pack.
+  /// Like `plain_route`, except that under SPILLWAY_PLACEMENT=use a large request gets movable
+  /// memory. Movable memory comes in whole granules, so a small request still uses `cuMemAlloc`,
+  /// which packs small allocations together.
   Route unpooled_route(size_t request) noexcept {
     const bool is_movable = ordinary_.backend.traits.movable && request > sizing::largest_small;
     return is_movable ? Route{&ordinary_, request} : plain_route(request);
   }
   Pool& spill_pool(size_t request) noexcept;
 
+  /// Returns the router's pools, or an empty span if there is no router.
   std::span<Pool* const> routed() const noexcept {
     return router_ != nullptr ? router_->pools : std::span<Pool* const>();
   }
   size_t largest_free_block() const noexcept;
 
  private:
-  /// Whether the router's memory will do. Buffers for communication libraries must be exportable.
+  /// Returns whether the router's pools may serve a request. Some requests, such as the buffers of
+  /// communication libraries, need memory that works with IPC and GPUDirect, and not every
+  /// backend's memory does.
   bool may_route(bool must_be_exportable) const noexcept {
     return router_ != nullptr && (!must_be_exportable || routed()[0]->backend.traits.exportable);
   }
 
   std::unique_ptr<Router> router_;
   ExclusivePool persistent_;
-  std::array<ExclusivePool, 3> plain_;  ///< By `Mode`.
-  ExclusivePool ordinary_;
+  std::array<ExclusivePool, 3> plain_;  ///< For `plain_route`, indexed by `Mode`.
+  ExclusivePool ordinary_;              ///< For the movable memory of `unpooled_route`.
   SlicePool small_spills_;
   ExclusivePool large_spills_;
 };

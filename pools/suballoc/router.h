@@ -1,5 +1,5 @@
-// A router owns the pools for ordinary requests, and picks one for each. There is a router for each
-// value of SPILLWAY_POOL.
+// A router owns the pools that serve ordinary requests, and chooses the pool for each request.
+// SPILLWAY_POOL selects the router.
 #pragma once
 
 #include "pools/core/options.h"
@@ -7,7 +7,7 @@
 
 namespace spillway {
 
-/// The pool that has to grow for a request, and by how much it would like to.
+/// The pool that has to grow to serve a request, and its preferred growth in bytes.
 struct Route {
   Pool* pool = nullptr;
   size_t size = 0;
@@ -20,16 +20,19 @@ class Router {
   /// Serves a request from free space, or returns null.
   virtual Block* take(size_t request, const sizing::Pressure& device) noexcept = 0;
 
-  /// The last resort before spilling: any gap that fits, however poorly.
+  /// The last resort before spilling: takes any free block that fits, even from a pool that
+  /// wouldn't normally serve this size. Returns null if there is none.
   virtual Block* scavenge(size_t /*request*/) noexcept { return nullptr; }
 
+  /// Returns the pool to grow, and by how much, after `take` has failed.
   virtual Route route(size_t request, const sizing::Pressure& device) noexcept = 0;
 
-  /// They all have the same backend. The last one gets SPILLWAY_INITIAL_POOL_SIZE.
+  /// The router's pools, which all use the same backend. The memory that SPILLWAY_INITIAL_POOL_SIZE
+  /// reserves goes to the last pool.
   std::vector<Pool*> pools;
 };
 
-/// Null for `Pooling::off`.
+/// Returns the router for `options.pooling`, or null for `Pooling::off`.
 std::unique_ptr<Router> make_router(const AllocatorOptions& options, const Backends& backends,
                                     BlockStore& store);
 

@@ -1,4 +1,5 @@
-// A pool that cuts segments into slices: best fit by size class, with eager coalescing.
+// A pool that cuts each segment into several blocks, called slices. A request takes the best fit by
+// size class, and a freed slice merges with its free neighbours at once.
 #pragma once
 
 #include "pools/suballoc/pool.h"
@@ -7,10 +8,12 @@ namespace spillway {
 
 class SlicePool final : public Pool {
  public:
-  /// Slices are multiples of `alignment`, and so must the segments' bases and sizes be.
+  /// Every slice's size is a multiple of `alignment`. The base address and the size of every
+  /// segment must be multiples of it too.
   SlicePool(BlockStore& store, Backend& backend, PoolTraits traits, size_t alignment)
       : Pool(store, backend, traits), alignment_(alignment) {}
 
+  /// Serves `request` from a free block, or returns null.
   Block* take(size_t request, FreeIndex::Search search = FreeIndex::Search::quick) noexcept {
     Block* block = free_.find(round_up(request, alignment_), unlimited, search);
     if (block == nullptr) return nullptr;
@@ -18,7 +21,8 @@ class SlicePool final : public Pool {
     return cut_to(*block, request);
   }
 
-  /// For a request that needs a stricter alignment than the pool's.
+  /// Like `take`, for a request that needs a stricter alignment than the pool's. The bytes that are
+  /// skipped to reach an aligned address stay free.
   Block* take_aligned(size_t request, size_t alignment) noexcept {
     const size_t size = round_up(request, alignment_);
     const auto skipped = [&](const Block& gap) { return -gap.address % alignment; };
@@ -44,6 +48,7 @@ class SlicePool final : public Pool {
   }
 
  private:
+  /// Shrinks `block`, which must not be in the free index, to fit `request`. The rest stays free.
   Block* cut_to(Block& block, size_t request) noexcept {
     const size_t size = round_up(request, alignment_);
     if (block.size > size) free_.insert(split(block, size));

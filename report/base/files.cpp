@@ -7,22 +7,25 @@
 namespace spillway {
 namespace {
 
-/// A write to a closed pipe, or past the limit on file sizes, raises a signal that ends the program
-/// or runs its handler. While one of these lives, such a write only fails.
-class WriteSignalsHeld {
+/// Blocks SIGPIPE and SIGXFSZ in the calling thread for the length of a scope. A write to a closed
+/// pipe, or beyond RLIMIT_FSIZE, raises one of them, which would end the program or run its
+/// handler. Spillway's own writes should just fail.
+class WriteSignalBlocker {
  public:
-  WriteSignalsHeld() noexcept {
+  WriteSignalBlocker() noexcept {
     sigset_t held;
     sigemptyset(&held);
     for (const int signal : signals) sigaddset(&held, signal);
     pthread_sigmask(SIG_BLOCK, &held, &mask_before_);
     sigpending(&pending_before_);
   }
-  WriteSignalsHeld(WriteSignalsHeld&&) = delete;
-  ~WriteSignalsHeld() { pthread_sigmask(SIG_SETMASK, &mask_before_, nullptr); }
+  WriteSignalBlocker(WriteSignalBlocker&&) = delete;
+  ~WriteSignalBlocker() { pthread_sigmask(SIG_SETMASK, &mask_before_, nullptr); }
 
-  /// Takes away the signal that came with `errno`, unless the program had one waiting already.
-  void discard_ours() const noexcept {
+  /// Call this after a failed write. It consumes the signal that the write raised, which would
+  /// otherwise be delivered once unblocked. If the same signal was pending before the write, it is
+  /// the program's and stays pending. Preserves `errno`.
+  void discard_raised_signal() const noexcept {
     const int error = errno;
     const int signal = error == EPIPE ? SIGPIPE : SIGXFSZ;
     if ((error != EPIPE && error != EFBIG) || sigismember(&pending_before_, signal) == 1) return;
@@ -46,7 +49,8 @@ std::string read_file(const std::string& path, size_t most) {
   const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   std::string text;
   if (!file.is_open()) return text;
-  std::string buffer(4 * KiB, '\0');  // The calling thread's stack may be small.
+  // The buffer is on the heap, because the calling thread's stack may be small.
+  std::string buffer(4 * KiB, '\0');
   while (text.size() < most) {
     const ssize_t count = read(file.get(), buffer.data(), buffer.size());
     if (count < 0 && errno == EINTR) continue;
@@ -57,18 +61,18 @@ std::string read_file(const std::string& path, size_t most) {
 }
 
 bool write_all(int descriptor, std::string_view text) noexcept {
-  const WriteSignalsHeld held;
+  const WriteSignalBlocker held;
   while (!text.empty()) {
     const ssize_t count = write(descriptor, text.data(), text.size());
     if (count < 0 && errno == EINTR) continue;
-    if (count < 0) held.discard_ours();
+    if (count < 0) held.discard_raised_signal();
     if (count <= 0) return false;
     text.remove_prefix(static_cast<size_t>(count));
   }
   return true;
 }
 
-bool is_output_stream(const std::string& path) {
+bool is_special_file(const std::string& path) {
   struct stat status {};
   if (stat(path.c_str(), &status) != 0) return false;
   if (!S_ISREG(status.st_mode)) return true;
@@ -76,8 +80,9 @@ bool is_output_stream(const std::string& path) {
          lstat(path.c_str(), &status) == 0 && S_ISLNK(status.st_mode);
 }
 
-int open_output_stream(const std::string& path) {
-  // Opening must not wait for a pipe's reader, but writing must.
+int open_special_file(const std::string& path) {
+  // O_NONBLOCK keeps `open` from waiting for a pipe's reader. F_SETFL then clears the flag, so that
+  // writes to a full pipe wait instead of failing.
   const int file = open(path.c_str(), O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
   if (file >= 0) fcntl(file, F_SETFL, O_APPEND);
   return file;

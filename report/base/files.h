@@ -1,4 +1,5 @@
-// Plain file access. The standard streams would cost every preloaded process their start-up.
+// File access through POSIX descriptors. The library avoids iostreams, because their static
+// initialization would slow the start of every process that it is preloaded into.
 #pragma once
 
 #include <fcntl.h>
@@ -14,6 +15,7 @@
 
 namespace spillway {
 
+/// Owns a descriptor for the length of a scope. A negative number means that the open failed.
 class FileDescriptor {
  public:
   explicit FileDescriptor(int number) : number_(number) {}
@@ -29,8 +31,10 @@ class FileDescriptor {
   int number_;
 };
 
-/// A descriptor that stays open while the program runs. The program may close a descriptor that it
-/// never opened, and then get its number for a file of its own.
+/// A descriptor that Spillway keeps open while the program runs. A program may close descriptors
+/// that it never opened, and then get the same number for a file of its own. So this class
+/// remembers the file's device and inode, and users check `is_still_ours` before they touch the
+/// descriptor. The destructor doesn't close it.
 class OwnDescriptor {
  public:
   OwnDescriptor() = default;
@@ -38,7 +42,8 @@ class OwnDescriptor {
     if (number >= 0) fstat(number, &opened_);
   }
 
-  /// The copy gets none of the standard streams' numbers, which the program may have closed.
+  /// Duplicates `file` to a number above 2. If the program has closed stdin, stdout or stderr, a
+  /// descriptor of Spillway's must not take its place.
   static OwnDescriptor copy_of(const FileDescriptor& file) noexcept {
     return OwnDescriptor(fcntl(file.get(), F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
   }
@@ -48,6 +53,7 @@ class OwnDescriptor {
     if (is_still_ours()) ::close(number_);
   }
 
+  /// Returns whether the number still refers to the file that Spillway opened.
   bool is_still_ours() const noexcept {
     struct stat now {};
     return number_ >= 0 && fstat(number_, &now) == 0 && now.st_dev == opened_.st_dev &&
@@ -59,24 +65,29 @@ class OwnDescriptor {
   struct stat opened_ {};
 };
 
-/// Whether an `open` that failed with this `errno` says nothing about the file.
+/// Returns whether an `errno` means that the process or the system has run out of descriptors. Such
+/// a failure says nothing about the file, so a later `open` may succeed.
 constexpr bool lacks_descriptors(int error) { return error == EMFILE || error == ENFILE; }
 
-/// About the first `most` bytes of a file. Nothing, with `errno` set, if it can't be opened.
+/// Returns the contents of a file. Reading stops after `most` bytes, rounded up to a 4 KiB read. If
+/// the file can't be opened, returns an empty string and leaves `errno` set.
 std::string read_file(const std::string& path, size_t most = unlimited);
 
-/// False, with `errno` set, if not all of `text` could be written. Raises no signal.
+/// Writes all of `text`, or returns false with `errno` set. Never raises SIGPIPE or SIGXFSZ.
 bool write_all(int descriptor, std::string_view text) noexcept;
 
-/// A device, a pipe, or a name such as /dev/stdout: replacing it would destroy it.
-bool is_output_stream(const std::string& path);
+/// Returns whether `path` is a device, a pipe, or a link such as /dev/stdout. Such a path must be
+/// written in place, because replacing it with a new file would destroy it.
+bool is_special_file(const std::string& path);
 
-/// Opens such a file for appending, as `open` would. A pipe must have a reader already.
-int open_output_stream(const std::string& path);
+/// Opens a path for which `is_special_file` is true, for appending. Returns the descriptor, or -1
+/// with `errno` set. Fails for a pipe that has no reader yet.
+int open_special_file(const std::string& path);
 
 std::chrono::system_clock::time_point last_written(const struct stat& status);
 
-/// Creates the folders that `path` lies in. A failure shows when the file is opened.
+/// Creates the missing parent folders of `path`. Errors are ignored here, as they show when the
+/// caller opens the file.
 void create_folders_for(const std::string& path);
 
 }  // namespace spillway

@@ -24,12 +24,13 @@ void log(LogLevel level, const char* format, ...) noexcept {
   std::vsnprintf(text, line.size() - prefix.size(), format, arguments);
   va_end(arguments);
 
-  // A quoted value or path must not break the line, or drive the terminal.
+  // Replace control characters, so that a value or a path in the message can't break the line or
+  // send escape sequences to the terminal.
   char* end = text;
   for (; *end != '\0'; ++end) {
     const auto byte = static_cast<unsigned char>(*end);
     if (byte < ' ' || byte == 0x7F) *end = '?';
-    // UTF-8 has further controls, from U+0080 to U+009F.
+    // The C1 control characters, U+0080 to U+009F, take two bytes in UTF-8.
     if (byte == 0xC2 && (static_cast<unsigned char>(end[1]) & 0xE0) == 0x80) end[0] = end[1] = '?';
   }
   *end++ = '\n';

@@ -15,7 +15,8 @@
 namespace spillway {
 namespace {
 
-/// All that the library does when it is loaded. By the first CUDA call the folder may have changed.
+/// The working directory and the time when the library is loaded. They are recorded that early
+/// because the program may change its directory before its first CUDA call.
 struct AtLoad {
   AtLoad() noexcept {
     if (getcwd(folder.data(), folder.size()) == nullptr) folder = {'.'};
@@ -24,7 +25,8 @@ struct AtLoad {
   std::chrono::system_clock::time_point time = std::chrono::system_clock::now();
 };
 
-/// Made at load, or earlier if another library's constructor uses CUDA.
+/// The first call records the facts. That is normally the call from `note_load`, but another
+/// library's constructor may use CUDA before Spillway's constructors have run.
 const AtLoad& at_load() noexcept {
   static const AtLoad facts;
   return facts;
@@ -32,7 +34,8 @@ const AtLoad& at_load() noexcept {
 
 [[gnu::constructor]] void note_load() { at_load(); }
 
-std::string_view first_set(std::initializer_list<const char*> variables) {
+/// Returns the value of the first of these environment variables that is set and not empty.
+std::string_view first_env_value(std::initializer_list<const char*> variables) {
   for (const char* variable : variables) {
     const char* value = std::getenv(variable);
     if (value != nullptr && *value != '\0') return value;
@@ -44,7 +47,7 @@ std::string proc_file(std::uint64_t pid, const char* name) {
   return read_file("/proc/" + std::to_string(pid) + '/' + name);
 }
 
-/// A numeric field of /proc/PID/stat, counted as in proc(5).
+/// Returns a numeric field of /proc/PID/stat, numbered as in proc(5), or 0 if it can't be read.
 std::uint64_t stat_field(std::uint64_t pid, size_t field) {
   const std::string stat = proc_file(pid, "stat");
   const size_t name_end = stat.rfind(')');  // the name, field 2, may hold spaces
@@ -60,7 +63,8 @@ bool is_preloaded(std::uint64_t pid) {
   });
 }
 
-/// The kernel gives a process's start in whole ticks since it booted. This is the end of that tick.
+/// Converts a start time from /proc/PID/stat, in whole clock ticks since boot, to wall-clock time.
+/// Returns the end of that tick, so the result is never before the true start.
 std::chrono::system_clock::time_point end_of_tick(std::uint64_t tick) {
   timespec up{};
   clock_gettime(CLOCK_BOOTTIME, &up);
@@ -70,7 +74,8 @@ std::chrono::system_clock::time_point end_of_tick(std::uint64_t tick) {
   return booted + std::chrono::milliseconds(milliseconds);
 }
 
-/// Names the run by the pid and start time of the eldest preloaded ancestor.
+/// Sets `run` and `run_started`. The run is named after the host, and the pid and start time of the
+/// oldest ancestor in an unbroken line of preloaded processes.
 void find_run(Process& process) {
   constexpr size_t parent_field = 4;
   constexpr size_t start_field = 22;
@@ -84,7 +89,8 @@ void find_run(Process& process) {
   process.run_started = tick != 0 ? std::min(process.started, end_of_tick(tick)) : process.started;
 }
 
-/// torchrun and mpirun can run inside a Slurm step, so the innermost launcher comes first.
+/// Sets `rank` and `ranks` from the launcher's environment variables. torchrun and mpirun can run
+/// inside a Slurm step, so the variables of the innermost launcher are tried first.
 void find_rank(Process& process) {
   constexpr std::pair<const char*, const char*> ranks_and_sizes[] = {
       {"RANK", "WORLD_SIZE"},
@@ -95,21 +101,22 @@ void find_rank(Process& process) {
       {"PALS_RANKID", "PMI_SIZE"},
       {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}};
   for (const auto& [rank, size] : ranks_and_sizes) {
-    if (first_set({rank}).empty()) continue;
-    process.rank = whole_number(first_set({rank}));
-    process.ranks = whole_number(first_set({size}));
+    if (first_env_value({rank}).empty()) continue;
+    process.rank = whole_number(first_env_value({rank}));
+    process.ranks = whole_number(first_env_value({size}));
     // Under `srun --mpi=pmix`, only Slurm gives the size.
     if (!process.ranks && rank == std::string_view("PMIX_RANK") &&
-        first_set({rank}) == first_set({"SLURM_PROCID"}))
-      process.ranks = whole_number(first_set({"SLURM_STEP_NUM_TASKS"}));
+        first_env_value({rank}) == first_env_value({"SLURM_PROCID"}))
+      process.ranks = whole_number(first_env_value({"SLURM_STEP_NUM_TASKS"}));
     return;
   }
 }
 
-/// Slurm lists the tasks on each node as, say, "4(x2),3".
+/// Reads this node's entry of SLURM_STEP_TASKS_PER_NODE. A value of "4(x2),3" means four tasks on
+/// each of the first two nodes, and three on the third. Returns 1 outside Slurm.
 std::uint64_t slurm_tasks_on_this_node() {
-  std::uint64_t node = whole_number(first_set({"SLURM_NODEID"})).value_or(0);
-  for (const std::string_view group : split(first_set({"SLURM_STEP_TASKS_PER_NODE"}), ',')) {
+  std::uint64_t node = whole_number(first_env_value({"SLURM_NODEID"})).value_or(0);
+  for (const std::string_view group : split(first_env_value({"SLURM_STEP_TASKS_PER_NODE"}), ',')) {
     const size_t times = group.find('x');
     const std::uint64_t nodes =
         times == std::string_view::npos ? 1 : leading_number(group.substr(times + 1)).value_or(1);
@@ -126,11 +133,11 @@ Process Process::current() {
   process.pid = getpid();
   if (utsname names{}; uname(&names) == 0) process.host = names.nodename;
   find_rank(process);
-  process.job = first_set({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"});
+  process.job = first_env_value({"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"});
   const std::string command = read_file("/proc/self/cmdline");
   std::vector<std::string_view> words = split(command, '\0');
-  // A program that gives itself a title, as Ray and vLLM do, fills the rest of the space with
-  // zeros.
+  // A program that sets its process title, as Ray and vLLM do, pads the rest of its command line
+  // with zeros. Drop the empty words that result.
   const auto is_blank = [](std::string_view word) { return trimmed(word).empty(); };
   if (!words.empty() && std::all_of(words.begin() + 1, words.end(), is_blank)) {
     words = {trimmed(words.front())};
@@ -151,9 +158,9 @@ double Process::seconds() const {
 }
 
 std::uint64_t ranks_on_this_host() {
-  const auto ranks =
-      whole_number(first_set({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
-                              "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE"}));
+  const auto ranks = whole_number(
+      first_env_value({"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+                       "MV2_COMM_WORLD_LOCAL_SIZE", "PALS_LOCAL_SIZE"}));
   return std::max<std::uint64_t>(ranks ? *ranks : slurm_tasks_on_this_node(), 1);
 }
 

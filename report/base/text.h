@@ -1,4 +1,4 @@
-// Small pieces of text handling that several parts share. None depends on the locale.
+// Small string helpers. None of them depends on the program's locale.
 #pragma once
 
 #include <algorithm>
@@ -38,7 +38,8 @@ inline std::string hexadecimal(std::string_view bytes) {
   return text;
 }
 
-/// A value that is no character gives bytes that aren't UTF-8, and a report replaces those.
+/// Appends the code point `letter` in UTF-8. An invalid code point gives invalid UTF-8, which is
+/// replaced when a report is written as JSON.
 inline void append_utf8(std::string& text, char32_t letter) {
   const int more = letter < 0x80 ? 0 : letter < 0x800 ? 1 : letter < 0x10000 ? 2 : 3;
   text += static_cast<char>((more > 0 ? 0xFF80U >> more : 0) | letter >> 6 * more);
@@ -47,7 +48,7 @@ inline void append_utf8(std::string& text, char32_t letter) {
   }
 }
 
-/// Such as "512 B" or "1.5 GiB".
+/// Formats a size for people, such as "512 B" or "1.5 GiB".
 inline std::string readable_size(std::size_t bytes) {
   if (bytes < 1024) return std::to_string(bytes) + " B";
   constexpr std::string_view prefixes = "KMGTPE";
@@ -61,7 +62,8 @@ inline std::string readable_size(std::size_t bytes) {
          "iB";
 }
 
-/// A separator at the very end starts no further piece.
+/// Returns the pieces of `text` between separators. A trailing separator doesn't add an empty
+/// piece.
 inline std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> pieces;
   while (!text.empty()) {
@@ -71,14 +73,14 @@ inline std::vector<std::string_view> split(std::string_view text, char separator
   return pieces;
 }
 
-/// The number that `text` starts with.
+/// Parses the decimal number at the start of `text`, and ignores what follows it.
 inline std::optional<std::uint64_t> leading_number(std::string_view text) {
   std::uint64_t number = 0;
   if (std::from_chars(text.data(), text.data() + text.size(), number).ec != std::errc{}) return {};
   return number;
 }
 
-/// The number that is all of `text`.
+/// Parses `text` as a decimal number. Returns nothing if it contains anything but digits.
 inline std::optional<std::uint64_t> whole_number(std::string_view text) {
   if (text.find_first_not_of("0123456789") != std::string_view::npos) return {};
   return leading_number(text);

@@ -1,4 +1,4 @@
-// What happened to single requests, as a report lists it.
+// The spills and refusals (requests answered with out-of-memory) that a report lists as `events`.
 #pragma once
 
 #include <algorithm>
@@ -11,19 +11,23 @@
 namespace spillway {
 
 struct Event {
-  double seconds = 0;
+  double seconds = 0;  ///< Since the library was loaded.
   std::string kind;
   int device = 0;
   size_t bytes = 0;
   std::string message;
-  std::optional<Shortage> shortage;  ///< Empty for a refusal beyond the quota.
+
+  /// The device's figures at the time. Empty for a refusal that `RefusalQuota` didn't admit.
+  std::optional<Shortage> shortage;
   Stack stack;
 };
 
+/// A bounded list of events, oldest first.
 struct Events {
   static constexpr size_t most = 64;
 
-  /// The oldest one without figures makes way, or else the new one is dropped.
+  /// When the list is full, drops the oldest event that has no `shortage`. If every event has one,
+  /// drops the new event instead.
   void add(Event event) {
     if (kept.size() == most) {
       ++dropped;
@@ -39,10 +43,14 @@ struct Events {
   std::uint64_t dropped = 0;
 };
 
-/// Which of a device's refusals get their figures and a report. Some programs probe for memory by
-/// asking until they are refused, which must not use up the report of the failure hours later.
+/// Limits how many of a device's refusals get a `Shortage` and a report file. Some programs probe
+/// for free memory by allocating until they are refused. Such a burst must not use up the quota, or
+/// a real failure hours later would get no report. So most of the quota is kept for refusals that
+/// follow a quiet minute.
 class RefusalQuota {
  public:
+  /// Records a refusal at `seconds` into the run, and returns whether it should be reported in
+  /// full.
   bool admits(double seconds) noexcept {
     const bool after_a_pause = seconds - last_seconds_ >= 60;
     last_seconds_ = seconds;

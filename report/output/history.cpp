@@ -4,7 +4,8 @@ namespace spillway {
 
 size_t bytes_grown(const SiteUsage& site, std::span<const Period> periods) noexcept {
   constexpr size_t eighths = 8;
-  const size_t ended = saturating_sub(periods.size(), 1);  // The last may hold the final frees.
+  // Leave out the last period, which is still open and may include the frees at the program's end.
+  const size_t ended = saturating_sub(periods.size(), 1);
   if (ended < eighths) return 0;
   std::array<size_t, 5> lows{};
   for (size_t part = 0; part < lows.size(); ++part) {
@@ -29,12 +30,13 @@ std::vector<SiteUsage> heaviest_stacks(std::span<const SiteUsage> sites,
                                        std::span<const Period> periods, CallSites& stacks) {
   constexpr size_t most_by_size = 48;
   constexpr size_t most = 64;
-  std::map<std::vector<const Frame*>, size_t> place_of;
+  std::map<std::vector<const Frame*>, size_t> index_of_stack;
   std::vector<SiteUsage> merged;
   for (const SiteUsage& site : sites) {
     const Stack stack = stacks.stack_of(site.site);
     const auto code_end = std::ranges::find(stack, Frame::Kind::range, &Frame::kind);
-    const auto [entry, is_new] = place_of.try_emplace({stack.begin(), code_end}, merged.size());
+    const auto [entry, is_new] =
+        index_of_stack.try_emplace({stack.begin(), code_end}, merged.size());
     if (is_new) merged.push_back({.site = site.site});
     merged[entry->second] += site;
   }
@@ -47,14 +49,15 @@ std::vector<SiteUsage> heaviest_stacks(std::span<const SiteUsage> sites,
     return site.site != CallSites::other_sites ? bytes : 0;
   };
   std::ranges::sort(merged, std::greater(), size);
-  // A leak may be small beside a model's many large sites, so the last places go by growth.
+  // A leak may be small next to a model's many large sites. So the first `most_by_size` places go
+  // to the largest sites, and the remaining places to the sites that have grown most.
   if (merged.size() > most) {
     std::ranges::stable_sort(std::span(merged).subspan(most_by_size), std::greater(),
                              [&](const SiteUsage& site) { return bytes_grown(site, periods); });
   }
   const auto holds = [&](const SiteUsage& site) { return size(site) > 0; };
-  const auto of_no_weight = std::ranges::stable_partition(merged, holds);
-  fold_the_rest(merged, std::min(most, merged.size() - of_no_weight.size() + 1));
+  const auto empty_sites = std::ranges::stable_partition(merged, holds);
+  fold_the_rest(merged, std::min(most, merged.size() - empty_sites.size() + 1));
   return merged;
 }
 

@@ -1,4 +1,5 @@
-// Chooses the call sites whose histories a report lists.
+// Chooses the call sites that a report lists in `stack_history`, and measures their growth. A call
+// site is one distinct call stack from which the program allocates.
 #pragma once
 
 #include "pools/stats/usage.h"
@@ -6,17 +7,20 @@
 
 namespace spillway {
 
-/// What a site has gained over the last half of the run, going by the least that it held in each
-/// eighth. It is 0 if the site also lost some on the way.
+/// Returns how much a site has grown over the last half of the run, as evidence of a leak. The run
+/// is cut into eighths, and the site's lowest bytes in each are compared, so that temporaries don't
+/// count. Returns 0 if that low ever fell, or if fewer than eight periods have ended.
 size_t bytes_grown(const SiteUsage& site, std::span<const Period> periods) noexcept;
 
-/// Keeps the first `most - 1` sites and sums the rest in one, so that all still add up.
+/// If there are more than `most` sites, keeps the first `most - 1` and sums the others into one
+/// `CallSites::other_sites` entry, so that the list still adds up to the total.
 void fold_the_rest(std::vector<SiteUsage>& sites, size_t most);
 
-/// The stacks that have held or gained the most, and then one entry for all the others.
+/// Returns the sites that have held or gained the most bytes, followed by one entry that sums any
+/// others.
 ///
-/// An NVTX range for each step of a loop splits one stack into many sites, so sites with the same
-/// code are merged.
+/// Sites that differ only in their NVTX ranges are merged first. Otherwise a range for each step of
+/// a loop would split one stack into many small sites.
 std::vector<SiteUsage> heaviest_stacks(std::span<const SiteUsage> sites,
                                        std::span<const Period> periods, CallSites& stacks);
 

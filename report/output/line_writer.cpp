@@ -24,16 +24,16 @@ LineWriter::LineWriter(int descriptor, std::function<void(const char*)> on_failu
 
 std::uint64_t LineWriter::add(std::string_view line) noexcept {
   const LockGuard locked(mutex_);
-  if (has_failed_ || overflow_ != nullptr) return 0;
+  if (has_failed_ || overflow_reason_ != nullptr) return 0;
   try {
     if (added_ - written_ > largest_backlog) {
-      overflow_ = "it has stalled, and the lines that were waiting filled 64 MiB";
+      overflow_reason_ = "it has stalled, and the lines that were waiting filled 64 MiB";
     } else {
       backlog_ += line;
       added_ += line.size();
     }
   } catch (const std::bad_alloc&) {
-    overflow_ = "the host is out of memory";
+    overflow_reason_ = "the host is out of memory";
   }
   return added_;
 }
@@ -44,14 +44,16 @@ void LineWriter::wait_for(std::uint64_t bytes) noexcept {
   const int saved_errno = errno;
   const NoCancellation no_cancellation;
   std::unique_lock<std::mutex> locked(mutex_);
-  if (!progressed_.wait_for(locked, patience, [&] { return has_failed_ || written_ >= bytes; })) {
+  if (!progressed_.wait_for(locked, stall_timeout,
+                            [&] { return has_failed_ || written_ >= bytes; })) {
     is_stalled_ = true;
   }
   locked.unlock();
   errno = saved_errno;
 }
 
-// It takes no lock, as a signal handler that calls `exit` may have interrupted `add`.
+/// The wait doesn't take `mutex_`, because the caller may be a signal handler that interrupted
+/// `add` and then called `exit`.
 void LineWriter::finish() noexcept {
   constexpr int most_naps = 2000;
   std::uint64_t seen = written_;
@@ -67,19 +69,20 @@ void LineWriter::finish() noexcept {
 
 background::Wait LineWriter::write_backlog() {
   const char* failure = nullptr;
-  if (rest_.empty()) {
+  if (unwritten_.empty()) {
     const LockGuard locked(mutex_);
-    rest_ = batch_ = std::exchange(backlog_, {});
-    if (rest_.empty()) failure = overflow_;
-    if (rest_.empty()) is_stalled_ = false;
+    unwritten_ = batch_ = std::exchange(backlog_, {});
+    if (unwritten_.empty()) failure = overflow_reason_;
+    if (unwritten_.empty()) is_stalled_ = false;
   }
-  if (rest_.empty() && failure == nullptr) return {};
-  while (!rest_.empty() && failure == nullptr && !has_failed_) {
-    // A pipe that is ready takes this much at once and in one piece, so devices' lines don't mix.
+  if (unwritten_.empty() && failure == nullptr) return {};
+  while (!unwritten_.empty() && failure == nullptr && !has_failed_) {
+    // Write whole lines, at most PIPE_BUF bytes at a time. A pipe that polls as writable takes that
+    // much atomically and without blocking, so the lines of several devices' traces don't mix.
     pollfd file{file_.get(), POLLOUT};
     if (file_.is_still_ours() && poll(&file, 1, 0) == 0) return {file.fd, file.events};
-    const std::string_view lines = rest_.substr(0, rest_.rfind('\n', PIPE_BUF - 1) + 1);
-    rest_.remove_prefix(lines.size());
+    const std::string_view lines = unwritten_.substr(0, unwritten_.rfind('\n', PIPE_BUF - 1) + 1);
+    unwritten_.remove_prefix(lines.size());
     failure = write(lines);
     const LockGuard locked(mutex_);
     if (failure == nullptr) written_ += lines.size();
@@ -87,10 +90,12 @@ background::Wait LineWriter::write_backlog() {
   }
   if (failure != nullptr) fail(failure);
   if (has_failed_) return {};
-  return {.until = background::Clock::now()};  // More may have come, but other tasks go first.
+  // More lines may have been queued meanwhile. Run again at once, but after the other tasks.
+  return {.until = background::Clock::now()};
 }
 
-/// The warning comes before a waiter can go on and end the process.
+/// Calls `on_failure_` before it wakes the waiters, because a waiter might end the process before
+/// the warning was printed.
 void LineWriter::fail(const char* why) {
   if (!has_failed_) on_failure_(why);
   const LockGuard locked(mutex_);
@@ -103,6 +108,7 @@ const char* LineWriter::write(std::string_view lines) const noexcept {
   const off_t start = lseek(file_.get(), 0, SEEK_END);
   if (write_all(file_.get(), lines)) return nullptr;
   const int error = errno;
+  // Cut off a partly written line, so that the file ends with a whole line.
   if (was_empty_) {
     const auto taken = static_cast<size_t>(lseek(file_.get(), 0, SEEK_END) - start);
     const size_t whole = lines.substr(0, taken).rfind('\n') + 1;

@@ -1,5 +1,5 @@
-// Writes lines to a file from the background thread, so that a pipe or a disk that stalls holds up
-// none of the program's threads for long.
+// Queues lines of text, and writes them to a file from the report thread. A stalled pipe or disk
+// therefore delays the program's threads only briefly.
 #pragma once
 
 #include <atomic>
@@ -14,45 +14,55 @@
 
 namespace spillway {
 
-/// Never destroyed, as that thread never ends.
+/// A `LineWriter` must never be destroyed, because the report thread keeps a pointer to it.
 class LineWriter {
  public:
-  /// How long a caller waits for the file before it counts as stalled.
-  static constexpr std::chrono::milliseconds patience{200};
+  /// How long `wait_for` waits before it treats the file as stalled.
+  static constexpr std::chrono::milliseconds stall_timeout{200};
+
+  /// Once more than this is waiting to be written, the writer accepts no further lines.
   static constexpr size_t largest_backlog = 64 * MiB;
 
-  /// Takes over `descriptor`; -1 with `errno` is a failure. `on_failure` is called at most once,
-  /// and no line is written after it.
+  /// Takes ownership of `descriptor`. Pass -1, with `errno` set, if the file couldn't be opened.
+  /// `on_failure` is called at most once, and no line is written after that.
   LineWriter(int descriptor, std::function<void(const char* why)> on_failure);
 
-  /// Never waits for the file. Returns how many bytes have been added so far.
+  /// Queues a line, which must end in a newline, without waiting for the file. Returns the total
+  /// bytes queued so far, to pass to `wait_for`, or 0 if the writer has stopped accepting lines.
   std::uint64_t add(std::string_view line) noexcept;
 
-  /// Waits until so many bytes have been written, unless the file is stalled. So a reader that is
-  /// merely slow slows the program down, and loses nothing.
+  /// Waits until the first `bytes` bytes have been written. A slow reader thus slows the program
+  /// down, and loses no lines. After one wait has timed out, later calls return at once until the
+  /// backlog has been written.
   void wait_for(std::uint64_t bytes) noexcept;
 
-  /// Writes the backlog for as long as the file keeps taking it.
+  /// Waits for the backlog to be written, at the end of the process. Gives up after about two
+  /// seconds without progress.
   void finish() noexcept;
 
  private:
+  /// The report thread's task. Writes as many queued lines as the file takes without blocking.
   background::Wait write_backlog();
   void fail(const char* why);
 
-  /// Gives what went wrong, or null.
+  /// Returns null on success, or else the reason for the failure.
   const char* write(std::string_view lines) const noexcept;
 
   OwnDescriptor file_;
   std::function<void(const char*)> on_failure_;
+
+  /// Whether the file was empty when it was opened. Only then is it truncated after a failed write.
   bool was_empty_ = false;
 
-  std::string batch_;  ///< The background thread is writing the end of this, which is `rest_`.
-  std::string_view rest_;
+  std::string batch_;           ///< The lines that the report thread has taken from `backlog_`.
+  std::string_view unwritten_;  ///< The end of `batch_` that hasn't been written yet.
 
   Mutex mutex_;
   std::condition_variable progressed_;
   std::string backlog_ GUARDED_BY(mutex_);
-  const char* overflow_ GUARDED_BY(mutex_) = nullptr;  ///< Why no more lines are taken.
+
+  /// Why `add` has stopped accepting lines, or null. Reported once the backlog has been written.
+  const char* overflow_reason_ GUARDED_BY(mutex_) = nullptr;
   std::atomic<bool> is_stalled_{false};
   std::atomic<bool> has_failed_{false};
   std::atomic<std::uint64_t> added_{0};

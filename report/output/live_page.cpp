@@ -22,22 +22,26 @@ constexpr size_t updates_a_second = 4;
 constexpr size_t seconds_of_history = 30;
 constexpr size_t longest_command = 1000;
 
-/// Only the part that is written takes memory.
+/// The layout that readers expect. The kernel backs only the part of `text` that has been written.
 struct Page {
   std::array<char, 8> magic;
   std::uint32_t version;
   std::uint32_t length;
-  std::atomic<std::uint64_t> sequence;  ///< Odd while `length` and `text` change.
+
+  /// A sequence lock: the value is odd while `length` and `text` are being changed.
+  std::atomic<std::uint64_t> sequence;
   std::array<char, 256 * KiB> text;
 };
 
 constinit OwnDescriptor descriptor;
 
-/// Writing through a mapping can't harm a file that the program opens under the same number.
+/// Creates and maps the page, or returns null. Updates go through the mapping and not through the
+/// descriptor, so they can't damage a file that the program later opens under the same number.
 Page* map_page() {
   const FileDescriptor file(memfd_create("spillway-live", MFD_CLOEXEC));
   rlimit most_bytes{};
-  getrlimit(RLIMIT_FSIZE, &most_bytes);  // Beyond it, `ftruncate` would raise a signal.
+  // `ftruncate` beyond the limit on file sizes would raise SIGXFSZ.
+  getrlimit(RLIMIT_FSIZE, &most_bytes);
   if (!file.is_open() || most_bytes.rlim_cur < sizeof(Page) || fchmod(file.get(), S_IRUSR) != 0 ||
       ftruncate(file.get(), sizeof(Page)) != 0) {
     return nullptr;
@@ -58,7 +62,7 @@ void write(Page& page, std::string_view text) {
   ++page.sequence;
 }
 
-/// One device's last updates.
+/// One device's recent figures, for the history graph and the request rate.
 class History {
  public:
   void add(double seconds, const DeviceUsage& usage) {
@@ -79,7 +83,9 @@ class History {
 
  private:
   size_t updates_ = 0;
-  std::deque<size_t> in_use_;
+  std::deque<size_t> in_use_;  ///< The highest bytes in use that was seen in each second.
+
+  /// The time and the request count at each update of the last second.
   std::deque<std::pair<double, std::uint64_t>> requests_;
 };
 

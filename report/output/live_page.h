@@ -1,7 +1,8 @@
-// The figures that `spillway top` and `spillway metrics` read, in a page of shared memory.
+// The live page: shared memory in which the process publishes its current figures for `spillway
+// top` and `spillway metrics`.
 //
-// The page is a memfd, which a reader finds in /proc/PID/fd. So only the same user can read it, and
-// it goes with the process however that ends. docs/reports.md gives its layout.
+// The page is a memfd, which a reader opens through /proc/PID/fd. So other users can't read it, and
+// it disappears with the process, however the process ends. docs/reports.md gives the layout.
 #pragma once
 
 #include <functional>
@@ -10,11 +11,14 @@
 
 namespace spillway {
 
-/// The background thread rewrites the page four times a second. `devices` may leave out all lists.
+/// Creates the page, and has the report thread update it four times a second. Each update calls
+/// `devices`, which need only fill in the totals, and not lists such as sites or accounts.
+/// `process` must never be destroyed.
 void publish_live_page(const Process& process,
                        std::function<std::vector<DeviceSnapshot>()> devices);
 
-/// For a forked child, which would otherwise seem to be its parent.
+/// Call this in a forked child. Through the inherited descriptor, readers would otherwise see the
+/// parent's figures as the child's.
 void close_live_page() noexcept;
 
 }  // namespace spillway

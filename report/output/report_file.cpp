@@ -23,27 +23,31 @@ namespace {
 }
 
 void append(const std::string& path, std::string_view text) {
-  const FileDescriptor file(open_output_stream(path));
+  const FileDescriptor file(open_special_file(path));
   if (!file.is_open() || !write_all(file.get(), text)) fail();
 }
 
-std::string through_links(const std::string& path) {
+/// Resolves symbolic links, so that a report replaces a link's target and not the link. Returns
+/// `path` unchanged if it can't be resolved, as when the file doesn't exist yet.
+std::string resolve_symlinks(const std::string& path) {
   const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path.c_str(), nullptr), std::free);
   return resolved != nullptr ? resolved.get() : path;
 }
 
-/// A report that has no name yet, so that a kill leaves nothing behind. A file system without
-/// O_TMPFILE, such as NFS, gets a hidden file instead.
+/// A report file that is still being written. It is created with O_TMPFILE and has no name until it
+/// is published, so a killed process leaves nothing behind. On a file system without O_TMPFILE,
+/// such as NFS, the draft is a hidden file instead.
 class Draft {
  public:
   Draft(const std::string& beside, const Process& process)
       : process_(process), file_(create_in(beside.substr(0, beside.rfind('/') + 1))) {}
   Draft(Draft&&) = delete;
-  ~Draft() { unlink(hidden_.c_str()); }
+  ~Draft() { unlink(hidden_path_.c_str()); }
 
   void write(std::string_view text) const {
     if (!file_.is_open() || !write_all(file_.get(), text)) fail();
-    // The kernel's own stamp lags by milliseconds, and `belongs_to_this_run` compares it.
+    // Set the modification time from the precise clock. The kernel's own timestamp lags by
+    // milliseconds, and `belongs_to_this_run` compares it with a process's start time.
     std::array<timespec, 2> times{};
     clock_gettime(CLOCK_REALTIME, times.data());
     times[1] = times[0];
@@ -52,7 +56,8 @@ class Draft {
     if (fdatasync(file_.get()) != 0 && errno != EINVAL) fail();
   }
 
-  /// False if a report that must be kept has that name.
+  /// Gives the draft the name `path`. Returns false if a file that must be kept already has that
+  /// name, and throws on other errors.
   bool publish_as(const std::string& path, bool keeps_earlier_runs) const {
     if (link_as(path)) return true;
     if (keeps_earlier_runs && access(path.c_str(), F_OK) == 0) return false;
@@ -62,10 +67,11 @@ class Draft {
     if (existing.is_open()) {
       flock(existing.get(), LOCK_EX);
     } else if (errno != ENOENT) {
-      return false;  // It isn't ours to replace.
+      return false;  // A file that this process can't open must not be replaced.
     }
     const int error = belongs_to_this_run(path) ? EEXIST : replace(path) ? 0 : errno;
-    flock(existing.get(), LOCK_UN);  // Closing wouldn't unlock it, had the program just forked.
+    // `close` alone wouldn't release the lock if the program had just forked.
+    flock(existing.get(), LOCK_UN);
     if (error != 0 && error != EEXIST) fail(error);
     return error == 0;
   }
@@ -76,25 +82,28 @@ class Draft {
       const int file = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
       if (file >= 0) return file;
     }
-    hidden_ = folder + ".spillway-" + process_.host + '-' + std::to_string(process_.pid) + ".tmp";
-    unlink(hidden_.c_str());
-    return open(hidden_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    hidden_path_ =
+        folder + ".spillway-" + process_.host + '-' + std::to_string(process_.pid) + ".tmp";
+    unlink(hidden_path_.c_str());
+    return open(hidden_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   }
 
   bool link_as(const std::string& path) const {
     const std::string from =
-        hidden_.empty() ? "/proc/thread-self/fd/" + std::to_string(file_.get()) : hidden_;
+        hidden_path_.empty() ? "/proc/thread-self/fd/" + std::to_string(file_.get()) : hidden_path_;
     return linkat(AT_FDCWD, from.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0;
   }
 
-  /// A file without a name can't be renamed over another.
+  /// Puts the draft in the place of the file at `path`. An O_TMPFILE draft has no name to pass to
+  /// `rename`, so the old file is unlinked first.
   bool replace(const std::string& path) const {
-    if (!hidden_.empty()) return rename(hidden_.c_str(), path.c_str()) == 0;
+    if (!hidden_path_.empty()) return rename(hidden_path_.c_str(), path.c_str()) == 0;
     unlink(path.c_str());
     return link_as(path);
   }
 
-  /// Written while this process ran, or earlier by a relative.
+  /// Returns whether the file at `path` was written since this process started, or is an earlier
+  /// report from another process of the same run.
   bool belongs_to_this_run(const std::string& path) const {
     struct stat status {};
     if (stat(path.c_str(), &status) != 0) return false;
@@ -103,7 +112,10 @@ class Draft {
   }
 
   const Process& process_;
-  std::string hidden_;
+
+  /// The path of the hidden file, or empty with O_TMPFILE. `create_in` sets it while `file_` is
+  /// being initialized, so it must be declared first.
+  std::string hidden_path_;
   FileDescriptor file_;
 };
 
@@ -111,18 +123,18 @@ class Draft {
 
 std::string write_report_file(const std::string& path, unsigned number, std::string_view text,
                               const Process& process, bool keeps_earlier_runs) {
-  if (is_output_stream(path)) {
+  if (is_special_file(path)) {
     append(path, text);
     return path;
   }
-  const std::string base = through_links(path);
+  const std::string base = resolve_symlinks(path);
   create_folders_for(base);
   const Draft draft(base, process);
   draft.write(text);
 
   const std::string suffix = number == 0 ? "" : '.' + std::to_string(number);
   for (int attempt = 0; attempt < most_attempts_at_a_name; ++attempt) {
-    std::string candidate = before_extension(base, mark_of_owner(process, attempt) + suffix);
+    std::string candidate = before_extension(base, unique_name_suffix(process, attempt) + suffix);
     if (draft.publish_as(candidate, keeps_earlier_runs)) return candidate;
   }
   fail(EEXIST);

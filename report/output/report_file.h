@@ -1,4 +1,5 @@
-// Puts a report on disk whole or not at all, and never over another report of the same run.
+// Writes a report file atomically: a reader sees the whole report or none of it. A report never
+// replaces another report of the same run (see `Process::run`).
 #pragma once
 
 #include <string>
@@ -8,8 +9,11 @@
 
 namespace spillway {
 
-/// Writes `text` to `path`, with `.number` before the extension unless `number` is 0. Returns
-/// where it went. Throws `std::system_error` if it can't be written.
+/// Writes `text` to `path`, with `.number` before the extension unless `number` is 0. If a file
+/// that must be kept has that name, the pid is added to the name. A report of an earlier run is
+/// replaced, unless `keeps_earlier_runs` is set. A pipe or a device is written in place.
+///
+/// Returns the path that was used. Throws `std::system_error` if the report can't be written.
 std::string write_report_file(const std::string& path, unsigned number, std::string_view text,
                               const Process& process, bool keeps_earlier_runs = false);
 

@@ -44,13 +44,13 @@ std::string report_path(std::string_view pattern, const Process& process,
   return path;
 }
 
-bool names_the_process(std::string_view pattern, const Process& process) {
+bool path_depends_on_pid(std::string_view pattern, const Process& process) {
   Process another = process;
   ++another.pid;
   return report_path(pattern, another) != report_path(pattern, process);
 }
 
-std::string mark_of_owner(const Process& process, int attempt) {
+std::string unique_name_suffix(const Process& process, int attempt) {
   if (attempt == 0) return {};
   std::string mark = '-' + std::to_string(process.pid);
   return attempt == 1 ? mark : mark.append("-").append(std::to_string(attempt));

@@ -1,4 +1,4 @@
-// The names of report and trace files.
+// Turns the patterns in SPILLWAY_REPORT and SPILLWAY_TRACE into file names.
 #pragma once
 
 #include <optional>
@@ -11,20 +11,25 @@ namespace spillway {
 
 inline constexpr std::string_view default_report_pattern = "spillway-%h-%p.json";
 
-/// Fills in %h, %p, %r, %j and %%. Empty if the pattern has any other %.
+/// Replaces %h (host), %p (pid), %r (rank), %j (job) and %% in `pattern`. Returns nothing if the
+/// pattern has any other use of %.
 std::optional<std::string> expand_pattern(std::string_view pattern, const Process& process);
 
-/// The absolute path for a valid pattern. One that names a folder gets `name_in_folder`.
+/// Returns the absolute path for `pattern`, which must be valid. A relative pattern starts from the
+/// folder in which the program started. If the pattern names a folder, the file's name comes from
+/// the pattern `name_in_folder`.
 std::string report_path(std::string_view pattern, const Process& process,
                         std::string_view name_in_folder = default_report_pattern);
 
-/// Whether the path has the pid in it. Such a name is meant for one process alone, so a file that
-/// has it already is another container's or an earlier boot's, and must be kept.
-bool names_the_process(std::string_view pattern, const Process& process);
+/// Returns whether the path for `pattern` depends on the pid. Such a name is meant for one process
+/// alone. So an existing file of that name comes from another container or an earlier boot, and
+/// must not be replaced.
+bool path_depends_on_pid(std::string_view pattern, const Process& process);
 
-/// What a process adds to a name that is taken, at its first, second... try. Nothing at the first.
-/// Processes on other hosts, or in other containers, can have the same pid.
-std::string mark_of_owner(const Process& process, int attempt);
+/// Returns the suffix that makes a file name unique at each attempt: nothing for attempt 0, then
+/// "-PID", "-PID-2", "-PID-3" and so on. The pid alone isn't enough, because processes on other
+/// hosts or in other containers can have the same pid.
+std::string unique_name_suffix(const Process& process, int attempt);
 inline constexpr int most_attempts_at_a_name = 100'000;
 
 /// Puts `infix` before the file name's extension, or at its end if it has none.

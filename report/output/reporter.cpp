@@ -12,7 +12,8 @@
 namespace spillway {
 namespace {
 
-/// Threads are often named after they have started work.
+/// Reads the names of the live threads' accounts again, because a program often names a thread only
+/// after the thread has started work.
 void update_names(std::vector<Account>& accounts) {
   for (Account& account : accounts) {
     if (account.ended || account.is_cuda_stream()) continue;
@@ -21,7 +22,9 @@ void update_names(std::vector<Account>& accounts) {
   }
 }
 
-/// Puts the heaviest first, and the lightest of too many into one entry.
+/// Sorts `sites` with the largest first, and sums any beyond `Reporter::most_sites` into the last
+/// entry. A site's size is the greatest of what it holds or has leaked, what it held at the
+/// device's peak, and its growth.
 void rank_sites(std::vector<SiteUsage>& sites, std::span<const Period> periods) {
   std::vector<std::pair<std::tuple<bool, size_t, size_t>, const SiteUsage*>> ranked;
   for (const SiteUsage& site : sites) {
@@ -45,7 +48,7 @@ Reporter::Reporter(const std::optional<std::string>& pattern, std::optional<unsi
     : describe_(std::move(describe)), call_sites_(stack_depth) {
   if (!pattern) return;
   path_ = report_path(*pattern, process_);
-  keeps_earlier_runs_ = names_the_process(*pattern, process_);
+  keeps_earlier_runs_ = path_depends_on_pid(*pattern, process_);
 }
 
 void Reporter::record(Event event) {
@@ -108,7 +111,7 @@ std::string Reporter::write_file(Reason reason, const char* ended_by) noexcept {
     std::string path =
         write_report_file(*path_, number, to_json(taken), process_, keeps_earlier_runs_);
     log(LogLevel::info, "wrote %s", path.c_str());
-    if (reason == Reason::interval && !is_output_stream(path)) keep_the_latest(path);
+    if (reason == Reason::interval && !is_special_file(path)) rotate_interval_reports(path);
     return path;
   } catch (const std::exception& error) {
     if (!std::exchange(warned_, true)) {
@@ -119,7 +122,7 @@ std::string Reporter::write_file(Reason reason, const char* ended_by) noexcept {
   }
 }
 
-void Reporter::keep_the_latest(std::string interval_report) {
+void Reporter::rotate_interval_reports(std::string interval_report) {
   interval_reports_.push_back(std::move(interval_report));
   if (interval_reports_.size() <= most_interval_reports) return;
   unlink(interval_reports_.front().c_str());

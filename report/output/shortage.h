@@ -1,5 +1,5 @@
-// The facts of a moment at which a device had no room. Why it had none is for the `spillway`
-// command to say, as that takes the whole run.
+// A device's figures at a moment when it had no room for a request. The library only records them.
+// The `spillway` command diagnoses the cause, because that needs the history of the whole run.
 #pragma once
 
 #include <optional>
@@ -12,32 +12,37 @@ namespace spillway {
 
 /// A request that the device had no room for.
 struct OomEvent {
-  size_t request = 0;  ///< 0 if the call doesn't say.
-  size_t spilled = 0;  ///< What it placed on the host. 0 if it was refused.
+  size_t request = 0;  ///< The bytes requested, or 0 if the call doesn't give a size.
+  size_t spilled = 0;  ///< The bytes placed on the host, or 0 if the request was refused.
 };
 
-/// Bytes, as they were just before the request. docs/reports.md defines each.
+/// The device's figures just before the request, in bytes unless noted. A report lists them as an
+/// event's `figures`, which docs/reports.md defines.
 struct Shortage {
-  /// `usage` is from just after the request.
+  /// `usage` must have been taken just after the request. If the request spilled, its own bytes are
+  /// subtracted again.
   static Shortage of(const OomEvent& oom, const DeviceUsage& usage,
                      const std::optional<TensorUsage>& tensors, const AllocatorOptions& options);
 
-  /// The main figures as a clause, for stderr.
+  /// Returns the main figures as part of a sentence, for stderr and for an event's `explanation`.
   std::string in_words() const;
 
   size_t request = 0;
   size_t live = 0;
   size_t spilled = 0;
-  size_t cached = 0;
-  size_t stranded = 0;
-  size_t padding = 0;
-  size_t padding_in_modes = 0;  ///< The part of `padding` in persistent and dedicated pages.
-  size_t outside = 0;
-  size_t limit = 0;     ///< The device's size if there is none.
-  size_t headroom = 0;  ///< Only one that the user has set.
+  size_t cached = 0;            ///< Idle memory that could go back to the driver.
+  size_t stranded = 0;          ///< Free gaps in segments that also hold live blocks.
+  size_t padding = 0;           ///< What rounding added to the sizes of live blocks.
+  size_t padding_in_modes = 0;  ///< The part of `padding` in persistent and dedicated segments.
+  size_t outside = 0;           ///< Held by other processes, contexts and modules.
+  size_t limit = 0;             ///< The device's size if no limit is set.
+  size_t headroom = 0;          ///< 0 unless the user has set a headroom.
   size_t tensors = 0;
   size_t beside_tensors = 0;  ///< What PyTorch's cache held beyond its live tensors.
   size_t slices = 0;          ///< The number of live blocks in the adaptive pool.
+
+  /// Whether the request would have fitted if the pools had stranded nothing. The caller of `of`
+  /// sets this.
   bool fits_without_pools = false;
 };
 

@@ -11,7 +11,8 @@ using Json = nlohmann::ordered_json;
 
 constexpr std::array reason_names{"exit", "signal", "interval", "spill", "oom", "term", "api"};
 
-/// Names and command lines need not be UTF-8. The text is ASCII, so no name can drive a terminal.
+/// Serializes `json` as pure ASCII, so that no name in a report can send escape sequences to a
+/// terminal. Names and command lines may be invalid UTF-8, and such bytes are replaced.
 std::string text_of(const Json& json) {
   return json.dump(1, ' ', true, Json::error_handler_t::replace);
 }
@@ -55,7 +56,8 @@ Json json_of(const PerCall& calls) {
 
 double to_four_places(double share) { return static_cast<int>(share * 1e4) / 1e4; }
 
-/// Of a device or a site. What is live at exit has leaked too.
+/// Returns the leaked bytes of a device, a ledger or a site. In the report at exit, memory that is
+/// still live counts as leaked too.
 size_t leaked(const auto& usage, Reason reason) {
   return usage.bytes_leaked + (reason == Reason::exit ? usage.bytes_in_use.now : 0);
 }
@@ -67,7 +69,9 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
             {"uuid", device.identity.uuid},
             {"pci_bus_id", device.identity.pci_bus_id},
             {"spill_tier", device.spill_tier}};
-  // One list of JSON values would take kilobytes of the stack of the thread that has spilled.
+  // Plain pairs keep this function's stack frame small. An initializer list of JSON values would
+  // take kilobytes, and a report of a spill is written on the program's thread, whose stack may be
+  // small.
   const std::pair<const char*, std::uint64_t> figures[] = {
       {"bytes_total", usage.bytes_total},
       {"bytes_free", usage.bytes_free},
@@ -134,7 +138,8 @@ Json json_of(const Frame& frame) {
   return json;
 }
 
-/// A report's `frame_table`, which has each frame once.
+/// Builds a report's `frame_table`, which lists each distinct frame once. Stacks refer to frames by
+/// their index in the table.
 class FrameTable {
  public:
   Json indices_of(Stack stack) {
@@ -147,7 +152,9 @@ class FrameTable {
     return indices;
   }
 
-  /// `frames` has the native ones alone, as released. `stack` is there if it has more.
+  /// Adds `stack` to `owner` in two forms. `frames` spells out the machine-code frames alone, as in
+  /// earlier releases. `stack` indexes the table, and is added only if there are other kinds of
+  /// frame.
   void add_both_forms(Json& owner, Stack stack) {
     Json& frames = owner["frames"] = Json::array();
     for (const Frame* frame : stack) {
@@ -171,7 +178,8 @@ Json figures_of(const SiteUsage& site, std::span<const Period> periods, const Sn
             {"bytes_at_peak", site.bytes_at_peak},
             {"bytes_leaked", leaked(site, snapshot.reason)},
             {"bytes_grown", bytes_grown(site, periods)}};
-  if (!snapshot.frameworks.empty()) {  // These tell of a model's passes and roles.
+  // The command uses these two figures to recognize a model's passes and the roles of its memory.
+  if (!snapshot.frameworks.empty()) {
     json["bytes_near_peak"] = site.near_peak.bytes;
     json["repeat_length"] = site.near_peak.repeat_length;
   }
@@ -183,6 +191,7 @@ Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot,
   Json json{{"device", device}};
   json.update(figures_of(site, periods, snapshot));
   table.add_both_forms(json, snapshot.stacks.at(site.site));
+  // `Reporter::snapshot` has renamed `no_site` to `unrecorded`, but `traffic` has the original id.
   const SiteId as_counted = site.site == CallSites::unrecorded ? no_site : site.site;
   if (const auto found = traffic.on_host_by_site.find(as_counted);
       found != traffic.on_host_by_site.end()) {
@@ -191,7 +200,7 @@ Json json_of(const SiteUsage& site, int device, const Snapshot& snapshot,
   return json;
 }
 
-/// To the microsecond, from the start of the process.
+/// Converts `time` to seconds since the library was loaded, cut to whole microseconds.
 double seconds_at(Sample::Clock::time_point time, const Snapshot& snapshot) {
   const double age = std::chrono::duration<double>(snapshot.time - time).count();
   const auto microseconds = static_cast<std::int64_t>(std::max(snapshot.seconds - age, 0.0) * 1e6);
@@ -324,7 +333,8 @@ Json json_of(const Event& event, FrameTable& table) {
   return json;
 }
 
-/// The run comes before the command, which may be long: see `is_report_of_run`.
+/// `run` must come before `command`, which may be long, because `is_report_of_run` is given only
+/// the start of a file.
 Json json_of(const Process& process, double seconds) {
   const double started = std::chrono::duration<double>(process.started.time_since_epoch()).count();
   return {{"pid", process.pid},         {"host", process.host},

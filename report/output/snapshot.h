@@ -1,4 +1,5 @@
-// Everything that one report says, and its JSON form. docs/reports.md defines the format.
+// A snapshot is a copy of everything that one report says. This file declares it, and its
+// conversion to JSON. docs/reports.md defines the format.
 #pragma once
 
 #include <map>
@@ -17,16 +18,17 @@ namespace spillway {
 
 inline constexpr int report_format = 1;
 
+/// Why a report is written. docs/reports.md describes each reason.
 enum class Reason : std::uint8_t { exit, signal, interval, spill, oom, term, api };
 
-/// How a program ends.
+/// How the program is ending, for its final report.
 struct Ending {
   Reason reason = Reason::exit;
-  const char* cause = nullptr;  ///< A call or a signal, by name.
+  const char* cause = nullptr;  ///< The name of the call or the signal.
   bool can_fail = false;        ///< The program may go on after all, as when `exec` fails.
 };
 
-/// The brief kind has no sites, timeline or pages.
+/// A brief report leaves out the call sites, the timeline and the list of segments (`pages`).
 enum class Detail : std::uint8_t { full, brief };
 
 struct DeviceIdentity {
@@ -43,7 +45,7 @@ struct DeviceSnapshot {
   DeviceUsage usage;
   std::optional<TensorUsage> tensors;
   std::vector<SegmentUse> segments;
-  std::optional<Traffic> traffic;  ///< Only after a spill.
+  std::optional<Traffic> traffic;  ///< Set only once the device has spilled.
   std::vector<SiteUsage> history;  ///< See `heaviest_stacks`.
   std::vector<SiteUsage> history_of_tensors;
 };
@@ -52,18 +54,22 @@ struct Snapshot {
   Reason reason = Reason::exit;
   const char* ended_by = nullptr;
   Detail detail = Detail::full;
-  std::uint64_t wanted_account = 0;  ///< It is listed however many streams there are.
+
+  /// The id of an account (a host thread or a CUDA stream) that must get its own entry, even if
+  /// there are too many accounts to list them all. 0 for none.
+  std::uint64_t wanted_account = 0;
   Process process;
-  double seconds = 0;
+  double seconds = 0;              ///< When the snapshot was taken, since the library was loaded.
   Sample::Clock::time_point time;  ///< The same moment, by the timeline's clock.
   std::vector<std::pair<std::string, std::string>> settings;
   std::vector<DeviceSnapshot> devices;
-  Gauge host_memory;  ///< What the spills of all devices hold.
+  Gauge host_memory;  ///< The host memory that the spills of all devices hold.
   std::optional<LedgerUsage> pinned;
   std::vector<SiteUsage> history_of_pinned;
   std::set<std::string> frameworks;
-  std::map<std::string, std::string>
-      framework_modules;  ///< Each one's name, by its library's path.
+
+  /// Maps the path of each framework's library to the framework's name.
+  std::map<std::string, std::string> framework_modules;
   std::map<SiteId, Stack> stacks;
   std::vector<std::string> notes;
   Events events;
@@ -71,7 +77,7 @@ struct Snapshot {
 
 std::string to_json(const Snapshot& snapshot);
 
-/// Whether `text` is the start of a report that a process of `run` wrote.
+/// Returns whether `text`, the start of a file, is a report that a process of `run` wrote.
 bool is_report_of_run(std::string_view text, const std::string& run);
 
 }  // namespace spillway

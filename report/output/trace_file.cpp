@@ -20,15 +20,17 @@ constexpr std::array<const char*, 3> action_names{"allocate", "free", "allocate 
 
 std::string path_for(std::string_view pattern, const Process& process, std::optional<int> device) {
   std::string path = report_path(pattern, process, "spillway-%h-%p.csv");
-  if (!device || is_output_stream(path)) return path;
+  if (!device || is_special_file(path)) return path;
   return before_extension(path, std::string(".dev").append(std::to_string(*device)));
 }
 
-/// The CSV has no place for the run that wrote it, so an extended attribute holds that.
+/// The CSV format has no field for the run that wrote the trace, so an extended attribute holds it.
 constexpr const char* run_attribute = "user.spillway.run";
 
-/// The lock stands for as long as a trace is being written. A file system without locks or
-/// attributes has only the time to go by.
+/// Returns whether `file` is being written by another trace, or was written during this run, and so
+/// must be kept. As a side effect this takes the file's `flock`, which a trace then holds for as
+/// long as it is open. On a file system without locks or extended attributes, only the modification
+/// time decides.
 bool is_another_trace_of_the_run(int file, const Process& process) {
   struct stat status {};
   if (flock(file, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return true;
@@ -46,7 +48,7 @@ bool is_another_trace_of_the_run(int file, const Process& process) {
 TraceFile::TraceFile(std::string_view pattern, const Process& process,
                      std::optional<int> further_device)
     : path_(path_for(pattern, process, further_device)),
-      writer_(open_for(process, names_the_process(pattern, process)),
+      writer_(open_for(process, path_depends_on_pid(pattern, process)),
               [this](const char* why) { warn(why); }) {
   const time_t now = time(nullptr);
   if (tm local{}; localtime_r(&now, &local) != nullptr) seconds_ahead_of_utc_ = local.tm_gmtoff;
@@ -55,10 +57,10 @@ TraceFile::TraceFile(std::string_view pattern, const Process& process,
 }
 
 int TraceFile::open_for(const Process& process, bool keeps_earlier_runs) {
-  if (is_output_stream(path_)) return open_output_stream(path_);
+  if (is_special_file(path_)) return open_special_file(path_);
   create_folders_for(path_);
   for (int attempt = 0; attempt < most_attempts_at_a_name; ++attempt) {
-    const std::string name = before_extension(path_, mark_of_owner(process, attempt));
+    const std::string name = before_extension(path_, unique_name_suffix(process, attempt));
     const int file = open(name.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     if (file < 0) return file;
     const bool is_kept = keeps_earlier_runs && lseek(file, 0, SEEK_END) > 0;

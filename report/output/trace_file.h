@@ -1,4 +1,5 @@
-// One device's requests, as the CSV of RMM's logging adaptor. docs/reports.md defines it.
+// Writes SPILLWAY_TRACE: one device's allocations and frees, in the CSV format of RMM's logging
+// adaptor. docs/reports.md defines the format.
 #pragma once
 
 #include <optional>
@@ -11,31 +12,36 @@
 
 namespace spillway {
 
-/// A failure costs one warning, and ends the trace after its last whole line. Never destroyed.
+/// If a write fails, one warning is printed and the trace ends with its last whole line. Like its
+/// `LineWriter`, a `TraceFile` must never be destroyed.
 class TraceFile final : public TraceSink {
  public:
-  /// Every device but the first that a process uses adds its ordinal to the name.
+  /// `further_device` is empty for the first device that the process uses. For any other device it
+  /// is the ordinal, which is added to the file name, as in "run.dev1.csv".
   TraceFile(std::string_view pattern, const Process& process, std::optional<int> further_device);
 
-  /// Only queues the line, as the arena's lock is held.
+  /// Queues a line without waiting for the file, because the caller holds the arena's lock.
   void note(Action action, Address address, size_t bytes, const Account& account) noexcept override;
 
-  /// For the end of a call, when no lock is held. Waits for the lines that this thread has queued,
-  /// so that a crash loses none.
+  /// Waits until the lines that the calling thread has queued are written, so that a later crash
+  /// loses none of them. Call this at the end of a hooked call, with no lock held.
   static void wait_for_own_lines() noexcept {
     if (last_noted_in_ != nullptr) [[unlikely]] {
       std::exchange(last_noted_in_, nullptr)->writer_.wait_for(own_lines_end_);
     }
   }
 
-  /// For the end of the process.
+  /// Waits for all queued lines, at the end of the process.
   void finish() noexcept { writer_.finish(); }
 
  private:
-  /// Sets `path_` to the name that it took.
+  /// Opens the trace under the first name that doesn't belong to a file that must be kept, and
+  /// stores that name in `path_`. Returns the descriptor, or -1 with `errno` set.
   int open_for(const Process& process, bool keeps_earlier_runs);
   void warn(const char* why) const noexcept;
 
+  // The trace in which the calling thread last queued a line, and the byte count at that line's
+  // end.
   static inline thread_local TraceFile* last_noted_in_ = nullptr;
   static inline thread_local std::uint64_t own_lines_end_ = 0;
 

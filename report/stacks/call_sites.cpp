@@ -32,13 +32,15 @@ CallSites::CallSites(std::optional<unsigned> depth)
   static const auto* const early = new Frame{.kind = Frame::Kind::unrecorded};
   static const auto* const late =
       new Frame{.kind = Frame::Kind::unrecorded, .symbol = "after the first backward pass"};
+  // In this order, the stacks get the ids of the three `unrecorded` constants.
   intern({early});
   intern({early, frame_of_backward_pass()});
   intern({late});
 }
 
-/// The caller may hold a lock of the program's, for which a library's constructor may be waiting.
-/// So another thread loads libunwind, and until then the compiler's unwinder walks the stacks.
+/// The calling thread must not load libunwind. `dlopen` waits for any library constructor that is
+/// running, and that constructor may be waiting for a lock of the program's that the caller holds.
+/// So the report thread loads libunwind, and the compiler's unwinder walks the stacks until then.
 void CallSites::start_if_automatic() {
   if (!is_waiting_to_start_.exchange(false)) return;
   walker.deepen(automatic_depth);
@@ -50,7 +52,7 @@ void CallSites::start_if_automatic() {
   background::add(load_once, "stacks are recorded slowly");
 }
 
-/// PyTorch names these threads before they do any work.
+/// PyTorch names its autograd threads before they do any work, so the caller may cache the answer.
 bool CallSites::has_the_name_of_an_autograd_thread() noexcept {
   std::array<char, 17> name{};
   prctl(PR_GET_NAME, name.data());
@@ -63,26 +65,31 @@ SiteId CallSites::record() {
 }
 
 SiteId CallSites::record(CallStack& frames) {
-  Running running{.backward = is_in_backward_pass() ? frame_of_backward_pass() : nullptr};
-  const ForkGuard no_fork;  // The two that nest in it then cost nothing.
+  StackParts parts{.backward = is_in_backward_pass() ? frame_of_backward_pass() : nullptr};
+  // `refresh` and `walk` each take a `ForkGuard` too. Nested in this one, theirs cost almost
+  // nothing.
+  const ForkGuard no_fork;
   walker.refresh();
-  std::span<const Address> native = walker.walk(frames);
+  std::span<const Address> addresses = walker.walk(frames);
   const LockGuard locked(walker.lock);
   const std::uint64_t changes = walker.modules.changes().total();
-  if (std::exchange(modules_seen_, changes) != changes) follow_modules();
-  while (!native.empty() && own_module_->holds(native.front())) native = native.subspan(1);
-  running.native = native.first(std::min<size_t>(native.size(), depth_));
-  running.range = Ranges::current();
-  if (python_ != nullptr) running.calls = python_->walk(calls_);
-  for (size_t at = 0; at < running.calls.size(); ++at) {
-    python_stack_[at] = python_frames_.frame_of(*python_, running.calls[at], has_room());
+  if (std::exchange(modules_seen_, changes) != changes) on_modules_changed();
+  // Drop Spillway's own frames.
+  while (!addresses.empty() && own_module_->holds(addresses.front()))
+    addresses = addresses.subspan(1);
+  parts.addresses = addresses.first(std::min<size_t>(addresses.size(), depth_));
+  parts.range = Ranges::current();
+  if (python_ != nullptr) parts.calls = python_->walk(calls_);
+  for (size_t at = 0; at < parts.calls.size(); ++at) {
+    python_stack_[at] = python_frames_.frame_of(*python_, parts.calls[at], has_free_id());
     if (python_stack_[at] == nullptr) return other_sites;
   }
-  running.python = std::span(python_stack_).first(running.calls.size());
-  return look_up(running);
+  parts.python = std::span(python_stack_).first(parts.calls.size());
+  return look_up(parts);
 }
 
-void CallSites::follow_modules() {
+void CallSites::on_modules_changed() {
+  // The address of any of Spillway's variables finds its module.
   own_module_ = walker.modules.around(reinterpret_cast<Address>(&most_ids));
   by_addresses_.clear();
   file_of_.clear();
@@ -93,53 +100,58 @@ void CallSites::follow_modules() {
   WARN_ONCE("%s", why_no_python_.c_str());
 }
 
-SiteId CallSites::look_up(Running& running) {
+SiteId CallSites::look_up(StackParts& parts) {
   key_.clear();
-  append_bytes(key_, running.native);
-  append_bytes(key_, running.python);
-  append_bytes<const void*>(key_, std::array<const void*, 2>{running.backward, running.range});
+  append_bytes(key_, parts.addresses);
+  append_bytes(key_, parts.python);
+  append_bytes<const void*>(key_, std::array<const void*, 2>{parts.backward, parts.range});
   if (const auto known = by_addresses_.find(key_); known != by_addresses_.end())
     return known->second;
-  std::vector<const Frame*> frames = weave(running);
-  // Ranges multiply the stacks, and mustn't take the ids that further code will need.
+  std::vector<const Frame*> frames = merge_frames(parts);
+  // NVTX ranges multiply the number of distinct stacks. Once half of the ids are taken, record new
+  // stacks without their ranges, so that ids remain for code that hasn't been seen yet.
   if (stacks_.size() >= most_ids / 2 && !sites_.contains(frames)) {
-    running.range = nullptr;
-    frames = weave(running);
+    parts.range = nullptr;
+    frames = merge_frames(parts);
   }
   const SiteId site = intern(std::move(frames));
   if (by_addresses_.size() < most_ids) by_addresses_.emplace(key_, site);
   return site;
 }
 
-/// Python's frames go before the native loop that runs them, or else after the last native frame.
-std::vector<const Frame*> CallSites::weave(const Running& running) {
+/// Returns one stack, innermost first. Each group of Python frames goes just before the
+/// machine-code frame of the interpreter loop that runs the group. Python frames whose loop wasn't
+/// recorded follow the last machine-code frame. The backward-pass marker and the NVTX ranges come
+/// last.
+std::vector<const Frame*> CallSites::merge_frames(const StackParts& parts) {
   std::vector<const Frame*> frames;
   size_t next = 0;
   const auto add_calls_of_one_loop = [&] {
-    for (bool is_done = false; !is_done && next < running.calls.size(); ++next) {
-      if (running.python[next]->offset > 0) frames.push_back(running.python[next]);
-      is_done = running.calls[next].is_entry;
+    for (bool is_done = false; !is_done && next < parts.calls.size(); ++next) {
+      if (parts.python[next]->offset > 0) frames.push_back(parts.python[next]);
+      is_done = parts.calls[next].is_entry;
     }
   };
-  for (const Address address : running.native) {
+  for (const Address address : parts.addresses) {
     if (python_ != nullptr && python_->is_evaluating(address)) add_calls_of_one_loop();
-    // A return address is that of the next instruction, which may be of another line or function.
+    // A return address points to the instruction after the call, which may belong to another line
+    // or function. Subtracting 1 gives an address inside the call.
     frames.push_back(frame_at(address - 1));
   }
-  while (next < running.calls.size()) add_calls_of_one_loop();
-  if (running.backward != nullptr) frames.push_back(running.backward);
-  for (const Range* range = running.range; range != nullptr; range = range->outer) {
+  while (next < parts.calls.size()) add_calls_of_one_loop();
+  if (parts.backward != nullptr) frames.push_back(parts.backward);
+  for (const Range* range = parts.range; range != nullptr; range = range->outer) {
     frames.push_back(&range->frame);
   }
   frames.shrink_to_fit();
   return frames;
 }
 
-bool CallSites::has_room() const noexcept { return stacks_.size() < most_ids; }
+bool CallSites::has_free_id() const noexcept { return stacks_.size() < most_ids; }
 
 SiteId CallSites::intern(std::vector<const Frame*> frames) {
   if (const auto known = sites_.find(frames); known != sites_.end()) return known->second;
-  if (!has_room()) return other_sites;
+  if (!has_free_id()) return other_sites;
 
   const auto site = static_cast<SiteId>(stacks_.size());
   stacks_.emplace_back();
@@ -147,7 +159,8 @@ SiteId CallSites::intern(std::vector<const Frame*> frames) {
   return site;
 }
 
-/// Null for a new frame once no stack can be added.
+/// Returns the frame for a code address, adding the frame if it is new. Returns null if it is new
+/// and all site ids are taken, as no stack could use it then.
 const Frame* CallSites::frame_at(Address address) {
   const Module* module = walker.modules.around(address);
   Frame frame{.offset = address};
@@ -158,7 +171,7 @@ const Frame* CallSites::frame_at(Address address) {
   }
   const std::pair key(frame.module, frame.offset);
   if (const auto known = frames_.find(key); known != frames_.end()) return &known->second;
-  if (!has_room()) return nullptr;
+  if (!has_free_id()) return nullptr;
   if (module != nullptr) frame.symbol = module->symbol_at(address);
   return &frames_.emplace(key, std::move(frame)).first->second;
 }

@@ -1,4 +1,6 @@
-// The stacks from which requests come, each kept once.
+// Records the call stacks from which the program allocates. Each distinct stack is a call site: it
+// is stored once, and blocks refer to it by a 16-bit `SiteId`. A stack combines machine-code
+// frames, Python frames and the open NVTX ranges.
 #pragma once
 
 #include <map>
@@ -15,29 +17,35 @@ namespace spillway {
 
 class CallSites {
  public:
-  /// For all the stacks that come once every other id is taken. It has no frames.
+  /// Stands for every new stack once all ids are taken, and in reports for the sum of the sites
+  /// that aren't listed. It has no frames.
   static constexpr SiteId other_sites = 1;
 
-  // For what is allocated before stacks start. PyTorch's tensors are told apart by when they were
-  // made, which needs no stack: before the first backward pass, in such a pass, or after the first.
+  // The sites of memory that is allocated before stack recording starts. PyTorch's tensors are
+  // still told apart by when they were allocated, which needs no stack: before the first backward
+  // pass, during a backward pass, or after the first one.
   static constexpr SiteId unrecorded = 2;
   static constexpr SiteId unrecorded_in_backward = 3;
   static constexpr SiteId unrecorded_after_backward = 4;
 
-  /// The native frames of SPILLWAY_STACKS=auto.
+  /// How many machine-code frames are recorded under SPILLWAY_STACKS=auto.
   static constexpr unsigned automatic_depth = 32;
 
-  /// Whatever the depth: the program's own line often lies beyond many frames of a framework.
+  /// The limit on Python frames is independent of the depth, because the program's own line often
+  /// lies beyond many frames of a framework.
   static constexpr size_t most_python_frames = 128;
 
-  /// `depth` counts native frames. With 0, it records and loads nothing. With none, as for
-  /// SPILLWAY_STACKS=auto, it does the same until `start_if_automatic`.
+  /// `depth` is the number of machine-code frames to record. With 0, nothing is recorded and
+  /// libunwind isn't loaded. An empty `depth` means SPILLWAY_STACKS=auto, which acts like 0 until
+  /// `start_if_automatic` is called.
   explicit CallSites(std::optional<unsigned> depth);
 
-  /// For when a device has run short.
+  /// Starts recording stacks under SPILLWAY_STACKS=auto, and otherwise does nothing. Called when a
+  /// device runs out of memory.
   void start_if_automatic();
 
-  /// Whether this is one of the threads in which PyTorch runs the backward pass.
+  /// Returns whether the calling thread is one of PyTorch's autograd threads, which run the
+  /// backward pass.
   static bool is_in_backward_pass() noexcept {
     static constinit thread_local std::optional<bool> is_autograd;
     if (!is_autograd) [[unlikely]] {
@@ -46,15 +54,20 @@ class CallSites {
     return *is_autograd;
   }
 
-  /// The site of whoever has called the library.
+  /// Returns the site of the code that has called into Spillway, or `no_site` if stacks aren't
+  /// being recorded. The caller must hold none of Spillway's locks, as this takes the loader's
+  /// lock.
   SiteId here() { return is_recording() ? record() : no_site; }
+
+  /// The same, but reuses `stack` if it has already been walked for this request.
   SiteId here(CallStack& stack) { return is_recording() ? record(stack) : no_site; }
 
   Stack stack_of(SiteId site);
 
   bool is_recording() const noexcept { return depth_.load(std::memory_order_relaxed) > 0; }
 
-  /// Why stacks lack Python's frames, if Python is running and they do.
+  /// Returns a note for the report if the process runs a Python whose frames can't be read, or else
+  /// an empty string.
   std::string why_no_python();
 
   StackWalker walker;
@@ -64,29 +77,39 @@ class CallSites {
     using is_transparent = void;
   };
 
-  /// What a thread is running, before it is woven into one stack.
-  struct Running {
-    std::span<const Address> native;
+  /// The parts of the calling thread's stack, before `merge_frames` combines them.
+  struct StackParts {
+    std::span<const Address> addresses;
     std::span<const PythonCall> calls;
-    std::span<const Frame* const> python;  ///< One for each of `calls`.
+    std::span<const Frame* const> python;  ///< The frame for each of `calls`.
     const Frame* backward = nullptr;
     const Range* range = nullptr;
   };
 
   static bool has_the_name_of_an_autograd_thread() noexcept;
-  [[gnu::noinline]] SiteId record();  ///< So that its `CallStack` is in no caller's frame.
+
+  /// Not inlined, so that the large `CallStack` takes stack space only while stacks are recorded.
+  [[gnu::noinline]] SiteId record();
   SiteId record(CallStack& frames);
-  void follow_modules() REQUIRES(walker.lock);
-  SiteId look_up(Running& running) REQUIRES(walker.lock);
-  std::vector<const Frame*> weave(const Running& running) REQUIRES(walker.lock);
+
+  /// Resets everything that depends on code addresses, after a library was loaded or unloaded.
+  void on_modules_changed() REQUIRES(walker.lock);
+
+  /// Returns the site for `parts`, from the cache `by_addresses_` if possible.
+  SiteId look_up(StackParts& parts) REQUIRES(walker.lock);
+  std::vector<const Frame*> merge_frames(const StackParts& parts) REQUIRES(walker.lock);
+
+  /// Returns the id of the stack `frames`, adding the stack if it is new. Returns `other_sites` if
+  /// it is new and no id is left.
   SiteId intern(std::vector<const Frame*> frames) REQUIRES(walker.lock);
   const Frame* frame_at(Address address) REQUIRES(walker.lock);
-  bool has_room() const noexcept REQUIRES(walker.lock);
+  bool has_free_id() const noexcept REQUIRES(walker.lock);
 
   std::atomic<unsigned> depth_;
   std::atomic<bool> is_waiting_to_start_;
 
-  // These hold only while the modules stay where they are.
+  // These members are valid only until a module (the executable or a library) is loaded or
+  // unloaded.
   std::uint64_t modules_seen_ GUARDED_BY(walker.lock) = 0;
   const Module* own_module_ GUARDED_BY(walker.lock) = nullptr;
   PythonInterpreter* python_ GUARDED_BY(walker.lock) = nullptr;
@@ -94,7 +117,7 @@ class CallSites {
       GUARDED_BY(walker.lock);
   std::map<const Module*, const ModuleFile*> file_of_ GUARDED_BY(walker.lock);
 
-  // Scratch space, which would be much for a thread's stack.
+  // Scratch space. It is kept here because the calling thread's stack may be small.
   std::array<PythonCall, most_python_frames> calls_ GUARDED_BY(walker.lock);
   std::array<const Frame*, most_python_frames> python_stack_ GUARDED_BY(walker.lock){};
   std::string key_ GUARDED_BY(walker.lock);
@@ -104,7 +127,7 @@ class CallSites {
   std::set<ModuleFile> files_ GUARDED_BY(walker.lock);
   std::map<std::pair<const ModuleFile*, Address>, Frame> frames_ GUARDED_BY(walker.lock);
   std::map<std::vector<const Frame*>, SiteId> sites_ GUARDED_BY(walker.lock);
-  std::vector<Stack> stacks_ GUARDED_BY(walker.lock);  ///< By id.
+  std::vector<Stack> stacks_ GUARDED_BY(walker.lock);  ///< Indexed by `SiteId`.
 };
 
 }  // namespace spillway

@@ -18,7 +18,8 @@ constexpr std::array binding_types{R_AARCH64_JUMP_SLOT, R_AARCH64_GLOB_DAT, R_AA
 
 size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
-/// The GNU hash table. Each bucket gives the first of a chain of consecutive symbols.
+/// A view of a DT_GNU_HASH table. Each bucket holds the index of the first symbol of a chain, and
+/// the symbols of a chain are consecutive in the symbol table.
 class GnuHash {
  public:
   explicit GnuHash(const void* address) {
@@ -28,12 +29,13 @@ class GnuHash {
     first_hashed_ = table[1];
   }
 
-  /// The symbol table has no length of its own, but the last chain ends at its last symbol.
+  /// ELF doesn't record the length of the dynamic symbol table, but the last chain ends at the
+  /// table's last symbol.
   size_t count_symbols() const {
     return buckets_.empty() ? 0 : end_of_chain(std::ranges::max(buckets_));
   }
 
-  /// The symbols that may have this name.
+  /// Returns the symbols in the bucket of `name`. The caller compares their names.
   std::span<const ElfImage::Symbol> chain_of(std::string_view name,
                                              const ElfImage::Symbol* symbols) const {
     if (buckets_.empty()) return {};
@@ -45,7 +47,8 @@ class GnuHash {
   }
 
  private:
-  /// 0 for an empty bucket.
+  /// Returns the index after the last symbol of the chain that starts at `symbol`, or 0 for an
+  /// empty bucket. The low bit of a chain's last hash value is set.
   size_t end_of_chain(std::uint32_t symbol) const {
     if (symbol < first_hashed_) return 0;
     const std::uint32_t* chains = buckets_.data() + buckets_.size();
@@ -67,7 +70,8 @@ std::string_view soname_of(const link_map& module) noexcept {
     if (entry->d_tag == DT_SONAME) offset = entry->d_un.d_val;
   }
   if (names == 0) return {};
-  // The loader may or may not have added the bias. The table lies near the dynamic section.
+  // The loader may or may not have added the load bias to DT_STRTAB. The string table lies near the
+  // dynamic section, so take whichever of the two addresses is closer to that section.
   const auto distance = [dynamic = reinterpret_cast<Address>(module.l_ld)](Address address) {
     return std::min(address - dynamic, dynamic - address);
   };
@@ -135,7 +139,9 @@ Address ElfImage::value_of(ElfW(Sxword) tag) const noexcept {
   return entry != dynamic_.end() ? entry->d_un.d_val : 0;
 }
 
-/// The loader has added the bias to these entries, unless the dynamic section is read-only.
+/// Returns the table that the dynamic entry `tag` points to, or null. The loader adds the load bias
+/// to such entries, unless the dynamic section is read-only. So the bias is added here only if the
+/// value doesn't already point into the module.
 const void* ElfImage::table_of(ElfW(Sxword) tag) const noexcept {
   const Address value = value_of(tag);
   if (value == 0) return nullptr;
@@ -149,8 +155,9 @@ const ElfImage::Segment* ElfImage::segment_around(Address address) const noexcep
   return found != segments_.end() ? &*found : nullptr;
 }
 
-/// Of two segments that share a page, the later was mapped over the earlier. After relocation, the
-/// loader made those pages read-only whose last byte is in the RELRO segment.
+/// Works out from the program headers which protection the loader gave `page`. If two segments
+/// share a page, the later one was mapped over the earlier one. After relocation, the loader made
+/// every page read-only whose last byte is in the RELRO segment.
 int ElfImage::protection_of_page(Address page) const noexcept {
   const Address last_byte = page + page_size() - 1;
   int protection = PROT_READ;
@@ -164,7 +171,8 @@ int ElfImage::protection_of_page(Address page) const noexcept {
   return protection;
 }
 
-/// Without the relative ones that come first. They name no symbol, and there may be a million.
+/// Returns the DT_RELA table without the relative relocations at its start. Those name no symbol,
+/// and a large library may have a million of them.
 std::span<const ElfImage::Relocation> ElfImage::data_relocations() const noexcept {
   const std::span all(static_cast<const Relocation*>(table_of(DT_RELA)),
                       value_of(DT_RELASZ) / sizeof(Relocation));

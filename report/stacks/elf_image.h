@@ -1,5 +1,5 @@
-// A loaded module's ELF tables, read in place. Nothing here allocates, so it can run before the
-// process's allocator has started.
+// Reads and patches the ELF tables of a loaded module (the executable or a shared library) in
+// memory. Nothing here allocates, so this code can run before the process's `malloc` is ready.
 #pragma once
 
 #include <link.h>
@@ -13,7 +13,8 @@
 
 namespace spillway {
 
-/// `visit` returns false to stop. It runs under the loader's lock, so it must not throw.
+/// Calls `visit(dl_phdr_info&)` for each loaded module, until it returns false. `visit` runs inside
+/// `dl_iterate_phdr`, under the dynamic loader's lock, so it must not throw.
 template <class Visit>
 void for_each_module(Visit visit) {
   const auto callback = [](dl_phdr_info* module, size_t /*size*/, void* argument) {
@@ -31,8 +32,10 @@ struct ModuleChanges {
   std::uint64_t total() const noexcept { return loads + unloads; }
 };
 
-/// Calls `work(changes)` under the loader's lock on its list of modules. That lock comes before any
-/// of Spillway's, as the program may call CUDA while it holds it. `work` may throw.
+/// Calls `work(ModuleChanges)` while holding the dynamic loader's lock on its list of modules. The
+/// caller must hold none of Spillway's locks: the program may call CUDA while it holds the loader's
+/// lock, so that lock comes first in the order. An exception from `work` is rethrown after the lock
+/// is released.
 template <class Work>
 void with_modules_locked(Work work) {
   std::exception_ptr thrown;
@@ -47,38 +50,44 @@ void with_modules_locked(Work work) {
   if (thrown) std::rethrow_exception(thrown);
 }
 
-/// Empty if it has none.
+/// Returns the module's DT_SONAME, or an empty string if it has none.
 std::string_view soname_of(const link_map& module) noexcept;
 
+/// A view of one loaded module's dynamic section, symbols and relocations. The module must stay
+/// loaded while the view is used.
 class ElfImage {
  public:
-  using Segment = ElfW(Phdr);
+  using Segment = ElfW(Phdr);  ///< An ELF program header, and not a segment of a pool.
   using Symbol = ElfW(Sym);
   using Relocation = ElfW(Rela);
 
+  /// `bias` is the load bias: an address in memory minus the same address in the file.
   ElfImage(Address bias, std::span<const Segment> segments) noexcept;
   explicit ElfImage(const dl_phdr_info& module) noexcept
       : ElfImage(module.dlpi_addr, {module.dlpi_phdr, module.dlpi_phnum}) {}
 
-  /// Empty if it has none.
+  /// Returns the module's DT_SONAME, or an empty string if it has none.
   std::string_view soname() const noexcept;
+
+  /// Returns whether the module lists `library` as a direct dependency (DT_NEEDED).
   bool needs(std::string_view library) const noexcept;
 
-  /// The dynamic symbol table, as far as it holds definitions.
+  /// Returns the dynamic symbol table. The span includes every symbol that the module defines, but
+  /// may leave out undefined ones.
   std::span<const Symbol> symbols() const noexcept;
 
-  /// The symbol by which the module defines `name`, or null.
+  /// Returns the symbol by which the module defines `name`, or null.
   const Symbol* definition_of(const char* name) const noexcept;
   const char* name_of(const Symbol& symbol) const noexcept { return names_ + symbol.st_name; }
 
-  /// Where the loader resolves a symbol to.
+  /// Returns the address to which the loader resolves a symbol that the module defines.
   Address address_of(const Symbol& symbol) const noexcept { return bias_ + symbol.st_value; }
   static bool defines_function(const Symbol& symbol) noexcept {
     return ELF64_ST_TYPE(symbol.st_info) == STT_FUNC && symbol.st_shndx != SHN_UNDEF;
   }
 
-  /// Calls `visit(name, word)` for each word in which the loader puts a symbol's address: the GOT,
-  /// and pointers in initialised data.
+  /// Calls `visit(name, word)` for each binding: a word in which the loader stores a symbol's
+  /// address. Those are the GOT entries, and the pointers in initialised data.
   template <class Visit>
   void for_each_binding(Visit visit) const {
     for (const std::span<const Relocation> table : {data_relocations(), call_relocations()}) {
@@ -90,12 +99,14 @@ class ElfImage {
     }
   }
 
-  /// Makes the loader resolve a symbol to `target` from now on. False as for `overwrite`.
+  /// Patches the symbol table, so that the loader resolves `symbol` to `target` from now on.
+  /// Existing bindings don't change. Fails as `overwrite` does.
   bool redirect(const Symbol& symbol, Address target) const noexcept {
     return overwrite(symbol.st_value, target - bias_);
   }
 
-  /// Writes a word of the module, even a read-only one. False, with `errno`, if the kernel refuses.
+  /// Stores `value` in a word of the module, making its page writable for the moment if necessary.
+  /// Returns false, with `errno` set, if `mprotect` fails.
   bool overwrite(const Address& word, Address value) const noexcept;
 
  private:

@@ -11,7 +11,9 @@ namespace spillway {
 
 class GivenNames {
  public:
-  /// By the kernel's id, and by the handle. Like `Ranges`, they are made at need and never end.
+  /// Thread names are keyed by the kernel's thread id, and stream names by the stream's handle.
+  /// Both tables are created on first use and never destroyed, because the program may call NVTX
+  /// before it uses CUDA and after `main` has returned.
   static GivenNames& of_threads() {
     static auto* const names = new GivenNames;
     return *names;
@@ -21,13 +23,14 @@ class GivenNames {
     return *names;
   }
 
+  /// When the table is full, this drops the name that has the lowest key.
   void set(std::uint64_t key, std::string_view name) {
     const LockGuard locked(lock_);
     if (names_.size() == most_names) names_.erase(names_.begin());
     names_[key] = name.substr(0, longest_name);
   }
 
-  /// Empty if it has none.
+  /// Returns the name for `key`, or an empty string if it has none.
   std::string find(std::uint64_t key) {
     const LockGuard locked(lock_);
     const auto found = names_.find(key);
@@ -47,7 +50,7 @@ class GivenNames {
   std::map<std::uint64_t, std::string> names_ GUARDED_BY(lock_);
 };
 
-/// NVTX's name for it, or else the kernel's.
+/// Returns the name that the thread was given through NVTX, or else the kernel's name for it.
 inline std::string name_of_thread(int thread_id) {
   const std::string given = GivenNames::of_threads().find(static_cast<std::uint64_t>(thread_id));
   return given.empty() ? thread_name(thread_id) : given;

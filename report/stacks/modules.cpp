@@ -9,6 +9,7 @@
 namespace spillway {
 namespace {
 
+/// Returns the GNU build id in the contents of a PT_NOTE segment, or an empty string.
 std::string build_id_in(std::string_view notes, size_t alignment) {
   for (ElfW(Nhdr) note{}; notes.size() >= sizeof note;) {
     std::memcpy(&note, notes.data(), sizeof note);
@@ -44,7 +45,8 @@ Module describe(const dl_phdr_info& loaded) {
   return module;
 }
 
-/// The loader's name may be relative to a folder that the program has left.
+/// Returns the absolute path of the file that is mapped at `address`, or an empty string. The
+/// loader's name for a module won't do, as it may be relative to an earlier working directory.
 std::string path_mapped_at(Address address) {
   const std::string maps = read_file("/proc/self/maps");
   for (const std::string_view line : split(maps, '\n')) {
@@ -62,7 +64,7 @@ bool overlap(const Module& one, const Module& other) {
   return one.holds(other.start) || other.holds(one.start);
 }
 
-/// Without a build id, a library that was rebuilt and loaded again may pass for the same.
+/// Without a build id, this can be wrongly true for a library that was rebuilt and loaded again.
 bool are_the_same(const Module& one, const Module& other) {
   return one.start == other.start && one.size == other.size && one.name == other.name &&
          one.build_id == other.build_id;
@@ -97,17 +99,17 @@ bool Modules::refresh(ModuleChanges changes) {
   std::vector<Module> added;
   std::map<Address, size_t> starts;
   size_t count = 0;
-  bool is_whole = true;
+  bool has_read_all = true;
   for_each_module([&](const dl_phdr_info& module) {
     if (count++ < kept) return true;
     try {
       starts[added.emplace_back(describe(module)).start] = count - 1;
     } catch (const std::bad_alloc&) {
-      is_whole = false;
+      has_read_all = false;
     }
-    return is_whole;
+    return has_read_all;
   });
-  if (!is_whole) throw std::bad_alloc();
+  if (!has_read_all) throw std::bad_alloc();
   if (count > modules_.capacity()) modules_.reserve(2 * count);
 
   const auto is_among_added = [&](const Module& earlier) {
@@ -121,6 +123,8 @@ bool Modules::refresh(ModuleChanges changes) {
   std::erase_if(unloaded_, [&](const Module& earlier) {
     if (std::ranges::none_of(added, [&](auto& each) { return overlap(each, earlier); }))
       return false;
+    // The same library loaded again at the same address is harmless, but only a build id proves
+    // that it is the same.
     is_reused |= earlier.build_id.empty() || !is_among_added(earlier);
     return true;
   });

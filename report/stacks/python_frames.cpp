@@ -7,13 +7,13 @@ namespace spillway {
 const Frame* PythonFrames::frame_of(const PythonInterpreter& python, const PythonCall& call,
                                     bool may_add) {
   constexpr unsigned cache_bits = 13;
-  constexpr size_t compared_of_a_line_table = 256;
+  constexpr size_t line_table_bytes_compared = 256;
   if (cache_.empty()) cache_.resize(size_t{1} << cache_bits);
   const Address key = reinterpret_cast<Address>(call.code) + static_cast<Address>(call.instruction);
   Cached& cached = cache_[cache_slot(key, cache_bits)];
 
   const PythonCode code = python.code_of(call);
-  const std::string_view line_table = code.line_table.substr(0, compared_of_a_line_table);
+  const std::string_view line_table = code.line_table.substr(0, line_table_bytes_compared);
   if (cached.frame == nullptr || cached.code != call.code ||
       cached.instruction != call.instruction || cached.first_line != code.first_line ||
       cached.file != code.file.bytes || cached.name != code.name.bytes ||

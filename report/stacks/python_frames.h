@@ -1,4 +1,5 @@
-// The file, function and line of each running Python frame, each kept once.
+// Turns running Python frames into `Frame`s, which have a file, a function and a line. Each
+// distinct frame is stored once.
 #pragma once
 
 #include <map>
@@ -11,19 +12,22 @@ namespace spillway {
 
 class PythonFrames {
  public:
-  /// Null for a new frame that may not be added. Python's own helper frames get line 0.
+  /// Returns the frame for `call`, or null if that frame is new and `may_add` is false. A frame
+  /// without a line number, such as one of Python's own helpers, gets line 0.
   const Frame* frame_of(const PythonInterpreter& python, const PythonCall& call, bool may_add);
 
  private:
-  /// Finding a line is slow, so it is cached by the code's address. But code is freed and its
-  /// address reused, as for each cell of a notebook, so an entry keeps what it was made from.
+  /// Finding a line number is slow, so results are cached by the code object's address and the
+  /// instruction. But Python frees code objects and reuses their addresses, for example for each
+  /// cell of a notebook. So an entry also keeps the code's details, which are compared on every
+  /// hit.
   struct Cached {
     const void* code = nullptr;
     int instruction = 0;
     int first_line = 0;
     std::string file;
     std::string name;
-    std::string line_table;  ///< Only its start.
+    std::string line_table;  ///< Only the first bytes of the table.
     const Frame* frame = nullptr;
   };
 

@@ -10,14 +10,17 @@
 namespace spillway {
 namespace {
 
-// What all the supported versions have in common.
-constexpr size_t type_in_object = 8;
-constexpr size_t length_in_object = 16;
-constexpr size_t state_in_string = 32;
-constexpr size_t bytes_in_bytes = 32;
-constexpr char first_owner_of_a_shim = 3;  ///< From 3.12 on, such a frame marks a call from C.
+// Byte offsets in CPython's objects that are the same in all supported versions.
+constexpr size_t type_offset = 8;
+constexpr size_t length_offset = 16;
+constexpr size_t string_state_offset = 32;
+constexpr size_t bytes_data_offset = 32;
 
-/// For `at_exit`, which Python calls with no argument of ours.
+/// From 3.12 on, a frame whose `owner` is at least this value is a shim. It runs none of the
+/// program's code, and marks the place where C code called into Python.
+constexpr char first_owner_of_a_shim = 3;
+
+/// The interpreter that `at_exit` acts on. Python passes that callback no pointer of Spillway's.
 std::atomic<PythonInterpreter*> registered{nullptr};
 
 template <class T = const char*>
@@ -52,7 +55,8 @@ PythonInterpreter* PythonInterpreter::find(const Modules& modules, SpinLock& loc
 
 PythonInterpreter::PythonInterpreter(const Module& module, SpinLock& lock)
     : lock_(lock), module_name_(module.name) {
-  // `dlsym` could wait for the loader's lock, and would miss a libpython that was loaded locally.
+  // Look symbols up in the module's own table. `dlsym` could block on the loader's lock, and would
+  // miss a libpython that was loaded with RTLD_LOCAL.
   const ElfImage image(module.bias, module.segments);
   const auto bind = [&]<class Pointer>(Pointer& pointer, const char* name) {
     const ElfImage::Symbol* symbol = image.definition_of(name);
@@ -60,8 +64,8 @@ PythonInterpreter::PythonInterpreter(const Module& module, SpinLock& lock)
     return symbol != nullptr;
   };
   const ElfImage::Symbol& loop = *image.definition_of("_PyEval_EvalFrameDefault");
-  loop_ = image.address_of(loop);
-  loop_size_ = loop.st_size;
+  eval_loop_ = image.address_of(loop);
+  eval_loop_size_ = loop.st_size;
   if (!bind(py_.get_version, "Py_GetVersion")) return;
   version_ = split(py_.get_version(), ' ').at(0);
 
@@ -83,13 +87,15 @@ PythonInterpreter::PythonInterpreter(const Module& module, SpinLock& lock)
 }
 
 bool PythonInterpreter::is_loaded(const Modules& modules) const noexcept {
-  const Module* module = modules.around(loop_);
+  const Module* module = modules.around(eval_loop_);
   return module != nullptr && module->name == module_name_;
 }
 
-/// As Python ends, it frees the frames of daemon threads that are still in a native call. Its own
-/// flag for that could be set just after we had looked. So an `atexit` handler of ours, which runs
-/// earlier, takes our lock and stops the other threads' walks.
+/// Returns whether the calling thread's frames are safe to read. During finalization, Python frees
+/// the frames of daemon threads that are still in a C call. Checking `Py_IsFinalizing` isn't
+/// enough, as finalization could start just after the check. So Spillway registers an `atexit`
+/// handler, which runs before finalization. The handler takes `lock_`, which waits for a walk in
+/// progress, and from then on only the exiting thread may read its frames.
 bool PythonInterpreter::may_read_frames() {
   if (exiting_thread_ != 0) return kernel_thread_id() == exiting_thread_;
   if (py_.is_finalizing() != 0) return kernel_thread_id() == getpid();
@@ -100,7 +106,9 @@ bool PythonInterpreter::may_read_frames() {
   return true;
 }
 
-/// Python calls this in its main thread, with the GIL, at the latest just before `atexit`.
+/// Registers `at_exit` with Python's `atexit` module. This is a `Py_AddPendingCall` callback, so
+/// Python runs it in the main thread with the GIL held, at the latest just before the `atexit`
+/// handlers.
 int PythonInterpreter::register_at_exit(void* self) {
   constexpr int takes_no_arguments = 4;
   static struct {
@@ -108,7 +116,7 @@ int PythonInterpreter::register_at_exit(void* self) {
     void* (*function)(void*, void*) = at_exit;
     int flags = takes_no_arguments;
     const char* doc = nullptr;
-  } definition;  // As PyMethodDef.
+  } definition;  // This has the layout of PyMethodDef.
 
   registered = static_cast<PythonInterpreter*>(self);
   const Functions& py = registered.load()->py_;
@@ -143,9 +151,9 @@ std::span<PythonCall> PythonInterpreter::walk(std::span<PythonCall> calls) {
       if (count > 0) calls[count - 1].is_entry = true;
       continue;
     }
-    // 3.14 keeps flags in the low bits.
+    // 3.14 keeps flags in the low bits of the pointer to the code object.
     const auto* code = reinterpret_cast<const char*>(field<Address>(frame, at.code) & ~Address{7});
-    if (code == nullptr || field(code, type_in_object) != code_type_) continue;
+    if (code == nullptr || field(code, type_offset) != code_type_) continue;
     calls[count++] =
         at.minor == 10
             ? PythonCall{code, 2 * field<int>(frame, at.instruction), true}
@@ -156,23 +164,24 @@ std::span<PythonCall> PythonInterpreter::walk(std::span<PythonCall> calls) {
   return calls.first(count);
 }
 
-/// A subclass of `str` keeps its characters elsewhere, and reads as empty.
+/// Reads only compact strings, whose characters directly follow the object. An instance of a
+/// subclass of `str` isn't compact, and reads as empty.
 PythonText PythonInterpreter::text_of(const char* string) const noexcept {
   constexpr unsigned is_compact = 0x20;
   constexpr unsigned is_ascii = 0x40;
-  const auto state = field<unsigned char>(string, state_in_string);
+  const auto state = field<unsigned char>(string, string_state_offset);
   if ((state & is_compact) == 0) return {};
   const unsigned width = state >> 2 & 7;
   const size_t start =
       (state & is_ascii) != 0 ? layout_->ascii_characters : layout_->other_characters;
-  return {{string + start, width * field<size_t>(string, length_in_object)}, width};
+  return {{string + start, width * field<size_t>(string, length_offset)}, width};
 }
 
 PythonCode PythonInterpreter::code_of(const PythonCall& call) const noexcept {
   const char* table = field(call.code, layout_->line_table);
   return {text_of(field(call.code, layout_->file)),
           text_of(field(call.code, layout_->name)),
-          {table + bytes_in_bytes, field<size_t>(table, length_in_object)},
+          {table + bytes_data_offset, field<size_t>(table, length_offset)},
           field<int>(call.code, layout_->first_line)};
 }
 

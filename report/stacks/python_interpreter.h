@@ -1,8 +1,10 @@
-// The CPython interpreter in this process, if there is one, and the calling thread's frames in it.
+// Finds the CPython interpreter in this process, if there is one, and reads the calling thread's
+// Python frames directly from the interpreter's memory.
 //
-// Nothing here takes the GIL: PyTorch allocates with a lock of its own held, for which a thread
-// that has the GIL may be waiting. A thread's own frames can't change while it is in a native call,
-// and the names in a code object never do.
+// The frames are read without the GIL. Taking it could deadlock: PyTorch allocates while it holds a
+// lock of its own, and the thread that has the GIL may be waiting for that lock. Reading is safe
+// because a thread's own frames can't change while the thread is in a C call, and the names in a
+// code object never change.
 #pragma once
 
 #include <unistd.h>
@@ -16,21 +18,26 @@
 
 namespace spillway {
 
-/// A Python string's characters, in place.
+/// A view of the characters of a Python `str`, in the interpreter's memory.
 struct PythonText {
   std::string_view bytes;
-  unsigned width = 1;  ///< Of a character: 1, 2 or 4.
+  unsigned width = 1;  ///< Bytes for each character: 1, 2 or 4.
 
   std::string utf8() const;
 };
 
-/// One running frame. It points into the interpreter's memory.
+/// One running Python frame. It points into the interpreter's memory, so it is valid only until the
+/// thread returns to Python.
 struct PythonCall {
-  const void* code = nullptr;
-  int instruction = 0;   ///< In bytes.
-  bool is_entry = true;  ///< Called from native code, so it is the last of its evaluation loop.
+  const void* code = nullptr;  ///< The frame's `PyCodeObject`.
+  int instruction = 0;         ///< The byte offset of the current instruction in the bytecode.
+
+  /// Whether C code called this frame. It is then the outermost of the frames that one call of the
+  /// evaluation loop, `_PyEval_EvalFrameDefault`, runs.
+  bool is_entry = true;
 };
 
+/// Views of the fields of a `PyCodeObject` that identify it.
 struct PythonCode {
   PythonText file;
   PythonText name;
@@ -40,22 +47,27 @@ struct PythonCode {
 
 class PythonInterpreter {
  public:
-  /// Null if no module is CPython. The result is never freed. `lock` is held for every other call.
+  /// Returns the interpreter, which is never freed, or null if no module is CPython. The caller
+  /// must hold `lock` whenever it uses the result.
   static PythonInterpreter* find(const Modules& modules, SpinLock& lock);
 
-  /// Such as "3.12.1".
+  /// Returns a version such as "3.12.1".
   const std::string& version() const noexcept { return version_; }
   bool is_supported() const noexcept { return layout_.has_value(); }
   bool is_loaded(const Modules& modules) const noexcept;
 
-  /// Fills `calls` with this thread's frames, innermost first, and returns the part that it used.
+  /// Fills `calls` with the calling thread's frames, innermost first, and returns the part that was
+  /// filled. The result is empty if the thread runs no Python, if the version is unsupported, or if
+  /// the frames can't be read safely because Python is starting or ending.
   std::span<PythonCall> walk(std::span<PythonCall> calls);
 
   PythonCode code_of(const PythonCall& call) const noexcept;
   int line_of(const PythonCall& call) const;
 
-  /// Whether a native frame is the loop that runs Python's frames.
-  bool is_evaluating(Address address) const noexcept { return address - loop_ < loop_size_; }
+  /// Returns whether a code address is in `_PyEval_EvalFrameDefault`, which runs Python's frames.
+  bool is_evaluating(Address address) const noexcept {
+    return address - eval_loop_ < eval_loop_size_;
+  }
 
  private:
   PythonInterpreter(const Module& module, SpinLock& lock);
@@ -65,7 +77,8 @@ class PythonInterpreter {
   static int register_at_exit(void* self);
   static void* at_exit(void* self, void* arguments);
 
-  /// Of CPython's, by their names less "Py".
+  /// The functions of CPython's C API that are used. They are looked up at run time, because
+  /// Spillway doesn't link against libpython.
   struct Functions {
     const char* (*get_version)() = nullptr;
     int (*is_initialized)() = nullptr;
@@ -86,11 +99,11 @@ class PythonInterpreter {
   std::string version_;
   std::optional<PythonLayout> layout_;
   const void* code_type_ = nullptr;
-  Address loop_ = 0;
-  size_t loop_size_ = 0;
+  Address eval_loop_ = 0;  ///< The start of `_PyEval_EvalFrameDefault`.
+  size_t eval_loop_size_ = 0;
   bool has_asked_for_at_exit_ = false;
   int process_ = getpid();
-  int exiting_thread_ = 0;  ///< The one that ran Python's `atexit` handlers.
+  int exiting_thread_ = 0;  ///< The thread that ran Python's `atexit` handlers, or 0 until then.
 };
 
 }  // namespace spillway

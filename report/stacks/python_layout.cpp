@@ -7,14 +7,16 @@
 namespace spillway {
 namespace {
 
-/// These have no table of their own. Their structs are the same in every patch release.
+/// The layouts of 3.10 to 3.12, in the order of `PythonLayout`'s members. These versions don't
+/// publish their offsets, but their structs are the same in every patch release.
 constexpr std::array<PythonLayout, 3> fixed_layouts{{
     {10, 24, std::nullopt, 24, 32, 96, 0, 104, 112, 120, 40, 0, 48, 72},
     {11, 56, 8, 48, 32, 56, 68, 112, 128, 136, 72, 184, 48, 72},
     {12, 56, 0, 8, 0, 56, 70, 112, 128, 136, 68, 192, 40, 56},
 }};
 
-/// From 3.13 on, `_PyRuntime` starts with `_Py_DebugOffsets`. These are indices of its words.
+/// From 3.13 on, `_PyRuntime` starts with `_Py_DebugOffsets`, a table in which CPython publishes
+/// its offsets for debuggers. Each member here is the index of a 64-bit word in that table.
 struct DebugOffsets {
   size_t current_frame;
   size_t frame_group;  ///< `interpreter_frame.previous`

@@ -1,4 +1,5 @@
-// Where CPython keeps what a stack needs, as offsets into its structs.
+// The byte offsets, in CPython's internal structs, of the fields that are needed to read a Python
+// stack. They differ between minor versions.
 #pragma once
 
 #include <cstddef>
@@ -7,30 +8,31 @@
 namespace spillway {
 
 struct PythonLayout {
-  /// For CPython 3.`minor`, whose `_PyRuntime` is at `runtime`. Empty for an unknown version, and
-  /// for a free-threaded build.
+  /// Returns the layout of CPython 3.`minor`, whose `_PyRuntime` is at `runtime`. Returns nothing
+  /// for an unsupported version or a free-threaded build.
   static std::optional<PythonLayout> of(unsigned minor, const void* runtime);
 
   unsigned minor = 0;
 
-  // In PyThreadState. Under 3.11 and 3.12 it leads to a _PyCFrame, which has the frame.
+  // The offset in PyThreadState of the pointer to the innermost frame. Under 3.11 and 3.12 that
+  // pointer leads to a _PyCFrame instead, which has the frame's pointer at `frame_in_cframe`.
   size_t current_frame = 0;
   std::optional<size_t> frame_in_cframe;
 
-  // In a frame.
+  // Offsets in a frame: PyFrameObject under 3.10, and _PyInterpreterFrame from 3.11 on.
   size_t previous = 0;
   size_t code = 0;
-  size_t instruction = 0;  ///< A pointer into the code. Under 3.10, the instruction's index.
-  size_t owner = 0;        ///< Under 3.11, `is_entry`.
+  size_t instruction = 0;  ///< The field points into the bytecode. Under 3.10 it is an index.
+  size_t owner = 0;        ///< Under 3.11, the offset of `is_entry` instead.
 
-  // In PyCodeObject.
+  // Offsets in PyCodeObject.
   size_t file = 0;
   size_t name = 0;
   size_t line_table = 0;
   size_t first_line = 0;
   size_t instructions = 0;
 
-  // Where a string's characters start.
+  // Where the characters start in a compact `str`, for ASCII and for other text.
   size_t ascii_characters = 0;
   size_t other_characters = 0;
 };

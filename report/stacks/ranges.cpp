@@ -2,7 +2,7 @@
 
 namespace spillway {
 
-/// "step 120" becomes "step #".
+/// Replaces each run of digits with '#', so "step 120" becomes "step #".
 static std::string without_numbers(std::string_view name) {
   std::string pattern;
   for (const char letter : name) {
@@ -18,7 +18,9 @@ Ranges& Ranges::of_process() {
 }
 
 void Ranges::push(const void* domain, std::string_view name) {
-  if (pushed_beyond_limits_++ > 0) return;  // It stays counted if what follows throws.
+  // Count the range as unrecorded until it has been stored, so that its pop still matches if
+  // `intern` throws.
+  if (pushed_beyond_limits_++ > 0) return;
   const LockGuard locked(lock_);
   if (const Range* range = intern(pushed_, domain, std::string(name.substr(0, longest_name)))) {
     pushed_ = range;
@@ -46,7 +48,8 @@ const Range* Ranges::without_innermost_of(const void* domain, const Range* range
 std::uint64_t Ranges::start(std::string_view name) {
   const LockGuard locked(lock_);
   const Range* range = intern(nullptr, this, std::string(name.substr(0, longest_name)));
-  if (started_.size() == most_paths) started_.erase(started_.begin());  // It may never be ended.
+  // A program may never end its ranges, so forget the oldest to keep the map bounded.
+  if (started_.size() == most_paths) started_.erase(started_.begin());
   latest_started_ = started_[++last_id_] = range;
   return last_id_;
 }
@@ -57,7 +60,11 @@ void Ranges::end(std::uint64_t id) {
   latest_started_ = started_.empty() ? nullptr : started_.rbegin()->second;
 }
 
-/// A range for each step of a loop would split every call site anew, so later ones share a name.
+/// Returns the stored path for `name` inside `outer`, adding it if it is new. Returns null if the
+/// limits allow no new path.
+///
+/// A numbered range for each step of a loop would create new call sites at every step. So after
+/// `most_variants` such names, further ones share the name that `without_numbers` gives.
 const Range* Ranges::intern(const Range* outer, const void* domain, std::string name) {
   std::tuple key(outer, domain, std::move(name));
   if (const auto known = paths_.find(key); known != paths_.end()) return &known->second;

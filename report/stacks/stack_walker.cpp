@@ -14,13 +14,17 @@ struct Libunwind {
   std::string why_not;
 };
 
-/// libunwind exports `_Unwind_*` too. Loaded globally, it would take over the program's exceptions.
-/// Threads race rather than lock, for the reason at `load_libunwind`.
+/// Loads libunwind on the first call. RTLD_LOCAL is essential: libunwind also exports the
+/// `_Unwind_*` functions, and if loaded globally it would take over the program's C++ exceptions.
+///
+/// A lock around `dlopen` could deadlock (see `load_libunwind`). So several threads may load the
+/// library at once, and the first result to be published wins.
 const Libunwind& libunwind() {
   static constinit std::atomic<const Libunwind*> loaded{nullptr};
   if (const Libunwind* known = loaded) return *known;
   auto found = std::make_unique<Libunwind>();
-  // It takes a mutex as a thread ends, after ThreadSanitizer has freed its state for the thread.
+  // libunwind crashes under ThreadSanitizer: it locks a mutex as a thread exits, after the
+  // sanitizer has freed its state for that thread.
   const bool is_sanitized = dlsym(RTLD_DEFAULT, "__tsan_init") != nullptr;
   if (void* library = is_sanitized ? nullptr : dlopen("libunwind.so.8", RTLD_NOW | RTLD_LOCAL)) {
     found->backtrace =
@@ -45,12 +49,13 @@ StackWalker::StackWalker(unsigned depth) {
 }
 
 void StackWalker::deepen(unsigned depth) noexcept {
-  frames_ = std::max(depth + CallStack::most_own_frames, CallStack::frames_to_identify);
+  most_frames_ = std::max(depth + CallStack::most_own_frames, CallStack::frames_to_identify);
 }
 
 void StackWalker::use_libunwind() noexcept {
   try {
-    const ForkGuard no_fork;  // A child would inherit a library that is half loaded.
+    // A child that was forked during `dlopen` would inherit a half-loaded library.
+    const ForkGuard no_fork;
     const Libunwind& loaded = libunwind();
     const LockGuard locked(lock);
     unw_backtrace_ = loaded.backtrace;
@@ -64,7 +69,8 @@ void StackWalker::refresh() {
   with_modules_locked([this](ModuleChanges changes) {
     if (changes.total() == changes_seen_) return;
     const LockGuard locked(lock);
-    // libunwind caches the shape of each frame by its address, and can't be made to forget it.
+    // libunwind caches each frame's layout by code address, and that cache can't be flushed. So
+    // once different code occupies an address, use the compiler's unwinder from then on.
     if (modules.refresh(changes) && unw_backtrace_.exchange(nullptr) != nullptr) {
       why_slow_ = "a library was loaded where another had been";
     }
@@ -77,7 +83,7 @@ std::span<const Address> StackWalker::walk(CallStack& stack, CodeRange last) {
     CallStack& stack;
     size_t most;
     CodeRange last;
-  } state{stack, frames_, last};
+  } state{stack, most_frames_, last};
   const auto add_frame = [](_Unwind_Context* context, void* argument) {
     const Walk& walk = *static_cast<Walk*>(argument);
     const Address frame = _Unwind_GetIP(context);
@@ -85,8 +91,9 @@ std::span<const Address> StackWalker::walk(CallStack& stack, CodeRange last) {
     walk.stack.frames[walk.stack.count++] = frame;
     return walk.last.holds(frame) ? _URC_END_OF_STACK : _URC_NO_REASON;
   };
-  const NoCancellation no_cancellation;  // libunwind tests addresses by writing them to a pipe.
-  const ForkGuard no_fork;               // Both unwinders read the loader's list of modules.
+  // libunwind tests an address by writing from it to a pipe, and `write` is a cancellation point.
+  const NoCancellation no_cancellation;
+  const ForkGuard no_fork;  // Both unwinders read the loader's list of modules.
   if (const auto backtrace = unw_backtrace_.load(); stack.count == 0 && backtrace != nullptr) {
     auto** frames = reinterpret_cast<void**>(stack.frames.data());
     stack.count = static_cast<size_t>(std::max(backtrace(frames, static_cast<int>(state.most)), 0));

@@ -1,5 +1,6 @@
-// Walks a thread's stack, and knows the loaded modules. Call sites and the identity of callers
-// share one of these, and one walk for each request.
+// Walks the calling thread's machine-code stack, and keeps the list of loaded modules. Two users
+// share one walker, and one walk for each request: `CallSites`, which records the stack, and
+// `Callers`, which finds the library that made the request.
 #pragma once
 
 #include <array>
@@ -10,12 +11,16 @@
 
 namespace spillway {
 
-/// Return addresses, innermost first. It starts empty, and the first to need it has it filled.
+/// The return addresses of one request, innermost first. It starts empty. The first call of
+/// `StackWalker::walk` fills it, and later calls reuse the result.
 struct CallStack {
   static constexpr unsigned greatest_depth = 128;
-  static constexpr size_t most_own_frames = 14;  ///< In a build without optimisation.
 
-  /// Enough to find a request's library. Our own and the runtime's take about half of them.
+  /// Room for Spillway's own frames, which are most numerous in a build without optimisation.
+  static constexpr size_t most_own_frames = 14;
+
+  /// How many frames are searched for the library that made a request. Spillway's own frames and
+  /// the CUDA runtime's take about half of them.
   static constexpr size_t frames_to_identify = 24;
 
   size_t count = 0;
@@ -24,37 +29,43 @@ struct CallStack {
 
 class StackWalker {
  public:
-  /// `depth` is SPILLWAY_STACKS. Unless it is 0, this uses libunwind, which is many times faster
-  /// than the compiler's unwinder.
+  /// `depth` is the value of SPILLWAY_STACKS. Unless it is 0, the walker loads libunwind, which is
+  /// many times faster than the compiler's unwinder (`_Unwind_Backtrace`).
   explicit StackWalker(unsigned depth);
 
-  /// Loading waits for any library's constructor, which may be waiting for a lock of ours. So a
-  /// caller that will hold one while it makes a walker calls this beforehand.
+  /// Loads libunwind in advance. A caller that will construct a walker while holding a lock must
+  /// call this before taking the lock: `dlopen` waits for any library constructor that is running,
+  /// and that constructor may be waiting for the same lock.
   static void load_libunwind();
 
-  /// The two halves of what the constructor does, for stacks that start in the middle of a run.
+  /// The constructor's two steps, for stack recording that starts in the middle of a run. `deepen`
+  /// sets how many frames a walk collects, and `use_libunwind` loads libunwind and switches to it.
   void deepen(unsigned depth) noexcept;
   void use_libunwind() noexcept EXCLUDES(lock);
 
-  // These two take the loader's lock, and so come before ours.
+  // `refresh` and `walk` take the dynamic loader's lock, which comes before Spillway's locks in the
+  // lock order. So the caller must hold none of those.
 
   /// Brings `modules` up to date.
   void refresh() EXCLUDES(lock);
 
-  /// It follows a refresh. The walk may end early, at a frame in `last`.
+  /// Fills `stack` if it is still empty, and returns its frames. Call `refresh` first, which stops
+  /// the use of libunwind if its cache has become stale. The walk may stop at the first frame in
+  /// `last`.
   std::span<const Address> walk(CallStack& stack, CodeRange last = {}) EXCLUDES(lock);
 
-  /// The interpreter among `modules`, or null. Ask again whenever they change.
+  /// Returns the Python interpreter among `modules`, or null. Call this again whenever the modules
+  /// have changed.
   PythonInterpreter* find_python() REQUIRES(lock);
 
-  /// Why the slower unwinder records call sites, if it does.
+  /// Returns why libunwind was wanted but isn't used, or else an empty string.
   std::string why_slow();
 
   SpinLock lock;
   Modules modules GUARDED_BY(lock);
 
  private:
-  std::atomic<size_t> frames_{0};
+  std::atomic<size_t> most_frames_{0};
   std::atomic<std::uint64_t> changes_seen_{0};
   std::atomic<int (*)(void** frames, int most)> unw_backtrace_{nullptr};
   std::string why_slow_ GUARDED_BY(lock);

@@ -19,8 +19,9 @@ constexpr char send_the_text = 't';
 
 constinit OwnDescriptor listener;
 
-/// The name is abstract, so that no file is left however the process ends. It is made of the
-/// socket's inode, which is unique across containers, and which /proc/PID/fd shows.
+/// The socket is in the abstract namespace, so no file is left behind, however the process ends.
+/// Its name contains its own inode number. Unlike a pid, that number is unique across containers,
+/// and a client can find it in /proc/PID/fd.
 bool start_listening() {
   const FileDescriptor opened(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   struct stat status {};
@@ -46,10 +47,10 @@ bool is_same_user(int connection) {
 
 void answer(int connection, Reporter& reporter) {
   if (!is_same_user(connection)) return;
-  // A slow client holds up the background thread, so its time is short.
+  // A slow client delays the report thread's other tasks, so the timeouts are short.
   for (const auto& [option, seconds] : {std::pair(SO_RCVTIMEO, 1), std::pair(SO_SNDTIMEO, 2)}) {
-    const timeval patience{.tv_sec = seconds};
-    setsockopt(connection, SOL_SOCKET, option, &patience, sizeof patience);
+    const timeval timeout{.tv_sec = seconds};
+    setsockopt(connection, SOL_SOCKET, option, &timeout, sizeof timeout);
   }
   char request = 0;
   if (read(connection, &request, 1) != 1) return;
@@ -57,18 +58,22 @@ void answer(int connection, Reporter& reporter) {
     if (request == write_a_file) write_all(connection, reporter.write(Reason::api));
     if (request == send_the_text) write_all(connection, to_json(reporter.snapshot(Reason::api)));
   } catch (const std::bad_alloc&) {
-    // The command says that it got no report.
+    // The client gets no answer, and tells the user so.
   }
 }
 
-/// To wait in `accept` would reserve a descriptor's number, which the program may want.
-background::Wait answer_next(bool has_caller, Reporter& reporter) {
+/// The report thread's task. It calls `accept` only once a client is waiting, because a blocked
+/// `accept` reserves the lowest free descriptor number, which the program may expect to get.
+background::Wait answer_next(bool has_client, Reporter& reporter) {
   if (!listener.is_still_ours()) return {};
-  if (!has_caller) return {listener.get(), POLLIN};
+  if (!has_client) return {listener.get(), POLLIN};
   const FileDescriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
-  if (!connection.is_open()) return {};  // Descriptors may have run out, so it tries again later.
+  // Descriptors may have run out. Skip the socket in the next `poll`, so that the thread doesn't
+  // spin.
+  if (!connection.is_open()) return {};
   answer(connection.get(), reporter);
-  shutdown(connection.get(), SHUT_RDWR);  // Closing wouldn't end it, had the program forked.
+  // `close` alone wouldn't end the connection if the program had forked and a child had a copy.
+  shutdown(connection.get(), SHUT_RDWR);
   return {listener.get(), POLLIN};
 }
 

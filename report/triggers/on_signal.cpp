@@ -11,7 +11,7 @@ namespace {
 
 std::atomic<bool> is_requested{false};
 int report_signal = 0;
-struct sigaction replaced;
+struct sigaction replaced;  ///< The signal's action before Spillway installed its handler.
 
 bool replaced_a_handler() {
   return replaced.sa_handler != SIG_DFL && replaced.sa_handler != SIG_IGN;
@@ -20,11 +20,12 @@ bool replaced_a_handler() {
 }  // namespace
 
 void on_report_signal(int signal, siginfo_t* info, void* context) {
-  // A program with a handler of its own may use the signal between its threads, as the JVM does.
-  const bool is_the_programs =
+  // A program that has its own handler may use the signal internally, as the JVM does between its
+  // threads. So then a signal from the kernel, a timer or this process doesn't ask for a report.
+  const bool is_internal_to_program =
       replaced_a_handler() &&
       (info->si_code > 0 || info->si_code == SI_TIMER || info->si_pid == getpid());
-  if (!is_the_programs) {
+  if (!is_internal_to_program) {
     is_requested = true;
     background::wake();
   }
@@ -50,7 +51,8 @@ void report_on_signal(int signal, Reporter& reporter) {
   struct sigaction action {};
   action.sa_sigaction = on_report_signal;
   action.sa_mask = replaced.sa_mask;
-  // A program with a handler of its own may count on the signal to interrupt its system calls.
+  // Keep the flags of the program's handler: without SA_RESTART, the program may rely on the signal
+  // to interrupt its system calls.
   const int kept = replaced.sa_flags & (SA_RESTART | SA_ONSTACK | SA_NODEFER);
   action.sa_flags = SA_SIGINFO | (replaced_a_handler() ? kept : SA_RESTART);
   report_signal = signal;

@@ -1,6 +1,9 @@
-// The last report of a process that is ended by a signal's default action, `abort`, `_exit` or
-// `exec`, and so runs no exit handlers. The background thread writes it, so every call here but the
-// first is safe in a signal handler, and a file system that hangs can't keep the process alive.
+// Writes the final report of a process that ends without running its exit handlers: by a signal's
+// default action, `abort`, `_exit` or `exec`.
+//
+// The report thread does the writing, while the ending thread waits with a timeout. So a file
+// system that hangs can't keep the process alive, and every function here except
+// `report_on_termination` is safe to call in a signal handler.
 #pragma once
 
 #include <csignal>
@@ -9,33 +12,44 @@
 
 namespace spillway {
 
+/// The callbacks through which the final report is written.
 struct LastReport {
-  std::string (*write)(const Ending& ending) = nullptr;  ///< Returns its path, or nothing.
+  /// Writes the report, on the report thread. Returns its path, or an empty string.
+  std::string (*write)(const Ending& ending) = nullptr;
 
-  /// Whether the calling thread holds a lock that `write` may need. It runs in signal handlers.
+  /// Returns whether the calling thread holds a lock that `write` may need. Signal handlers call
+  /// it.
   bool (*is_blocked_by_this_thread)() noexcept = nullptr;
 
-  bool is_wanted = false;  ///< So a line is due if it can't be written.
+  /// Whether the user asked for a report file. If so, a warning is printed when it has to be
+  /// skipped.
+  bool is_wanted = false;
 };
 
-/// Called at most once.
+/// Installs `on_termination` for each fatal signal that has its default action. Call this at most
+/// once.
 void report_on_termination(const LastReport& report);
 
-/// Handles `signal`, if it is one that gets a report and has its default action. Programs restore
-/// that action just before they raise a signal again, as Python does after Ctrl-C.
+/// Installs `on_termination` for `signal`, if that signal gets a report and currently has its
+/// default action. The `sigaction` and `signal` hooks call this too, because programs restore the
+/// default action just before they raise a signal again, as Python does after Ctrl-C.
 void handle_if_default(int signal) noexcept;
 
-/// The program must be shown the default action in the place of this.
+/// The handler for fatal signals. The `sigaction` and `signal` hooks show the program SIG_DFL in
+/// its place, because many libraries install their own handler only over the default action.
 void on_termination(int signal, siginfo_t* info, void* context);
 
-/// Never returns once such a signal has come, so that the process can't end in another way.
+/// Returns at once, unless a fatal signal is being handled. In that case it never returns, so that
+/// the process ends by that signal and not with another exit status.
 void wait_if_terminating() noexcept;
 
-/// Waits for the report, but for at most five seconds, and not at all if it would wait for this
-/// thread.
+/// Has the final report written, before the caller ends or replaces the process. Waits for at most
+/// five seconds. Skips the report if the calling thread holds a lock that the report needs. The
+/// report thread reads `ending` through a pointer, so `ending` must have static storage.
 void report_before(const Ending& ending) noexcept;
 
-/// Deletes the report of an `exec` that has failed.
+/// Deletes the report that `report_before` wrote, when the `exec` has failed and the program goes
+/// on.
 void withdraw_report() noexcept;
 
 }  // namespace spillway
