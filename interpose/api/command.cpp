@@ -1,5 +1,7 @@
-// What the `spillway` command asks, so that it and the library can't disagree. These functions are
-// for the command of the same release only.
+// The functions that the `spillway` command calls through ctypes (scripts/spillway/library.py). The
+// command asks the library instead of reimplementing its rules in Python, so that the two can't
+// disagree. These functions are not a stable interface: only the command of the same release may
+// call them.
 #include <unistd.h>
 
 #include <nlohmann/json.hpp>
@@ -19,8 +21,10 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-/// The command has one thread, so the text is good until the next answer. Null if memory runs out.
-const char* answer_with(Json (*describe)()) noexcept try {
+/// Returns the result of `describe()` as JSON text, or null if it throws, as when host memory runs
+/// out. The text is valid until the next call. One static buffer is enough, because the command has
+/// only one thread.
+const char* json_text_of(Json (*describe)()) noexcept try {
   static std::string text;
   text = describe().dump(-1, ' ', false, Json::error_handler_t::replace);
   return text.c_str();
@@ -42,6 +46,8 @@ Json describe_settings() {
   return json;
 }
 
+/// Describes this host's memory, and what the settings mean on it. "frames" is the depth of a trial
+/// stack walk, from which `spillway doctor` tells whether stacks can be recorded here.
 Json describe_host() {
   const Settings settings = Settings::read(environ);
   const HostMemory host = HostMemory::read();
@@ -55,7 +61,9 @@ Json describe_host() {
           {"why_slow", sites.walker.why_slow()}};
 }
 
-/// Each obstacle is empty if there is none.
+/// Describes which spill tiers and pools work on the current device. An "obstacle" is the reason
+/// why a tier or pool can't be used, and is empty if it can. "unless_named" is the reason why
+/// SPILLWAY_SPILL=auto skips a tier, which may still work if the user names it.
 Json describe_current_device() {
   const CUdevice device = current_device().value();
   Json tiers = Json::array();
@@ -76,25 +84,30 @@ Json describe_current_device() {
 
 }  // namespace
 
-/// The settings table, and what is wrong with the present environment.
-SPILLWAY_EXPORT const char* spillway_internal_settings() { return answer_with(describe_settings); }
+/// Returns JSON that lists every setting, and every invalid or unknown SPILLWAY_ variable in the
+/// current environment.
+SPILLWAY_EXPORT const char* spillway_internal_settings() { return json_text_of(describe_settings); }
 
-SPILLWAY_EXPORT const char* spillway_internal_host() { return answer_with(describe_host); }
+SPILLWAY_EXPORT const char* spillway_internal_host() { return json_text_of(describe_host); }
 
-/// It needs a current context, and leaves a pool behind. So it is for a process of its own.
+/// The caller must have a current CUDA context. The probe creates a stream-ordered pool and never
+/// destroys it, so call this from a short-lived process.
 SPILLWAY_EXPORT const char* spillway_internal_device() {
-  return answer_with(describe_current_device);
+  return json_text_of(describe_current_device);
 }
 
-/// False for text that is no number of bytes.
+/// Parses a size such as "4G" into `*bytes`. Returns false if the text is invalid or is a nonzero
+/// percentage.
 SPILLWAY_EXPORT bool spillway_internal_size(const char* text, size_t* bytes) {
   const std::optional<Size> size = parse_size(text);
   *bytes = size ? size->bytes : 0;
   return size && size->percent == 0;
 }
 
-/// Uses the environment's settings, except the device limit, and `setting` of the form NAME=VALUE.
-/// False if the host runs out of memory.
+/// Replays a trace's allocations and frees through the pools, on a modelled device of
+/// `device_bytes`, and stores the result in `*answer`. The settings come from the environment,
+/// except that `setting` (of the form NAME=VALUE) overrides one of them and the device limit is
+/// ignored. Returns false if the host runs out of memory.
 SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, char* setting,
                                                size_t device_bytes, bool may_spill,
                                                WhatIf* answer) {
@@ -109,7 +122,9 @@ SPILLWAY_EXPORT bool spillway_internal_what_if(const Step* steps, size_t count, 
   return guarded(replay) == CUDA_SUCCESS;
 }
 
-/// Moves `*offset` past the rows that it reads.
+/// Parses up to `room` lines of a trace's CSV from `text + *offset`, and stops at the first line
+/// that isn't formatted exactly as Spillway and RMM write it. Advances `*offset` past the parsed
+/// lines, and returns how many there were.
 SPILLWAY_EXPORT size_t spillway_internal_read_usual_rows(const char* text, size_t* offset,
                                                          size_t length, std::uint64_t first_line,
                                                          TraceRow* rows, size_t room) {
@@ -119,7 +134,9 @@ SPILLWAY_EXPORT size_t spillway_internal_read_usual_rows(const char* text, size_
   return count;
 }
 
-/// False if the host runs out of memory.
+/// Matches each free in `rows` with its allocation, and writes the steps that
+/// `spillway_internal_what_if` replays. `steps` needs room for two steps for each allocation.
+/// Returns false if the host runs out of memory.
 SPILLWAY_EXPORT bool spillway_internal_pair_rows(const TraceRow* rows, size_t count, Step* steps,
                                                  Pairing* answer) {
   return guarded([&] { *answer = pair_rows({rows, count}, steps); }) == CUDA_SUCCESS;

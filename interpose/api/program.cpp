@@ -1,14 +1,18 @@
-// The functions that spillway.h calls.
+// The implementation of the public API. The inline wrappers in spillway.h find these functions with
+// `dlsym`, and document them.
 #include "interpose/hooks/hook.h"
 #include "interpose/process/this_thread.h"
 
 namespace spillway {
 namespace {
 
+// These must match SPILLWAY_SCOPE_* and SPILLWAY_MODE_RESIDENT in spillway.h.
 constexpr int process_scope = 0;
 constexpr int thread_scope = 1;
 constexpr int resident_mode = 3;
 
+/// Returns a JSON report, or an empty string if the library hasn't started or `scope` is invalid. A
+/// report for the thread scope lists only the calling thread's accounts.
 std::string report(int scope) {
   Library* library = Library::running();
   if (library == nullptr || (scope != process_scope && scope != thread_scope)) return {};
@@ -24,14 +28,17 @@ std::string report(int scope) {
   return to_json(snapshot);
 }
 
-/// A resident window reaches into other threads, so it must not outlast its own.
-struct ClosesResidentWindow {
-  ~ClosesResidentWindow() {
+/// Closes a thread's resident mode scope when the thread exits. While any thread has such a scope
+/// open, PyTorch's requests can't spill in any thread, so a forgotten scope would stop them from
+/// spilling for the rest of the run.
+struct ResidentScopeCloser {
+  ~ResidentScopeCloser() {
     while (mode_scopes.is_resident()) mode_scopes.close();
   }
 };
 
-/// A window may open before anything has read SPILLWAY_LOG.
+/// Makes sure that SPILLWAY_LOG has been read before a warning is logged. A program may use mode
+/// scopes before its first CUDA call, which is what normally reads the settings.
 void read_settings() {
   guarded([] { Library::start(); });
 }
@@ -43,7 +50,7 @@ using namespace spillway;
 
 SPILLWAY_EXPORT void spillway_push_mode(int mode) {
   if (mode == resident_mode) {
-    static thread_local const ClosesResidentWindow at_thread_exit;
+    static thread_local const ResidentScopeCloser at_thread_exit;
     return mode_scopes.open_resident();
   }
   const bool valid = mode >= 0 && mode <= static_cast<int>(Mode::dedicated);

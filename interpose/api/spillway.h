@@ -1,6 +1,8 @@
-/* For programs that want to ask Spillway things. A program that includes this header needs nothing
- * of Spillway's to link or run: without the preload, each call does nothing and returns 0.
- * Before glibc 2.34, link with -ldl. */
+/* Spillway's public API, for C and C++ programs that want to guide its allocator or read reports.
+ *
+ * A program that includes this header doesn't link against Spillway, and also runs without it. Each
+ * function finds the library at run time. If Spillway isn't preloaded, the function does nothing,
+ * and returns 0 or null. With glibc before 2.34, link with -ldl. */
 #ifndef SPILLWAY_H
 #define SPILLWAY_H
 
@@ -18,32 +20,43 @@ enum {
   SPILLWAY_MODE_RESIDENT = 3
 };
 
-/* Not part of the interface. Stores the library's function, or null, in the pointer at `function`.
- * The null handle is RTLD_DEFAULT, which strict C modes hide. */
+/* Not part of the API. Stores the address of the library's function `name`, or null, in the
+ * function pointer that `function` points to. The null handle is RTLD_DEFAULT, a name that strict C
+ * modes don't define. */
 static inline void spillway_internal_find(const char* name, void* function) {
   void* address = dlsym(NULL, name);
   if (address == NULL) dlerror();
   memcpy(function, &address, sizeof address);
 }
 
-/* Opens a window in which the calling thread's allocations have one of the modes above. ModeScopes
- * nest, and may open before the first CUDA call. Nothing spills anywhere inside a resident one: a
- * request that doesn't fit the device is refused. */
+/* Opens a mode scope, which the manual calls a window. Until the matching spillway_pop_mode, the
+ * calling thread's allocations have this mode:
+ *
+ *   SPILLWAY_MODE_AUTO        Spillway picks a pool by the allocation's size.
+ *   SPILLWAY_MODE_PERSISTENT  For data that lasts, such as weights. Each allocation gets a cached
+ *                             driver allocation of its own.
+ *   SPILLWAY_MODE_DEDICATED   For huge temporaries. Each allocation gets a driver allocation of its
+ *                             own, which is released when it is freed.
+ *   SPILLWAY_MODE_RESIDENT    Nothing spills to the host, in nested scopes either: an allocation
+ *                             that doesn't fit on the device fails.
+ *
+ * Scopes nest, and may be opened before the first CUDA call. */
 static inline void spillway_push_mode(int mode) {
   void (*push)(int) = NULL;
   spillway_internal_find("spillway_push_mode", &push);
   if (push != NULL) push(mode);
 }
 
-/* Closes the calling thread's innermost window. */
+/* Closes the calling thread's innermost mode scope. */
 static inline void spillway_pop_mode(void) {
   void (*pop)(void) = NULL;
   spillway_internal_find("spillway_pop_mode", &pop);
   if (pop != NULL) pop();
 }
 
-/* Writes a JSON report as snprintf would, and returns its full length. SPILLWAY_SCOPE_THREAD lists
- * only the calling thread's streams. Returns 0 before the first CUDA call, or for another scope. */
+/* Writes a JSON report to `buffer`, truncated and null-terminated as by snprintf, and returns the
+ * full length without the terminator. With SPILLWAY_SCOPE_THREAD, the report's "streams" list only
+ * the calling thread's entries. Returns 0 before the first CUDA call, or for an invalid scope. */
 static inline size_t spillway_report(int scope, char* buffer, size_t size) {
   size_t (*report)(int, char*, size_t) = NULL;
   spillway_internal_find("spillway_report", &report);
@@ -52,15 +65,16 @@ static inline size_t spillway_report(int scope, char* buffer, size_t size) {
   return 0;
 }
 
-/* Returns all idle pages to the driver, and says how many bytes they held. Waits for the device. */
+/* Releases all of Spillway's idle cached memory to the driver, and returns how many bytes that was.
+ * This call waits for the device. */
 static inline size_t spillway_trim(void) {
   size_t (*trim)(void) = NULL;
   spillway_internal_find("spillway_trim", &trim);
   return trim != NULL ? trim() : 0;
 }
 
-/* The current device's CUmemoryPool under SPILLWAY_POOL=async. Null under any other pool, or with
- * no current context. The program mustn't destroy it. */
+/* Returns the CUmemoryPool that serves the current device under SPILLWAY_POOL=async. Returns null
+ * under any other pool, or if no context is current. The program must not destroy the pool. */
 static inline void* spillway_pool_handle(void) {
   void* (*pool_handle)(void) = NULL;
   spillway_internal_find("spillway_pool_handle", &pool_handle);

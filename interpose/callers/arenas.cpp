@@ -19,20 +19,32 @@ using Release = std::array<std::uint64_t, 3>;
 
 struct Framework {
   const char* name;
-  const char* variable;
-  const char* on_demand;  ///< The value of `variable` that Spillway selects.
-  const char* uncached;   ///< Another value under which there is no arena.
 
-  /// A user who has set one of these, or `variable`, has chosen how the framework takes memory.
+  /// The environment variable that selects the framework's allocator.
+  const char* variable;
+
+  /// The value of `variable` that selects the on-demand allocator.
+  const char* on_demand;
+
+  /// A value of `variable` that turns caching off, so that there is no arena either.
+  const char* uncached;
+
+  /// If the user has set any of these, or `variable`, they have chosen how the framework takes
+  /// memory, and Spillway leaves that choice alone.
   std::array<const char*, 5> other_variables;
 
-  /// Both frameworks use XLA's allocator. Until the middle of 2024 it failed with several devices
-  /// or virtual ones (openxla/xla#13106, #14891). TensorFlow's also failed at a second session
-  /// until 2022 (tensorflow#56134), and altogether in 2.5 (tensorflow#48869).
+  /// The first release whose on-demand allocator is safe to select. Both frameworks use XLA's,
+  /// which until the middle of 2024 failed with several devices or with virtual devices
+  /// (openxla/xla#13106, #14891). TensorFlow's also failed on a second session until 2022
+  /// (tensorflow#56134), and didn't work at all in 2.5 (tensorflow#48869).
   Release first_that_works;
 
   std::atomic<bool> release_works{false};
+
+  /// Whether Spillway has set `variable`.
   std::atomic<bool> is_selected{false};
+
+  /// The process in which the framework has sized or allocated an arena, or 0.
   std::atomic<pid_t> process_with_arena{0};
 };
 
@@ -65,7 +77,8 @@ bool is_set(const char* variable) {
   return variable != nullptr && std::getenv(variable) != nullptr;
 }
 
-/// `version` is such as "2.18.0" or "0.4.35.dev20241010". Anything else counts as too old.
+/// Records whether the framework's release is recent enough. `version` looks like "2.18.0" or
+/// "0.4.35.dev20241010". Text that isn't a version counts as too old.
 void note_version(Framework& framework, std::string_view version) {
   Release release{};
   const std::vector<std::string_view> parts = split(version, '.');
@@ -79,7 +92,8 @@ bool can_be_on_demand(const Framework& framework) {
   return framework.release_works && !a_device_lacks_pools;
 }
 
-/// SPILLWAY_OVERSUBSCRIBE is the user's way to choose the arena's size.
+/// Returns whether Spillway should select the on-demand allocator. It doesn't under
+/// SPILLWAY_OVERSUBSCRIBE, because that setting is how a user keeps the arena and enlarges it.
 bool should_select(const Framework& framework, const Settings& settings) {
   return settings.selects_framework_allocator && !settings.oversubscribe &&
          can_be_on_demand(framework) && !is_set(framework.variable) &&
@@ -94,6 +108,7 @@ void note_selection(Framework& framework) {
 
 bool is_on_demand(const Framework& framework) {
   const char* value = std::getenv(framework.variable);
+  // Spillway sets JAX's variable only in Python's `os.environ`, where `getenv` doesn't see it.
   if (value == nullptr) return framework.is_selected;
   return strcasecmp(value, framework.on_demand) == 0 || strcasecmp(value, framework.uncached) == 0;
 }
@@ -107,7 +122,8 @@ bool any_module(auto has_path) {
   return is_found;
 }
 
-/// JAX imports this just before it reads its variables, and just afterwards loads the plugin.
+/// Recognises the Python extension of JAX's CUDA plugin. JAX imports it just before reading its
+/// allocator variables, and loads the plugin itself (`is_jax_plugin`) just after.
 bool is_jax_extension(std::string_view path) {
   return path.ends_with("/cuda_plugin_extension.so") &&
          (path.find("/jax_cuda") != std::string_view::npos ||
@@ -116,7 +132,8 @@ bool is_jax_extension(std::string_view path) {
 
 bool is_jax_plugin(std::string_view path) { return path.ends_with("/xla_cuda_plugin.so"); }
 
-/// From TensorFlow's C API. Empty unless one of its libraries is loaded and has that.
+/// Returns the result of `TF_Version` from TensorFlow's C API, or an empty string if no loaded
+/// TensorFlow library defines that function.
 std::string_view tensorflow_version() {
   const char* (*version)() = nullptr;
   for_each_module([&](const dl_phdr_info& module) {
@@ -141,9 +158,11 @@ bool every_device_has_pools(const Driver& started) {
   return true;
 }
 
-/// JAX starts the driver to check its version, before it reads its variables. Where that check is
-/// switched off, it has read them by now.
-void take_back_from_jax() {
+/// Unsets JAX's variable again, because a device has no stream-ordered pools. This is normally in
+/// time, as JAX calls `cuInit` to check the CUDA version before it reads the variable. If that
+/// check is switched off, JAX has already read the variable and loaded its plugin, so this can only
+/// warn.
+void undo_jax_selection() {
   if (!any_module(is_jax_plugin) && running_python::set_variable(jax.variable, nullptr)) {
     jax.is_selected = false;
     return;
@@ -171,7 +190,7 @@ void on_library_start() noexcept {
       note_selection(jax);
     }
   } catch (const std::bad_alloc&) {
-    // JAX keeps its arena.
+    // The variable stays unset, so JAX keeps its arena.
   }
 }
 
@@ -179,8 +198,8 @@ void on_driver_start(const Driver& started, const Settings& settings) {
   note_version(tensorflow, tensorflow_version());
   if (!jax.release_works && !tensorflow.release_works) return;
   a_device_lacks_pools = !every_device_has_pools(started);
-  if (a_device_lacks_pools && jax.is_selected) take_back_from_jax();
-  // TensorFlow reads the process's environment, when it creates its devices.
+  if (a_device_lacks_pools && jax.is_selected) undo_jax_selection();
+  // `setenv` is enough here, because TensorFlow calls `getenv` later, when it creates its devices.
   if (should_select(tensorflow, settings) &&
       setenv(tensorflow.variable, tensorflow.on_demand, 0) == 0) {
     note_selection(tensorflow);
@@ -195,7 +214,7 @@ bool is_on_demand(Owner owner) noexcept { return is_on_demand(framework_of(owner
 
 void explain_failure() noexcept {
   for (Framework* framework : {&jax, &tensorflow}) {
-    // A forked child has its parent's figures, but no arena.
+    // A forked child inherits this field but has no arena, so the process ids are compared.
     pid_t process = framework->process_with_arena;
     if (process == 0 || process != getpid() ||
         !framework->process_with_arena.compare_exchange_strong(process, 0)) {

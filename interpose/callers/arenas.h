@@ -1,8 +1,12 @@
-// JAX and TensorFlow take one arena and never ask for more, so Spillway would never see them run
-// out. Each also has an allocator that takes memory on demand, which a variable selects.
+// Switches JAX and TensorFlow to allocators that can spill.
 //
-// The variable is set inside the process, just before the framework reads it. Only then is it known
-// which release is running, and which variables a wrapper script or the program itself has set.
+// By default each framework allocates one large "arena" of device memory (unrelated to Spillway's
+// class `Arena`) and never asks for more, so Spillway would never see it run out. Each also has an
+// on-demand allocator, based on `cudaMallocAsync`, which an environment variable selects.
+//
+// Spillway sets that variable from inside the process, just before the framework reads it. Only
+// then can it know which release of the framework is running, and which variables a wrapper script
+// or the program itself has set.
 #pragma once
 
 #include <cstdint>
@@ -14,24 +18,27 @@ namespace spillway::arenas {
 
 enum class Owner : std::uint8_t { jax, tensorflow };
 
-/// For each module that is loaded, before it starts.
+/// Called for each newly loaded module before its constructors run, to notice JAX's CUDA extension.
 void note_module(std::string_view path) noexcept;
 
-/// For the start of every library. Selects JAX's allocator when its CUDA plugin is imported.
+/// Called before each shared library's constructors run. Selects JAX's on-demand allocator when its
+/// CUDA extension is being imported.
 void on_library_start() noexcept;
 
-/// For every `cuInit` that succeeds. Selects TensorFlow's allocator, and takes JAX's back if a
-/// device can't support it.
+/// Called after every successful `cuInit`. Selects TensorFlow's on-demand allocator, and undoes the
+/// selection for JAX if a device has no stream-ordered pools.
 void on_driver_start(const Driver& started, const Settings& settings);
 
-/// The framework has made one of the calls with which it sizes or makes an arena.
+/// Records that the framework has made a call that sizes or allocates an arena, for
+/// `explain_failure`. Does nothing if the framework allocates on demand.
 void note_request(Owner owner) noexcept;
 
-/// Whether the framework takes each array from the driver, by Spillway's choice or the user's.
+/// Returns whether the framework allocates each array from the driver instead of from an arena, by
+/// either Spillway's choice or the user's.
 bool is_on_demand(Owner owner) noexcept;
 
-/// For a process that is ending in failure. Says, once, how an arena could have spilled. It is safe
-/// in a signal handler.
+/// Called when the process is ending in failure. If a framework had an arena, this logs once which
+/// variable would have let it spill. It is safe in a signal handler.
 void explain_failure() noexcept;
 
 }  // namespace spillway::arenas

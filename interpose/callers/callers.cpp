@@ -14,9 +14,12 @@ namespace spillway {
 namespace {
 
 struct KnownLibrary {
-  const char* mark;  ///< See `has_mark`.
+  /// Identifies the library by its path: see `has_mark`.
+  const char* mark;
   Caller caller;
-  const char* framework = nullptr;  ///< Its name, if it serves the program from a cache of its own.
+
+  /// The framework's name for reports, if it serves the program from a cache of its own.
+  const char* framework = nullptr;
   std::optional<arenas::Owner> arena;
 };
 
@@ -33,11 +36,11 @@ constexpr std::array<KnownLibrary, 11> known_libraries{
      {"libnvshmem", Caller::communication},
      {"libmpi", Caller::communication}}};
 
-/// These call the driver for other libraries: the CUDA runtime, CuPy's copy of it, UCX's memory
-/// hooks, and a forwarding driver.
+/// "Relays" are libraries that call the driver on behalf of other libraries, so they are never the
+/// real caller: the CUDA runtime, CuPy's copy of it, UCX's memory hooks and a forwarding driver.
 constexpr std::array relay_marks{"libcudart", "/cupy_backends/", "libucm", "libcuda.so"};
 
-/// A Python function whose requests are treated in their own way.
+/// A Python function that identifies a caller which the machine-code frames don't reveal.
 struct KnownFunction {
   std::string_view name;
   std::string_view end_of_path;
@@ -48,17 +51,20 @@ constexpr std::array<KnownFunction, 2> known_functions{
     {{"_attempt_allocation", "/numba/cuda/cudadrv/driver.py", Caller::numba},
      {"make_c_api_client", "/xla_client.py", Caller::jax_at_start}}};
 
-/// Numba calls the driver from Python, so these show only that it has been imported.
+/// Numba's extension modules. Numba calls the driver from Python, so these don't appear on a
+/// request's stack. They only show that Numba is imported, and that Python's frames need checking.
 constexpr std::array numba_marks{"/numba/_helperlib.", "/numba/cuda/cext/"};
 
-/// A mark is the start of a file's name, or a part of its path if it starts with a slash. `fnmatch`
-/// would take kilobytes of stack for each star.
+/// Returns whether `path` matches `mark`. A mark that starts with a slash may appear anywhere in
+/// the path, and any other must be a prefix of the file name. This avoids `fnmatch`, which takes
+/// kilobytes of stack for each `*`, while a thread may have only 16 KiB.
 bool has_mark(std::string_view path, std::string_view mark) {
   return mark.starts_with('/') ? path.find(mark) != std::string_view::npos
                                : file_name(path).starts_with(mark);
 }
 
-/// A rule's pattern is for the file's name, or for its whole path if it has a slash.
+/// Matches a glob of SPILLWAY_RULES against the file name, or against the whole path if the glob
+/// contains a slash.
 bool matches(const char* pattern, const std::string& path) {
   const size_t start = std::strchr(pattern, '/') != nullptr ? 0 : path.rfind('/') + 1;
   return fnmatch(pattern, path.c_str() + start, 0) == 0;
@@ -78,8 +84,10 @@ bool is_switched_on(const char* variable) {
 
 }  // namespace
 
-/// A communication library mustn't get a mapped block, even as its first. And a retry has to be
-/// seen even if the cache can serve it.
+/// Two settings need the caller of every request, besides those for modes and rules. Under
+/// SPILLWAY_POOL=mapped, a communication library must never get a block from that pool, which can't
+/// be exported, even on its first request. Under SPILLWAY_REFUSE_FIRST=on, a retry has to be
+/// noticed even if Spillway's cache could serve it.
 Callers::Callers(const Settings& settings, StackWalker& walker)
     : settings_(settings),
       walker_(walker),
@@ -93,7 +101,7 @@ Callers::Callers(const Settings& settings, StackWalker& walker)
 bool Callers::may_have_options(size_t bytes) {
   if (settings_need_the_caller_ || first_refusals_.is_this_thread_expected_to_retry()) return true;
   if (!any_has_a_cache_) return false;
-  follow_modules();
+  refresh_modules();
   const LockGuard locked(walker_.lock);
   const auto is_calling = [](CodeRange code) { return code.holds(hook_caller); };
   return std::ranges::any_of(loaded_.known, is_calling, &Known::code) ||
@@ -102,12 +110,13 @@ bool Callers::may_have_options(size_t bytes) {
 }
 
 Callers::Identity Callers::identify(CallStack& stack) {
-  follow_modules();
-  if (!any_matters_) return {};
+  refresh_modules();
+  if (!can_identify_any_) return {};
   CodeRange last;
   {
     const LockGuard locked(walker_.lock);
     if (loaded_.known.empty()) return {caller_in_python()};
+    // If only rules matter, the walk can stop at the main program's first frame (see below).
     if (!loaded_.any_is_built_in) last = loaded_.program;
   }
   std::span frames = walker_.walk(stack, last);
@@ -115,7 +124,8 @@ Callers::Identity Callers::identify(CallStack& stack) {
 
   const LockGuard locked(walker_.lock);
   Identity found;
-  // What the program asks for in a library's callback is the program's, and follows no rule beyond.
+  // Frames are visited from the innermost outwards. Rules stop applying at the main program's first
+  // frame: a request that the program makes inside a library's callback is the program's own.
   bool rules_apply = true;
   for (const Address frame : frames) {
     for (const auto& [code, identity] : loaded_.known) {
@@ -126,14 +136,15 @@ Callers::Identity Callers::identify(CallStack& stack) {
     }
     if (loaded_.program.holds(frame)) rules_apply = false;
   }
-  if (retries_of(found.caller) > 0) look_below_caller(loaded_, found, frames);
+  if (retries_of(found.caller) > 0) detect_wrapper(loaded_, found, frames);
   if (found.caller == Caller::other) found.caller = caller_in_python();
+  // The buffers of communication libraries must be exportable, so they can't spill.
   found.resident |= found.caller == Caller::communication || found.caller == Caller::nccl;
   return found;
 }
 
-void Callers::look_below_caller(const Loaded& loaded, Identity& found,
-                                std::span<const Address> frames) {
+void Callers::detect_wrapper(const Loaded& loaded, Identity& found,
+                             std::span<const Address> frames) {
   const auto callers_first = std::ranges::find_if(frames, [&](Address frame) {
     return std::ranges::any_of(loaded.known, [&](const Known& known) {
       return known.identity.caller == found.caller && known.code.holds(frame);
@@ -142,9 +153,11 @@ void Callers::look_below_caller(const Loaded& loaded, Identity& found,
   for (const Address frame : std::span(frames.begin(), callers_first)) {
     const auto holds_it = [frame](CodeRange code) { return code.holds(frame); };
     if (holds_it(loaded.own) || std::ranges::any_of(loaded.relays, holds_it)) continue;
-    // PyTorch's cache reaches a pluggable allocator through its CUDAPluggableAllocator.
+    // A frame of libtorch_cuda here belongs to `CUDAPluggableAllocator`, through which PyTorch's
+    // cache calls a pluggable allocator.
     if (holds_it(loaded.torch_cuda)) found.caller = Caller::pytorch_plugin;
-    // The wrapper's depth may vary, which changes how many of the outer frames were walked.
+    // Hash only the caller's three innermost frames. The walk has a fixed depth, so the number of
+    // outer frames varies with the wrapper's depth. The low bit is set because 0 means no wrapper.
     const std::span site(callers_first, std::min<size_t>(frames.end() - callers_first, 3));
     found.site_above_wrapper =
         1 | std::hash<std::string_view>()(
@@ -164,7 +177,7 @@ Caller Callers::caller_in_python() {
   return Caller::other;
 }
 
-void Callers::follow_modules() {
+void Callers::refresh_modules() {
   with_modules_locked([this](ModuleChanges changes) {
     if (changes.total() == modules_seen_) return;
     walker_.refresh();
@@ -177,7 +190,7 @@ void Callers::follow_modules() {
     const bool needs_python = loaded_.has_numba || !loaded_.arena_owners.empty();
     python_ = needs_python ? walker_.find_python() : nullptr;
     any_has_an_arena_ = !loaded_.arena_owners.empty();
-    any_matters_ = !loaded_.known.empty() || python_ != nullptr;
+    can_identify_any_ = !loaded_.known.empty() || python_ != nullptr;
     any_has_a_cache_ = loaded_.cache_unit > 0;
     needs_caller_ = any_has_a_cache_ || loaded_.has_numba || settings_need_the_caller_;
     modules_seen_ = changes.total();
@@ -204,7 +217,7 @@ void Callers::add_module(const Module& module) {
   }
   loaded_.has_numba |= std::ranges::any_of(numba_marks, is_named);
   loaded_.any_is_built_in |= caller != Caller::other;
-  // PyTorch's cache asks only for whole mebibytes, and CuPy's for any size.
+  // PyTorch's cache requests only multiples of 1 MiB, whereas CuPy's may request any size.
   if (retries_of(caller) > 0) {
     loaded_.cache_unit = caller == Caller::pytorch && loaded_.cache_unit != 1 ? MiB : 1;
   }
@@ -220,6 +233,7 @@ std::map<std::string, std::string> Callers::frameworks() {
 }
 
 Callers::Identity Callers::identity_of(const Module& module) {
+  // Spillway's own frames are on every stack, so no rule may match its module.
   Identity identity{library_at(module.name).caller};
   if (settings_.rules.empty() || module.holds(reinterpret_cast<Address>(&matches))) return identity;
   const std::string path = module.name.empty() ? module.file().path : module.name;
@@ -243,9 +257,12 @@ std::vector<std::string> Callers::unmatched_patterns() const {
 
 unsigned Callers::retries_of(Caller caller) const noexcept {
   if (settings_.refuse_first == RefuseFirst::off) return 0;
-  if (caller == Caller::cupy) return 2;   // It collects Python's garbage before the second.
-  if (caller == Caller::numba) return 1;  // It makes the frees that it had deferred.
-  // A pluggable allocator serves a MemPool, in which PyTorch takes the first refusal as final.
+  // CuPy frees its cached blocks before its first retry, and runs Python's garbage collector before
+  // its second. Numba carries out its deferred frees before its only retry.
+  if (caller == Caller::cupy) return 2;
+  if (caller == Caller::numba) return 1;
+  // `pytorch_plugin` gets 0: a pluggable allocator serves a `torch.cuda.MemPool`, where PyTorch
+  // treats the first out-of-memory error as final.
   return caller == Caller::pytorch && pytorch_has_a_cache_ ? 1 : 0;
 }
 
@@ -253,13 +270,16 @@ AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Ca
   const auto [caller, mode, resident, site_above_wrapper] = identify(stack);
   if (call == Call::plain && any_has_an_arena_) note_possible_arena();
   unsigned retries = retries_of(caller);
-  // JAX warms its pool up with most of the device, frees that at once, and goes on if refused.
+  // At start-up, JAX warms up its pool by allocating most of the device and freeing it at once. It
+  // carries on if that fails, so spilling the request would be pointless.
   const bool is_a_warm_up = caller == Caller::jax_at_start && call == Call::async;
-  // PyTorch runs the backward pass in threads of its own.
+  // PyTorch runs the backward pass in its own threads, so a resident mode scope in any thread
+  // applies to all of PyTorch's requests.
   const bool is_pytorch = caller == Caller::pytorch || caller == Caller::pytorch_plugin;
   const bool is_probe =
       is_a_warm_up || mode_scopes.is_resident() || (is_pytorch && ModeScopes::any_resident());
-  // Numba has no cache. It asks for each array, so it gains from the pools.
+  // A framework's cache gets unpooled memory, so that what it frees returns to the driver at once.
+  // Numba retries but has no cache: it allocates each array separately, and benefits from pooling.
   const bool has_a_cache =
       (retries > 0 && caller != Caller::numba) || caller == Caller::pytorch_plugin;
   AllocOptions options{.mode = mode_scopes.mode().value_or(mode.value_or(settings_.mode)),
@@ -269,7 +289,9 @@ AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Ca
                        .may_settle_for_less = caller == Caller::onnx_runtime,
                        .call = call};
   if (settings_.refuse_first == RefuseFirst::on) retries = std::max(retries, 1U);
-  // PyTorch's async backend never asks again. Its cache is the pool's, which Spillway trims itself.
+  // Never refuse first for CUDA arrays, which can't spill, or for PyTorch's cudaMallocAsync
+  // backend, which never retries. That backend's cache is the driver's pool, which Spillway trims
+  // itself.
   if (call == Call::array || (call == Call::async && caller == Caller::pytorch)) retries = 0;
   if (call == Call::physical && FirstRefusals::is_in_retried_run()) {
     options.refusal = Refusal::done;
@@ -283,7 +305,7 @@ AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Ca
 }
 
 void Callers::note_possible_arena() {
-  follow_modules();
+  refresh_modules();
   const LockGuard locked(walker_.lock);
   for (const auto& [code, owner] : loaded_.arena_owners) {
     if (code.holds(hook_caller)) arenas::note_request(owner);
@@ -291,7 +313,9 @@ void Callers::note_possible_arena() {
 }
 
 void Callers::note_free_memory_query() {
-  note_possible_arena();  // One that is too small for the first array is sized, but never made.
+  // A framework sizes its arena with this query. If the arena is too small for the first array, it
+  // is never allocated, so the query is the only sign of it.
+  note_possible_arena();
   if (first_refusals_.is_this_thread_expected_to_retry() && identify() == Caller::pytorch) {
     first_refusals_.note_that_this_thread_gave_up();
   }

@@ -1,5 +1,9 @@
-// Follows the requests that were refused so that their caller would empty its cache. Some callers
-// never ask again, and their user has to be told why a request failed that could have spilled.
+// Tracks "first refusals". When the device is full, Spillway fails a request from a framework such
+// as PyTorch before it spills, because the framework then empties its own cache and retries, which
+// often avoids the spill.
+//
+// This class recognises the retry, which may spill. It also notices a caller that never retries,
+// because its user has to be told why a request failed that could have spilled.
 #pragma once
 
 #include <atomic>
@@ -13,12 +17,13 @@ namespace spillway {
 
 class FirstRefusals {
  public:
-  /// How often in a row this thread has just been refused this very request. Any other request
-  /// shows that the caller has given up on the last one.
+  /// Returns how many times in a row this thread has just been refused a request for the same
+  /// device and size. A different request means that the caller has given up on the previous one.
   ///
-  /// A wrapper below the caller may repeat a request by itself, before the caller has heard of the
-  /// refusal. The caller's own retry comes from another place in its code, so a repeat with the
-  /// same `site_above_wrapper` doesn't count, unless the wrapper never seems to give up.
+  /// A wrapper between the caller and the driver may repeat a request by itself, before the caller
+  /// has seen the error and emptied its cache. The caller's own retry comes from a different place
+  /// in its code. So a repeat with the same nonzero `site_above_wrapper` doesn't count as a retry,
+  /// except after `most_repeats` of them, in case the wrapper never gives up.
   unsigned times_refused(int device, size_t bytes, std::uint64_t site_above_wrapper) noexcept {
     constexpr unsigned most_repeats = 16;
     if (last_.device != device || last_.bytes != bytes) note_that_this_thread_gave_up();
@@ -29,7 +34,8 @@ class FirstRefusals {
     return last_.times;
   }
 
-  /// For each request that `times_refused` was asked about.
+  /// Records the outcome of a request. Call this for every request that was passed to
+  /// `times_refused`.
   void note(int device, size_t bytes, bool was_refused_first) noexcept {
     if (last_.times > 0) --unanswered_;
     last_ = {device, bytes, was_refused_first ? last_.times + 1 : 0};
@@ -39,8 +45,10 @@ class FirstRefusals {
     ++unanswered_;
   }
 
-  /// PyTorch serves one request with a run of `cuMemCreate`s, and maps them all at the end. Its
-  /// retry is a new run, whose first handles may fit where the later ones don't.
+  /// Like `note`, for `cuMemCreate`. With expandable segments, PyTorch serves one tensor with a
+  /// "run" of `cuMemCreate` calls, and maps all the handles at the end. Its retry is a new run, in
+  /// which the first handles may fit although later ones don't. So every handle of that run counts
+  /// as part of the retry, until `cuMemMap` calls `note_end_of_run`.
   void note_handle(int device, size_t bytes, const Outcome& outcome) noexcept {
     is_in_retried_run_ = outcome.status == Status::ok && (is_in_retried_run_ || last_.times > 0);
     note(device, bytes, outcome.refused_first);
@@ -55,7 +63,7 @@ class FirstRefusals {
     note(0, 0, false);
   }
 
-  /// For the end of the process.
+  /// Called at the end of the process. Warns if any thread's refused request was never retried.
   void explain_unanswered() noexcept {
     if (unanswered_ > 0) explain(latest_device_, latest_bytes_);
   }
@@ -67,7 +75,8 @@ class FirstRefusals {
     unsigned times;
   };
 
-  /// A size is short enough to need no allocation.
+  /// This can't throw: the text of a size fits in `std::string`'s inline buffer, so nothing is
+  /// allocated.
   static void explain(int device, size_t bytes) noexcept {
     WARN_ONCE(
         "device %d was full, so a request for %s was refused to make its caller empty its cache, "
@@ -80,6 +89,8 @@ class FirstRefusals {
   static inline thread_local std::uint64_t last_site_ = 0;
   static inline thread_local unsigned repeats_ = 0;
   static inline thread_local bool is_in_retried_run_ = false;
+
+  /// How many threads have been refused and have not yet retried.
   std::atomic<int> unanswered_{0};
   std::atomic<int> latest_device_{0};
   std::atomic<size_t> latest_bytes_{0};

@@ -5,11 +5,13 @@
 namespace spillway {
 namespace {
 
-/// Each of NCCL's calls has a second name, for profilers.
+/// NCCL exports each function under a second name too, with the prefix "pnccl", for profilers.
 bool is_named_as_nccl(std::string_view name) {
   return name.starts_with("nccl") || name.starts_with("pnccl");
 }
 
+/// Appends a range for each series of NCCL's exported functions that no other exported function
+/// interrupts.
 void add_ranges(const ElfImage& image, std::vector<CodeRange>& ranges) {
   std::vector<CodeRange> functions;
   std::vector<Address> starts_of_others;
@@ -18,7 +20,8 @@ void add_ranges(const ElfImage& image, std::vector<CodeRange>& ranges) {
     if (is_named_as_nccl(image.name_of(symbol))) {
       functions.push_back({image.address_of(symbol), symbol.st_size});
     } else if (ELF64_ST_BIND(symbol.st_info) != STB_WEAK) {
-      // A weak function is an instance of a template, which NCCL's own objects have too.
+      // Weak functions are skipped. They are typically template instances, which NCCL's own object
+      // files contain too, so they don't mark the end of NCCL's code.
       starts_of_others.push_back(image.address_of(symbol));
     }
   }

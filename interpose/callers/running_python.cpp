@@ -7,7 +7,8 @@
 namespace spillway::running_python {
 namespace {
 
-/// CPython's functions. An extension module needs them to be global, so `dlsym` finds them.
+/// The functions of CPython's C API that this file uses. Spillway doesn't link libpython. `dlsym`
+/// finds them because an interpreter has to make them global for its extension modules.
 struct Api {
   int (*is_initialized)() = nullptr;
   int (*has_gil)() = nullptr;
@@ -21,7 +22,8 @@ struct Api {
   void (*release)(void* object) = nullptr;
   void (*clear_error)() = nullptr;
 
-  /// A global variable of an imported module, or null. The reference is borrowed.
+  /// Returns a borrowed reference to a global variable of an imported module, or null if the module
+  /// or the variable doesn't exist.
   void* global(const char* module_name, const char* name) const {
     void* module = get_item(imported_modules(), module_name);
     void* globals = module != nullptr ? dictionary_of(module) : nullptr;
@@ -42,7 +44,8 @@ std::optional<Api> api_if_this_thread_has_the_gil() {
       bind(api.set_item, "PyDict_SetItem") && bind(api.delete_item, "PyDict_DelItem") &&
       bind(api.new_bytes, "PyBytes_FromString") && bind(api.text_of, "PyUnicode_AsUTF8") &&
       bind(api.release, "Py_DecRef") && bind(api.clear_error, "PyErr_Clear");
-  if (!has_all) dlerror();  // The program must not find our error there.
+  // Clear the failed look-up's error, or the program's next `dlerror` would return it.
+  if (!has_all) dlerror();
   if (!has_all || api.is_initialized() == 0 || api.has_gil() == 0) return {};
   return api;
 }
@@ -74,10 +77,12 @@ bool set_variable(const char* name, const char* value) {
   return is_done;
 }
 
-/// The loader keeps a library loaded once `dlsym` has found a symbol in it this way.
+/// The pointer stays valid, because the dynamic loader never unloads a library in which
+/// `dlsym(RTLD_DEFAULT)` has found a symbol for Spillway.
 IsInitialized find_is_initialized() {
   const auto found = reinterpret_cast<IsInitialized>(dlsym(RTLD_DEFAULT, "Py_IsInitialized"));
-  if (found == nullptr) dlerror();  // The program must not find our error there.
+  // Clear the failed look-up's error, or the program's next `dlerror` would return it.
+  if (found == nullptr) dlerror();
   return found != nullptr && found() != 0 ? found : nullptr;
 }
 

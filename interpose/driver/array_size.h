@@ -1,4 +1,5 @@
-// How large a CUDA array is. The driver doesn't say, so this is its texels without any padding.
+// Estimates the memory that a CUDA array (a texture or surface) takes. The driver doesn't report
+// that, so the estimate is the size of the array's texels, without any padding.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 
 namespace spillway {
 
+/// Returns the bits for each texel, as an average for block-compressed and subsampled formats.
 inline size_t bits_in_texel(CUarray_format format, size_t channels) {
   switch (format) {
     case CU_AD_FORMAT_UNSIGNED_INT32:
@@ -47,10 +49,12 @@ inline size_t bits_in_texel(CUarray_format format, size_t channels) {
   }
 }
 
-/// 0 for an array that has no memory of its own.
+/// Returns the estimated bytes over all mipmap levels. A sparse or deferred-mapping array has no
+/// memory of its own, and gives 0.
 inline size_t array_size(const CUDA_ARRAY3D_DESCRIPTOR& array, unsigned mipmap_levels = 1) {
   if ((array.Flags & (CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING)) != 0) return 0;
-  // Layers and a cube's faces don't shrink from one level to the next.
+  // In a layered array or a cubemap, `Depth` counts layers or faces, so it doesn't halve from one
+  // mipmap level to the next.
   const bool is_volume = (array.Flags & (CUDA_ARRAY3D_LAYERED | CUDA_ARRAY3D_CUBEMAP)) == 0;
   const auto at_level = [](size_t length, unsigned level) {
     return std::max<size_t>(length >> level, 1);

@@ -1,7 +1,12 @@
-// The driver's calls that Spillway replaces, and the further ones that it makes.
+// Lists every driver function that Spillway hooks or calls. Each list is an X-macro: it applies `X`
+// to the exported name of each function.
+//
+// Among the hooked versions of one call, newer versions and `_ptsz` forms must come after the
+// others, because loader/look_up.cpp takes the last that matches.
 #pragma once
 
-// Each has a hook of its own. The unsuffixed memory calls, of the old 32-bit ABI, have none.
+// Calls that each have a handwritten hook. The memory calls without a `_v2` suffix that belong to
+// the old 32-bit ABI, such as `cuMemAlloc`, aren't hooked.
 #define SPILLWAY_HANDLED_CALLS(X)           \
   X(cuInit)                                 \
   X(cuGetProcAddress)                       \
@@ -106,7 +111,8 @@
   X(cuModuleUnload)                         \
   X(cuLibraryUnload)
 
-// These can run out of memory, have then done nothing, and so are safe to make again.
+// Calls that take device memory implicitly, and have no effect when they fail for lack of it. They
+// share one hook, which makes room on the device and repeats the call.
 #define SPILLWAY_REPEATED_CALLS(X) \
   X(cuModuleLoad)                  \
   X(cuModuleLoadData)              \
@@ -129,7 +135,9 @@
   X(cuStreamCreateWithPriority)    \
   X(cuGreenCtxStreamCreate)
 
-// Copies and sets are only looked at. Each comes plain and async, and for either default stream.
+// Copies and memsets, which Spillway only observes and passes on. Most come in four forms:
+// synchronous or asynchronous, and for the legacy or the per-thread default stream (`_ptds` and
+// `_ptsz`).
 #define SPILLWAY_COPY_FORMS(X, name, version) \
   X(name##version) X(name##version##_ptds) X(name##Async##version) X(name##Async##version##_ptsz)
 #define SPILLWAY_SET_FORMS(X, name) \
@@ -161,10 +169,12 @@
   SPILLWAY_SET_FORMS(X, cuMemsetD2D16)          \
   SPILLWAY_SET_FORMS(X, cuMemsetD2D32)
 
-// The entry points, the redirected symbols and `cuGetProcAddress` all derive from this table.
+// All hooked calls. The entry points, the redirection of symbols and the answers of
+// `cuGetProcAddress` are all generated from this list.
 #define SPILLWAY_HOOKED_CALLS(X) \
   SPILLWAY_HANDLED_CALLS(X) SPILLWAY_REPEATED_CALLS(X) SPILLWAY_COPIES_AND_SETS(X)
 
+// Calls that Spillway makes but doesn't hook.
 #define SPILLWAY_OTHER_CALLS(X)    \
   X(cuGetErrorName)                \
   X(cuDeviceGetAttribute)          \

@@ -1,5 +1,6 @@
-// cuda.h with every version of every call declared under the name that the driver exports.
-// Without this macro it renames calls to versions that older drivers lack.
+// Includes cuda.h so that every version of every call is declared under the name that the driver
+// exports. Without __CUDA_API_VERSION_INTERNAL, cuda.h uses macros to rename each call to its
+// newest version, which older drivers may lack.
 #pragma once
 
 #define __CUDA_API_VERSION_INTERNAL  // NOLINT(clang-diagnostic-reserved-*)
@@ -7,7 +8,8 @@
 
 static_assert(CUDA_VERSION >= 13000, "Spillway is built with the headers of CUDA 13 or later");
 
-// Spillway hooks these calls of later drivers, whichever headers it is built with.
+// These calls are missing from headers before CUDA 13.2. They are declared here so that Spillway
+// hooks them on a newer driver, whichever headers it was built with.
 #if CUDA_VERSION < 13020
 using CUstreamCigCaptureParams = struct CUstreamCigCaptureParams_st;
 extern "C" {

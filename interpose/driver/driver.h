@@ -1,4 +1,6 @@
-// The real driver's functions.
+// How Spillway calls the real CUDA driver, bypassing its own hooks: `driver().cuMemAlloc_v2(...)`.
+// Spillway doesn't link libcuda, so the calls go through pointers that loader/redirect.cpp fills
+// in. Helpers for common queries follow.
 #pragma once
 
 #include <atomic>
@@ -12,16 +14,18 @@
 
 namespace spillway {
 
-/// The answer of a call that this driver lacks.
+/// What a `DriverCall` returns if the loaded driver doesn't have the function.
 inline constexpr CUresult missing_call = CUDA_ERROR_NOT_FOUND;
 
-/// How many calls have given a sticky error: one that a kernel's fault leaves in its context, and
-/// that every later call there gives too.
+/// Counts the driver calls that have returned a sticky error: one that a kernel's fault leaves in
+/// its context, so that every later call there fails too. When the count changes, the allocator
+/// checks its context before it serves a cached block, since the driver would fail that request.
 inline constinit std::atomic<std::uint64_t> faults_seen{0};
 
 /// Counts the error in `faults_seen` if it is sticky, and returns it.
 [[gnu::cold]] CUresult note_error(CUresult error) noexcept;
 
+/// A callable pointer to one function of the driver. `address` is null if the driver lacks it.
 template <class Signature>
 struct DriverCall;
 
@@ -33,7 +37,8 @@ struct DriverCall<CUresult(Parameters...)> {
     return result == CUDA_SUCCESS ? result : note_error(result);
   }
 
-  /// The stream that this call takes a handle to mean.
+  /// Returns the stream that `handle` means in this call. A null handle means the per-thread
+  /// default stream in a `_ptsz` call, and the legacy default stream in any other.
   CUstream stream(CUstream handle) const noexcept {
     if (handle != nullptr) return handle;
     return std::string_view(name).ends_with("_ptsz") ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
@@ -43,6 +48,7 @@ struct DriverCall<CUresult(Parameters...)> {
   void* address = nullptr;
 };
 
+/// The functions of one driver library, with a member for each call that calls.h lists.
 struct Driver {
 // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define SPILLWAY_DECLARE(name) DriverCall<decltype(::name)> name{#name};
@@ -54,14 +60,15 @@ struct Driver {
 inline constexpr Driver no_driver;
 inline constinit std::atomic<const Driver*> active_driver{&no_driver};
 
-/// The functions of the driver library that the program uses (see driver_libraries.h). Until it has
-/// used one, every call is missing.
+/// Returns the functions of the driver library that Spillway serves (see driver_libraries.h). Until
+/// the program has used a driver, every function returns `missing_call`.
 inline const Driver& driver() noexcept { return *active_driver.load(std::memory_order_acquire); }
 
-/// Such as "CUDA_ERROR_INVALID_VALUE".
+/// Returns the error's name, such as "CUDA_ERROR_INVALID_VALUE".
 std::string error_name(CUresult result);
 
-/// 0 if this driver doesn't know the attribute.
+/// Returns the attribute's value, or 0 if the query fails, as it does on a driver that is too old
+/// to know the attribute.
 int device_attribute(CUdevice device, CUdevice_attribute attribute) noexcept;
 
 inline bool has_hardware_decompression(CUdevice device) noexcept {
@@ -78,18 +85,21 @@ static_assert(static_cast<int>(Status::ok) == CUDA_SUCCESS &&
 inline Status to_status(CUresult result) noexcept { return static_cast<Status>(result); }
 inline CUresult to_result(Status status) noexcept { return static_cast<CUresult>(status); }
 
-/// For a call whose failure the program can't be told of, and that would leak a segment or leave
-/// our records wrong. One that fails twice is failing for good, as after a kernel's fault.
+/// Makes a driver call, and repeats it once if it fails. Use this where a failure can't be reported
+/// to the program, and would leak a segment or leave Spillway's records wrong. A call that fails
+/// twice is taken to be failing permanently, as after a kernel's fault.
 template <class Call, class... Arguments>
 CUresult retry_once(const Call& call, Arguments... arguments) {
   const CUresult result = call(arguments...);
   return result == CUDA_SUCCESS ? result : call(arguments...);
 }
 
-/// A forwarding driver passes this call on to another that is hooked too. While this is set, that
-/// hook must leave the answer alone.
+/// Set while this thread is inside `ask_true_size`. A forwarding driver passes `cuDeviceTotalMem`
+/// on to the real driver, which is hooked too. That inner hook checks this flag, and doesn't apply
+/// the device limit or SPILLWAY_OVERSUBSCRIBE to the answer.
 inline constinit thread_local bool is_asking_true_size = false;
 
+/// Calls `total_memory`, a driver's `cuDeviceTotalMem`, to get the device's physical size.
 inline CUresult ask_true_size(const auto& total_memory, size_t* bytes, CUdevice device) {
   is_asking_true_size = true;
   const CUresult result = total_memory(bytes, device);
@@ -97,13 +107,15 @@ inline CUresult ask_true_size(const auto& total_memory, size_t* bytes, CUdevice 
   return result;
 }
 
-/// Null if there is none.
+/// Returns the calling thread's current context, or null if it has none.
 CUcontext current_context() noexcept;
 
-/// The current context if the driver doesn't know the stream, whose own call will then say so.
+/// Returns the context that owns `stream`. If the driver rejects the stream, this returns the
+/// current context, and leaves the program's own call to report the bad handle.
 CUcontext context_of(CUstream stream) noexcept;
 
-/// Makes `call` with `context` current, whichever is current now.
+/// Runs `call` with `context` current, and then restores the previous context. Returns the result
+/// of `call`, or the error if `context` couldn't be made current.
 template <class Call>
 CUresult in_context(CUcontext context, Call call) {
   if (current_context() == context) return call();
@@ -113,7 +125,7 @@ CUresult in_context(CUcontext context, Call call) {
   return result;
 }
 
-/// Both are empty without a live context.
+/// These return the device of a context, or nothing if the context is null or no longer valid.
 std::optional<CUdevice> device_of(CUcontext context) noexcept;
 inline std::optional<CUdevice> current_device() noexcept { return device_of(current_context()); }
 

@@ -6,9 +6,10 @@
 
 namespace spillway {
 
-// Threads race rather than lock: one that is running a constructor holds the loader's lock, and
-// would deadlock with another that held ours and waited for the loader.
-bool DriverLibrary::claim_or_explain() noexcept {
+// This uses compare-and-swap instead of a lock. A thread that calls CUDA from a library's
+// constructor holds the dynamic loader's lock. It would deadlock with another thread that held a
+// lock of Spillway's here and was waiting for the loader in `dlopen`.
+bool DriverLibrary::claim_or_warn() noexcept {
   DriverLibrary* claimant = claimant_;
   if (claimant == nullptr) {
     void* handle = dlopen(path, RTLD_LAZY | RTLD_NOLOAD);
@@ -20,12 +21,14 @@ bool DriverLibrary::claim_or_explain() noexcept {
     active_driver = &claimant->calls;
     if (handle != nullptr) dlclose(handle);
   }
-  if (claimant == this || is_explained_) return claimant == this;
+  if (claimant == this || has_checked_for_two_drivers_) return claimant == this;
 
-  // The library behind a forwarder has the forwarder's contexts. Any other is a driver of its own.
+  // Another library holds the claim. Warn if this one is an independent driver, whose memory
+  // Spillway won't see. The real driver behind a forwarder needs no warning, and is recognised by
+  // having the same current context as the forwarder.
   CUcontext context = nullptr;
   if (calls.cuCtxGetCurrent(&context) != CUDA_SUCCESS || context == nullptr) return false;
-  if (!is_explained_.exchange(true) && context != current_context()) {
+  if (!has_checked_for_two_drivers_.exchange(true) && context != current_context()) {
     log(LogLevel::warn,
         "the program uses two drivers at once, so what it allocates through %s is not pooled, "
         "spilled or reported; Spillway serves %s",
@@ -45,7 +48,7 @@ void DriverLibrary::vacate() noexcept {
   active_driver.compare_exchange_strong(own, &no_driver);
   calls = {};
   path = nullptr;
-  is_explained_ = false;
+  has_checked_for_two_drivers_ = false;
 }
 
 }  // namespace spillway

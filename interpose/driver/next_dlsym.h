@@ -1,26 +1,32 @@
-// The `dlsym` that ours stands in front of.
+// Finds the real `dlsym`, to which Spillway's own (loader/dlsym.cpp) passes every look-up. That is
+// glibc's, unless another library that interposes `dlsym` is loaded after Spillway.
 #pragma once
 
-// glibc keeps a symbol's first version for good.
+// The oldest symbol version of `dlsym` on this architecture. glibc never drops a symbol version, so
+// `dlvsym` finds this one in every release.
 #if defined(__x86_64__)
 #define SPILLWAY_FIRST_GLIBC "GLIBC_2.2.5"
 #else
 #define SPILLWAY_FIRST_GLIBC "GLIBC_2.17"
 #endif
 
-/// Allocators and sanitizers call `dlsym` while they start. So such a function takes no lock,
-/// allocates nothing and isn't instrumented.
+/// Marks a function that may run before the process is fully initialised, as `dlsym` does when
+/// `malloc` replacements and sanitizers call it during their own start-up. The attribute turns off
+/// sanitizer instrumentation. On that early path, the function must also take no lock and allocate
+/// nothing.
 #define SPILLWAY_RUNS_EARLY __attribute__((no_sanitize("address", "thread", "undefined")))
 
 namespace spillway {
 
 using DlsymFunction = void* (*)(void* handle, const char* name);
 
-/// Another interposer's if one is loaded after us, or else the C library's.
+/// Returns the `dlsym` to use for a look-up in `handle`: that of the next interposer if there is
+/// one, and otherwise glibc's.
 SPILLWAY_RUNS_EARLY DlsymFunction next_dlsym(void* handle) noexcept;
 
-/// That other interposer may take our `dlsym` for the C library's. This gives the C library's for
-/// a look-up that we passed on and that has come back, and otherwise null.
-SPILLWAY_RUNS_EARLY DlsymFunction dlsym_for_own_look_up(const char* name) noexcept;
+/// Breaks the recursion with an interposer that mistakes Spillway's `dlsym` for glibc's. Returns
+/// glibc's `dlsym` if this thread is already inside a look-up that Spillway passed to that
+/// interposer, and otherwise null.
+SPILLWAY_RUNS_EARLY DlsymFunction dlsym_if_reentered(const char* name) noexcept;
 
 }  // namespace spillway

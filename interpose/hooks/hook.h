@@ -1,4 +1,8 @@
-// What every hook is made with.
+// The macros that define hooks, and the helpers that all hooks share. A hook is Spillway's
+// replacement for one function of the CUDA driver API.
+//
+// A call by the program reaches an assembly entry point (loader/entry.cpp), which jumps to
+// `HookFunctions::enter`, which calls the function that was given to SPILLWAY_HOOK.
 #pragma once
 
 #include "interpose/driver/driver_libraries.h"
@@ -8,7 +12,8 @@
 
 namespace spillway {
 
-/// No exception crosses a hook. A body that returns nothing has succeeded.
+/// Runs `body` and turns its exceptions into CUDA error codes, because no exception may propagate
+/// from a hook into the program. Returns the result of `body`, or CUDA_SUCCESS if it returns void.
 template <class Body>
 CUresult guarded(Body body) {
   try {
@@ -19,29 +24,38 @@ CUresult guarded(Body body) {
       return body();
     }
   } catch (const Reentered&) {
-    return CUDA_ERROR_DEINITIALIZED;  // What destructors expect of a process that is ending.
+    // A signal handler has interrupted Spillway and called CUDA again, typically through `exit` and
+    // the program's destructors. This is the error that they expect while a process is ending.
+    return CUDA_ERROR_DEINITIALIZED;
   } catch (const std::exception&) {
-    return CUDA_ERROR_OUT_OF_MEMORY;  // The host is.
+    // The host has run out of memory.
+    return CUDA_ERROR_OUT_OF_MEMORY;
   }
 }
 
-/// An address that no allocation has. The driver gives the same answer for it as it would for a
-/// part of a segment that the program doesn't hold, and can't mistake it for the segment.
+/// An address that belongs to no allocation. When the program passes a pointer that lies in one of
+/// Spillway's segments but in no live block, hooks give the driver this address instead. The driver
+/// then returns its usual error for a bad pointer. Given the original pointer, it would act on the
+/// whole segment.
 inline constexpr CUdeviceptr invalid_address = 1;
 
-/// One function for each slot of `driver_libraries`. Each calls `Body()(library, arguments...)`.
+/// Generates the C++ entry functions of one hook, one for each slot of `driver_libraries`, so that
+/// the hook knows which driver library the program called. Each function calls `Body()(library,
+/// arguments...)`.
 template <class Signature, class Body, bool is_inlined>
 struct HookFunctions;
 
 template <class... Parameters, class Body, bool is_inlined>
 struct HookFunctions<CUresult(Parameters...), Body, is_inlined> {
-  /// Not `always_inline`: GCC's `flatten` would then leave the calls inside it alone.
+  /// Don't mark this `always_inline`: GCC's `flatten` on `enter` would then not inline the calls
+  /// inside it.
   static CUresult run(Parameters... arguments, DriverLibrary& library) {
     const CUresult result = guarded([&] { return Body()(library, arguments...); });
     TraceFile::wait_for_own_lines();
     return result;
   }
 
+  /// The single copy of the hook's body that the slots share, so that it isn't inlined four times.
   [[gnu::noinline]] static CUresult run_shared(Parameters... arguments, DriverLibrary& library) {
     return run(arguments..., library);
   }
@@ -60,7 +74,10 @@ struct HookFunctions<CUresult(Parameters...), Body, is_inlined> {
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 
-/// entry.cpp jumps through these pointers.
+/// Defines the hook of the driver call `name`. The hook calls `function` if `condition` is true,
+/// and otherwise calls the driver directly. `condition` may use `library`, the `DriverLibrary` that
+/// the call came through. The entry points in loader/entry.cpp jump through the array
+/// `spillway_hook_<name>` that this defines.
 #define SPILLWAY_HOOK_IF(condition, name, function, is_inlined)                             \
   constexpr auto body_of_##name = [](spillway::DriverLibrary& library, auto... arguments) { \
     return condition ? function(library.calls.name, arguments...)                           \
@@ -69,18 +86,24 @@ struct HookFunctions<CUresult(Parameters...), Body, is_inlined> {
   extern "C" [[gnu::used]] constinit const auto spillway_hook_##name =                      \
       spillway::HookFunctions<decltype(::name), decltype(body_of_##name), is_inlined>::all
 
-/// Makes `function(real, arguments...)` the hook of `name`, where `real` is the driver's own call.
-/// So one function serves every version of a call.
+/// Makes `function(real, arguments...)` the hook of the driver call `name`. `real` is the driver's
+/// own implementation of that call, so one function can serve all versions of a call (`_v2`,
+/// `_ptsz` and so on). The hook runs only for the driver library that Spillway serves.
 #define SPILLWAY_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function, false)
 
-/// The same with the whole hook in one function, for a frequent call with many arguments: each
-/// further call would copy those that go on the stack. It doesn't set `hook_caller`.
+/// Like SPILLWAY_HOOK, but inlines the whole hook into the first slot's entry function. Use it for
+/// frequent calls with many arguments, such as `cuLaunchKernel`, where every nested call would copy
+/// the arguments that are passed on the stack. Such a hook can't rely on `hook_caller`, which the
+/// inlined path doesn't set.
 #define SPILLWAY_INLINE_HOOK(name, function) SPILLWAY_HOOK_IF(library.claim(), name, function, true)
 
-/// The same for a hook that also runs in the driver libraries that Spillway doesn't serve.
+/// Like SPILLWAY_HOOK, but the hook runs for every loaded driver library, including those that
+/// Spillway doesn't serve. The call doesn't make its library the served one.
 #define SPILLWAY_HOOK_IN_EVERY_DRIVER(name, function) SPILLWAY_HOOK_IF(true, name, function, false)
 
-/// Passes `function` the `Library` first. Where there is none, as in a fork, the driver answers.
+/// Adapts `function(library, real, arguments...)` for the macros above, where `library` is the
+/// running `Library`. If Spillway hasn't started, or is disabled in a forked child, the call goes
+/// straight to the driver.
 #define WITH_LIBRARY(function)                                                     \
   [](const auto& real, auto... rest) {                                             \
     spillway::Library* running = spillway::Library::running();                     \

@@ -9,11 +9,13 @@
 namespace spillway {
 namespace {
 
-/// Hardly any program makes this call, so a module that looks it up looks up all of them.
+/// Hardly any program uses this function, so a module that looks it up is assumed to be looking up
+/// the whole driver API, as a statically linked CUDA runtime does.
 constexpr const char* rare_call = "cuSurfObjectGetResourceDesc";
 
-/// These have the export calls only to offer them to others: the shared runtime and a forwarding
-/// driver. cuBLAS and cuDNN each hold a static runtime, but work within one process.
+/// Libraries that refer to the export calls but never export memory themselves. The shared CUDA
+/// runtime and a forwarding driver only offer the calls to others. cuBLAS and cuDNN each contain a
+/// static CUDA runtime, but work within one process.
 constexpr std::array<std::string_view, 4> never_export{"libcudart", "libcuda.so", "libcublas",
                                                        "libcudnn"};
 
@@ -36,11 +38,11 @@ bool imports_an_export_call(const dl_phdr_info& module) {
 
 }  // namespace
 
-constinit Exporters::Callers Exporters::of_an_export_call_;
-constinit Exporters::Callers Exporters::of_every_call_;
-constinit Exporters::Callers Exporters::of_any_call_;
+constinit Exporters::ReturnAddresses Exporters::export_look_ups_;
+constinit Exporters::ReturnAddresses Exporters::whole_api_look_ups_;
+constinit Exporters::ReturnAddresses Exporters::driver_look_ups_;
 
-void Exporters::Callers::add(Address caller) noexcept {
+void Exporters::ReturnAddresses::add(Address caller) noexcept {
   for (std::atomic<Address>& place : addresses_) {
     Address found = place;
     if (found == 0 && place.compare_exchange_strong(found, caller)) return void(++changes);
@@ -49,7 +51,7 @@ void Exporters::Callers::add(Address caller) noexcept {
   if (!has_overflowed_.exchange(true)) ++changes;
 }
 
-bool Exporters::Callers::any_in(const dl_phdr_info& module) const noexcept {
+bool Exporters::ReturnAddresses::any_in(const dl_phdr_info& module) const noexcept {
   const auto is_inside = [&](Address caller) {
     return std::ranges::any_of(std::span(module.dlpi_phdr, module.dlpi_phnum), [&](auto& segment) {
       return segment.p_type == PT_LOAD &&
@@ -61,11 +63,11 @@ bool Exporters::Callers::any_in(const dl_phdr_info& module) const noexcept {
 }
 
 void Exporters::note_look_up(const char* name, Address caller) noexcept {
-  // `curl_easy_init` is no call of the driver's.
+  // Require a capital after "cu", so that names such as `curl_easy_init` don't count.
   if (name[0] == 'c' && name[1] == 'u' && name[2] >= 'A' && name[2] <= 'Z')
-    of_any_call_.add(caller);
-  if (is_export_call(name)) of_an_export_call_.add(caller);
-  if (std::strcmp(name, rare_call) == 0) of_every_call_.add(caller);
+    driver_look_ups_.add(caller);
+  if (is_export_call(name)) export_look_ups_.add(caller);
+  if (std::strcmp(name, rare_call) == 0) whole_api_look_ups_.add(caller);
 }
 
 void Exporters::note_export() noexcept {
@@ -77,7 +79,7 @@ Exporters::Evidence Exporters::evidence() {
   Evidence found{};
   with_modules_locked([&](ModuleChanges modules) {
     const LockGuard locked(mutex_);
-    if (const std::uint64_t now = changes; now != changes_seen_ && !is_imported_) {
+    if (const std::uint64_t now = changes; now != changes_seen_ && !is_export_call_imported_) {
       changes_seen_ = now;
       if (std::exchange(unloads_seen_, modules.unloads) != modules.unloads) modules_read_ = 0;
       evidence_ = read_modules();
@@ -88,28 +90,30 @@ Exporters::Evidence Exporters::evidence() {
 }
 
 Exporters::Evidence Exporters::read_modules() {
-  Evidence found = of_an_export_call_.has_overflowed() ? Evidence::unknown
-                   : of_any_call_.has_overflowed()     ? Evidence::not_so_far
+  Evidence found = export_look_ups_.has_overflowed()   ? Evidence::unknown
+                   : driver_look_ups_.has_overflowed() ? Evidence::not_so_far
                                                        : Evidence::cannot_export;
   const size_t read_before = modules_read_;
   size_t count = 0;
   bool is_imported = false;
   for_each_module([&](const dl_phdr_info& module) {
+    // A module's imports never change, so they are read only once. Its look-ups can grow, so they
+    // are checked every time.
     const bool is_new = ++count > read_before;
-    const bool has_looked_up = of_an_export_call_.any_in(module);
-    const bool finds_calls = has_looked_up || of_any_call_.any_in(module);
+    const bool has_looked_up = export_look_ups_.any_in(module);
+    const bool finds_calls = has_looked_up || driver_look_ups_.any_in(module);
     if ((!is_new && !finds_calls) || never_exports(module.dlpi_name)) return true;
     if (finds_calls) found = std::max(found, Evidence::not_so_far);
     if (has_looked_up) {
-      found =
-          std::max(found, of_every_call_.any_in(module) ? Evidence::unknown : Evidence::may_export);
+      found = std::max(
+          found, whole_api_look_ups_.any_in(module) ? Evidence::unknown : Evidence::may_export);
     }
     is_imported = is_new && imports_an_export_call(module);
     return !is_imported;
   });
   modules_read_ = count;
-  is_imported_ = is_imported;
-  return is_imported_ ? Evidence::may_export : found;
+  is_export_call_imported_ = is_imported;
+  return is_export_call_imported_ ? Evidence::may_export : found;
 }
 
 }  // namespace spillway

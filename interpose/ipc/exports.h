@@ -1,4 +1,8 @@
-// The IPC handles that this process has given out for its blocks.
+// The exporting side of legacy CUDA IPC: the handles that `cuIpcGetMemHandle` has returned for
+// Spillway's blocks.
+//
+// The driver can export only a whole segment. A block that has its segment to itself gets the
+// driver's handle. A "slice", a block that shares its segment, gets a token instead (records.h).
 #pragma once
 
 #include <atomic>
@@ -14,7 +18,8 @@ namespace spillway {
 
 class Exports {
  public:
-  /// The same for as long as the block lives, and never that of another block.
+  /// Stores the block's IPC handle in `handle`. A block gets the same handle for as long as it
+  /// lives, and no other block ever gets that handle. The caller must not hold the arena's lock.
   CUresult handle_for(Arena& arena, const Location& block, CUipcMemHandle& handle) {
     CUipcMemHandle segment{};
     if (const CUresult result = driver().cuIpcGetMemHandle(&segment, block.segment.base))
@@ -48,7 +53,8 @@ class Exports {
     return CUDA_SUCCESS;
   }
 
-  /// Withdraws the handle of a block at `address` that has been freed.
+  /// Call this after the block at `address` has been freed. If the block was exported, its entry is
+  /// dropped, and its token can no longer be opened.
   void prune(Address address) {
     if (any_.load(std::memory_order_acquire)) [[unlikely]] {
       prune_between(address, address);
@@ -63,6 +69,7 @@ class Exports {
     CUipcMemHandle handle;
   };
 
+  /// Drops the entries between `first` and `last`, inclusive, whose blocks are no longer live.
   void prune_between(Address first, Address last) {
     const LockGuard locked(lock_);
     for (auto next = exports_.lower_bound(first); next != exports_.end() && next->first <= last;) {
@@ -76,11 +83,13 @@ class Exports {
     any_ = !exports_.empty();
   }
 
+  /// Whether `exports_` has any entry, so that a free can usually skip the lock.
   std::atomic<bool> any_{false};
   SpinLock lock_;
   SliceRecords records_ GUARDED_BY(lock_);
 
-  /// A freed block's entry may linger beside that of the next block at its address.
+  /// Keyed by the block's address. This is a multimap because the address may be reused and
+  /// exported again before the freed block's entry has been pruned.
   std::multimap<Address, Export> exports_ GUARDED_BY(lock_);
 };
 

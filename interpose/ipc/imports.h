@@ -1,5 +1,9 @@
-// The IPC handles that this process has opened. The driver maps whole segments, and counts how
-// often each has been opened, so the slices of one segment share its mapping.
+// The importing side of legacy CUDA IPC: the handles that this process has opened with
+// `cuIpcOpenMemHandle`.
+//
+// A handle may name a "slice", a block that shares its segment with others in the exporter
+// (records.h). The driver maps whole segments and reference-counts each mapping, so all the slices
+// of one segment share a mapping.
 #pragma once
 
 #include <algorithm>
@@ -13,18 +17,27 @@
 
 namespace spillway {
 
+/// One successful call of `cuIpcOpenMemHandle`.
 struct Import {
-  Address base = 0;     ///< What the program was given.
-  Address segment = 0;  ///< What the driver gave.
-  size_t size = 0;      ///< 0 unless it was opened by a token.
+  /// The pointer that the program was given.
+  Address base = 0;
+
+  /// The pointer that the driver returned, which is the start of the mapped segment.
+  Address segment = 0;
+
+  /// The size of the slice, or 0 if the handle was the driver's own and not a token.
+  size_t size = 0;
   CUipcMemHandle handle{};
   CUcontext context = nullptr;
-  std::uint64_t id = 0;  ///< The same for every opening of one handle.
+
+  /// Shared by all open imports of one handle. A slice's buffer id (CU_POINTER_ATTRIBUTE_BUFFER_ID)
+  /// is derived from it.
+  std::uint64_t id = 0;
 };
 
 class Imports {
  public:
-  /// Once for each opening. Gives it its id.
+  /// Records an import and assigns its `id`. Call this for every open, even of the same handle.
   void add(Import import) {
     const LockGuard locked(lock_);
     const auto [first, end] = imports_.equal_range(import.base);
@@ -36,7 +49,8 @@ class Imports {
     if (import.size > 0) any_slice_ = true;
   }
 
-  /// Takes out one opening of `base`, the context's own if there is one.
+  /// Removes and returns one import at `base`, preferring one that `context` opened. Returns
+  /// nothing if there is none.
   std::optional<Import> take(Address base, CUcontext context) {
     const LockGuard locked(lock_);
     const auto [first, end] = imports_.equal_range(base);
@@ -46,20 +60,23 @@ class Imports {
     return imports_.extract(own != end ? own : first).mapped();
   }
 
+  /// Undoes `take`, after the driver has failed to close the handle.
   void put_back(const Import& import) {
     const LockGuard locked(lock_);
     imports_.emplace(import.base, import);
   }
 
+  /// Returns whether any open import lies in the segment that is mapped at `segment`.
   bool has_segment(Address segment) {
     const LockGuard locked(lock_);
     const auto first = imports_.lower_bound(segment);
     return first != imports_.end() && first->second.segment == segment;
   }
 
-  /// The slice that `address` lies in.
-  /// Slices overlap where the exporter has freed one that is still open here, as it does under
-  /// UCX's cache of mappings. The one opened last is the one that is live.
+  /// Returns the imported slice that contains `address`, if any.
+  ///
+  /// Slices can overlap, if the exporter has freed one and reused its memory while it is still open
+  /// here, as happens with UCX's cache of mappings. The most recently opened slice is the live one.
   std::optional<Import> slice_around(Address address) {
     if (!any_slice_.load(std::memory_order_acquire)) return std::nullopt;
     const LockGuard locked(lock_);
@@ -74,6 +91,7 @@ class Imports {
     return newest != nullptr ? std::optional(*newest) : std::nullopt;
   }
 
+  /// Drops the imports of a context that has been destroyed.
   void forget(CUcontext ended) {
     const LockGuard locked(lock_);
     std::erase_if(imports_, [&](const auto& entry) { return entry.second.context == ended; });

@@ -1,8 +1,10 @@
-// Our `dlsym`. It changes no answer: it gives redirect.h a chance to find a new driver first, and
-// tells exporters.h who looks for the driver's calls.
+// Spillway's `dlsym`, which interposes glibc's. It never changes a result. Before it passes a
+// look-up on, it redirects any newly loaded driver library (redirect.h), and records which module
+// is looking up CUDA functions (ipc/exporters.h).
 //
-// glibc reads the return address to resolve RTLD_NEXT and RTLD_DEFAULT, so the look-up must reach
-// it by a jump. Only assembly guarantees one at every optimisation level.
+// glibc resolves RTLD_NEXT and RTLD_DEFAULT relative to the caller's return address, so the real
+// `dlsym` must be reached by a tail call. Only assembly guarantees a tail call at every
+// optimisation level.
 #include "interpose/driver/next_dlsym.h"
 #include "interpose/ipc/exporters.h"
 #include "interpose/loader/redirect.h"
@@ -10,7 +12,9 @@
 namespace spillway {
 namespace {
 
-/// Each search takes the loader's lock, so only a process that needs it searches at every look-up.
+/// Whether every `dlsym` call must check for a new driver library, and not just look-ups of names
+/// that start with "cu". Each check takes the dynamic loader's lock, so this is set only in a
+/// process where Spillway isn't notified of each library's start.
 bool must_always_search = false;
 [[gnu::constructor]] void decide_when_to_search() {
   must_always_search = !sees_every_library_start();
@@ -18,10 +22,11 @@ bool must_always_search = false;
 
 }  // namespace
 
-/// Picks the function that `dlsym` jumps to. `caller` is the address that it will return to.
+/// Called by the assembly below. Returns the real `dlsym` that it should jump to. `caller` is the
+/// return address in the code that called `dlsym`.
 extern "C" [[gnu::used, gnu::visibility("hidden")]] SPILLWAY_RUNS_EARLY DlsymFunction
 choose_dlsym(void* handle, const char* name, Address caller) noexcept {
-  if (const DlsymFunction own = dlsym_for_own_look_up(name)) return own;
+  if (const DlsymFunction own = dlsym_if_reentered(name)) return own;
   const bool may_be_cuda = name != nullptr && name[0] == 'c' && name[1] == 'u';
   if (may_be_cuda) Exporters::note_look_up(name, caller);
   if (must_always_search || may_be_cuda) redirect_drivers();
@@ -30,7 +35,9 @@ choose_dlsym(void* handle, const char* name, Address caller) noexcept {
 
 }  // namespace spillway
 
-// It has both of glibc's versions, since other interposers look for the next `dlsym` by version.
+// The stub saves its two arguments, calls `choose_dlsym`, restores the arguments and jumps to the
+// result. It is exported under both of glibc's symbol versions of `dlsym`, because other
+// interposers find the next `dlsym` with `dlvsym` and a specific version.
 asm(R"(
   .pushsection .text
   .globl spillway_dlsym, spillway_dlsym_first

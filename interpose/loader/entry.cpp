@@ -1,12 +1,16 @@
-// The entry points that a driver's functions are redirected to: one for each hooked call and each
-// slot of `driver_libraries`, in the table's order. Each is a few idle instructions and a jump.
+// The assembly entry points that the driver's functions are redirected to. There is one for each
+// hooked call and each slot of `driver_libraries`, 64 bytes apart in the order of calls.h, so that
+// table.cpp can compute their addresses. Each is a few instructions that do nothing, followed by a
+// jump to the C++ hook (hooks/hook.h).
 //
-// UCX moves the first instructions of `cuMemAlloc` and its kin to make room for a jump of its own,
-// and knows only a handful. No compiler promises those, so they are written out: 15 bytes for its
-// jump of up to 12 on x86-64, and 6 instructions for its 5 on aarch64.
+// The padding is for UCX, which hooks `cuMemAlloc` and related calls by overwriting their first
+// instructions with a jump. It has to relocate those instructions, and can decode only a handful of
+// kinds. No compiler promises to emit those kinds, so they are written by hand: 15 bytes for UCX's
+// jump of up to 12 bytes on x86-64, and 6 instructions for its 5 on aarch64.
 //
-// Each has the driver's name, so that a debugger or `dladdr` gives that. The symbol's version is a
-// hidden one, to which the loader binds nothing, so it shadows no other definition.
+// Each entry point carries the driver function's name, so that debuggers and `dladdr` show that
+// name. The symbol has a hidden (non-default) version, which the dynamic loader binds nothing to,
+// so it shadows no other definition.
 #include "interpose/driver/driver_libraries.h"
 #include "interpose/loader/table.h"
 

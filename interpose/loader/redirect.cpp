@@ -18,14 +18,16 @@ extern "C" [[gnu::visibility("default")]] void __gmon_start__();
 namespace spillway {
 namespace {
 
-// A sanitizer's runtime is one of the libraries that start, and our code can't run before it has.
+// `__gmon_start__` also runs for a sanitizer's runtime library, before that has initialised, and
+// instrumented code can't run so early.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 constexpr bool can_run_while_libraries_start = false;
 #else
 constexpr bool can_run_while_libraries_start = true;
 #endif
 
-/// By name, as the stubs in TensorFlow and XLA define the very same symbols.
+/// Recognises a driver library by its file name or soname. Its symbols wouldn't identify it,
+/// because the CUDA stubs in TensorFlow and XLA define the same ones.
 bool is_driver(std::string_view path, std::string_view soname) {
   constexpr std::string_view name = "libcuda.so";
   return file_name(path).starts_with(name) || soname.starts_with(name);
@@ -35,8 +37,9 @@ bool is_driver(const dl_phdr_info& module) {
   return is_driver(module.dlpi_name, ElfImage(module).soname());
 }
 
-/// Calls `visit(image, symbol)` for each function that `dlsym` would find through the driver's
-/// handle: its own first, and then those of the libraries that it links, as a forwarder may.
+/// Calls `visit(image, symbol)` for the functions that `dlsym` would find through the driver's
+/// handle: first the driver's own, and then those of its direct dependencies. A forwarding driver
+/// may leave some functions to a library that it links.
 template <class Visit>
 void for_each_function(const dl_phdr_info& driver_module, Visit visit) {
   const auto visit_image = [&](const ElfImage& image) {
@@ -56,8 +59,9 @@ void for_each_function(const dl_phdr_info& driver_module, Visit visit) {
   });
 }
 
-/// The slot that a driver has been redirected to, or null. The symbols tell, where the address
-/// wouldn't: a library may have been unloaded and loaded again at the same one.
+/// Returns the slot of `driver_libraries` that this driver has been redirected to, or null if it
+/// hasn't been. The test is whether its symbols point at Spillway's entry points. The load address
+/// wouldn't do, because a library may be unloaded and then loaded afresh at the same address.
 DriverLibrary* slot_of(const dl_phdr_info& driver_module) {
   DriverLibrary* slot = nullptr;
   for_each_function(driver_module, [&](const ElfImage& image, const ElfImage::Symbol& symbol) {
@@ -66,21 +70,25 @@ DriverLibrary* slot_of(const dl_phdr_info& driver_module) {
   return slot;
 }
 
-/// This and the next say whether they could write all that they had to.
+/// Saves the address of each driver function in `library.calls`, and rewrites the symbols of the
+/// hooked ones so that future look-ups resolve to Spillway's entry points. Returns false if any
+/// symbol couldn't be written.
 bool redirect_symbols(const dl_phdr_info& driver_module, DriverLibrary& library) {
-  bool is_whole = true;
+  bool wrote_all = true;
   for_each_function(driver_module, [&](const ElfImage& image, const ElfImage::Symbol& symbol) {
     const CallRow* call = call_named(image.name_of(symbol));
     if (call == nullptr || call->address_in(library.calls) != nullptr) return;
     call->address_in(library.calls) = reinterpret_cast<void*>(image.address_of(symbol));
-    if (call->is_hooked()) is_whole &= image.redirect(symbol, call->entry_point(library));
+    if (call->is_hooked()) wrote_all &= image.redirect(symbol, call->entry_point(library));
   });
-  return is_whole;
+  return wrote_all;
 }
 
-/// The modules that were loaded together with the driver have been bound to it already.
+/// Rewrites the GOT entries and function pointers that already point at the driver's hooked
+/// functions. Modules that were loaded together with the driver were bound to it before its symbols
+/// could be redirected. Returns false if any binding couldn't be written.
 bool redirect_bindings(const dl_phdr_info& driver_module, DriverLibrary& library) {
-  bool is_whole = true;
+  bool wrote_all = true;
   for_each_module([&](const dl_phdr_info& module) {
     if (module.dlpi_phdr == driver_module.dlpi_phdr) return true;
     const ElfImage image(module);
@@ -88,14 +96,15 @@ bool redirect_bindings(const dl_phdr_info& driver_module, DriverLibrary& library
       const CallRow* call = call_named(name);
       if (call != nullptr && call->is_hooked() && word != 0 &&
           word == reinterpret_cast<Address>(call->address_in(library.calls))) {
-        is_whole &= image.overwrite(word, call->entry_point(library));
+        wrote_all &= image.overwrite(word, call->entry_point(library));
       }
     });
     return true;
   });
-  return is_whole;
+  return wrote_all;
 }
 
+/// Frees the slots of driver libraries that are no longer loaded.
 void vacate_unloaded() {
   std::array<bool, driver_libraries.size()> is_loaded{};
   for_each_module([&](const dl_phdr_info& module) {
@@ -108,8 +117,9 @@ void vacate_unloaded() {
   }
 }
 
-/// Gives what went wrong, or null. Needs the loader's lock on its list of modules.
-const char* redirect_new() {
+/// Redirects every driver library that has no slot yet. Returns a description of what failed, or
+/// null on success. The caller must hold the loader's lock on its list of modules.
+const char* redirect_new_drivers() {
   vacate_unloaded();
   const char* failure = nullptr;
   for_each_module([&](const dl_phdr_info& module) {
@@ -128,9 +138,10 @@ const char* redirect_new() {
   return failure;
 }
 
-/// Looks at the modules that are new since the last call, and says whether a driver may have come
-/// or gone. New ones join the end of the loader's list, so the cost doesn't grow with its length.
-/// Needs the loader's lock on that list.
+/// Returns whether a driver library may have been loaded or unloaded since the last call. The
+/// loader appends new modules to its list, so only the tail is examined, unless something has been
+/// unloaded. Each examined module is also passed to `arenas::note_module`. The caller must hold the
+/// loader's lock on the list.
 bool may_drivers_have_changed(ModuleChanges changes) {
   static constinit std::atomic<const link_map*> last_seen{nullptr};
   static constinit std::atomic<std::uint64_t> unloads_seen{0};
@@ -155,8 +166,9 @@ void redirect_drivers() noexcept {
   static constinit std::atomic<bool> must_search{false};
   const int saved_errno = errno;
   const char* failure = nullptr;
-  // A module is in the list before it has been relocated, and must not be touched until then.
-  // `dladdr` waits for any load in another thread, so a list that is the same after it is safe.
+  // A module appears in the loader's list before it has been relocated, and must not be patched
+  // until then. `dladdr` is called only because it blocks until any `dlopen` in another thread has
+  // finished. If the list is the same after that wait as before, every module in it is relocated.
   for (std::uint64_t waited_at = 0;;) {
     bool is_done = false;
     with_modules_locked([&](ModuleChanges changes) {
@@ -164,7 +176,8 @@ void redirect_drivers() noexcept {
         ++Exporters::changes;
         if (may_drivers_have_changed(changes)) must_search = true;
       }
-      if (changes.total() == waited_at && must_search.exchange(false)) failure = redirect_new();
+      if (changes.total() == waited_at && must_search.exchange(false))
+        failure = redirect_new_drivers();
       is_done = !must_search;
       waited_at = changes.total();
     });
@@ -184,8 +197,9 @@ bool sees_every_library_start() noexcept {
 
 void disable_hooks(const char* why) noexcept {
   if (frees_can_bypass_hooks.exchange(true)) return;
+  // Make every thread forget its cached contexts, so that its next request sees the flag.
   ++Registry::epoch;
-  guarded([] { Library::start(); });  // It reads SPILLWAY_LOG.
+  guarded([] { Library::start(); });  // This reads SPILLWAY_LOG, which the warning obeys.
   log(LogLevel::warn,
       "%s. A free could then miss Spillway, so it hands out no slices: the driver serves every "
       "request, and nothing spills",
@@ -194,9 +208,12 @@ void disable_hooks(const char* why) noexcept {
 
 }  // namespace spillway
 
-/// Every library's start-up code calls this if it is defined, once the loader has relocated it and
-/// before its constructors. It is meant for gprof, so a program that is built with -pg has its own,
-/// and there the next `dlsym` finds the driver.
+/// The `_init` code of every shared library calls `__gmon_start__`, if any module defines it, after
+/// the library is relocated and before its constructors run. Defining it lets Spillway redirect a
+/// new driver before any constructor can call that driver.
+///
+/// The symbol is meant for gprof, so a program built with -pg has its own definition, which takes
+/// precedence. In such a program, the next `dlsym` call finds the new driver instead.
 // NOLINTNEXTLINE(clang-diagnostic-reserved-*)
 SPILLWAY_RUNS_EARLY void __gmon_start__() {
   if constexpr (spillway::can_run_while_libraries_start) {
@@ -205,4 +222,5 @@ SPILLWAY_RUNS_EARLY void __gmon_start__() {
   }
 }
 
+/// Redirects a driver that the program links directly, in case `__gmon_start__` hasn't done so.
 [[gnu::constructor]] static void redirect_linked_driver() { spillway::redirect_drivers(); }

@@ -1,18 +1,25 @@
-// How calls reach the hooks. Spillway defines none of the driver's names for the loader. It changes
-// the driver's own symbol table instead, so that whatever would have bound to the driver binds to
-// an entry point, by any route, and whatever would have bound elsewhere still does.
+// Redirects the CUDA driver's functions to Spillway's hooks.
+//
+// Unlike most preloaded libraries, Spillway doesn't export the functions that it replaces. That
+// would shadow TensorFlow's stubs of the same names, and would miss libraries that are loaded with
+// RTLD_DEEPBIND. Instead it rewrites the driver's own symbol table in memory. Any reference that
+// would have resolved to the driver then resolves to one of Spillway's entry points, whether by
+// linking or by `dlsym`, and all other references are unaffected.
 #pragma once
 
 namespace spillway {
 
-/// Redirects every driver library that has been loaded since the last call. Cheap where no library
-/// has been loaded or unloaded.
+/// Redirects every driver library that has been loaded since the last call. This is cheap if no
+/// library has been loaded or unloaded meanwhile. It takes the dynamic loader's locks, and
+/// preserves `errno`.
 void redirect_drivers() noexcept;
 
-/// Whether each library that is loaded calls that as it starts. If not, `dlsym` has to.
+/// Returns whether every newly loaded library triggers `redirect_drivers` before its constructors
+/// run, through `__gmon_start__`. If not, Spillway's `dlsym` has to call it at every look-up.
 bool sees_every_library_start() noexcept;
 
-/// Stops serving requests, and says why.
+/// Makes all further allocations go straight to the driver, and logs `why` once. Call this when a
+/// free might reach the driver without passing a hook (see `frees_can_bypass_hooks`).
 void disable_hooks(const char* why) noexcept;
 
 }  // namespace spillway

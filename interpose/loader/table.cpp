@@ -8,6 +8,7 @@ namespace spillway {
 namespace {
 
 #define SPILLWAY_ROW(name) {#name, [](Driver& calls) -> void*& { return calls.name.address; }},
+// The hooked calls come first, in the same order as their entry points in entry.cpp.
 constexpr CallRow rows[] = {SPILLWAY_HOOKED_CALLS(SPILLWAY_ROW) SPILLWAY_OTHER_CALLS(SPILLWAY_ROW)};
 #undef SPILLWAY_ROW
 
@@ -30,7 +31,8 @@ Address CallRow::entry_point(const DriverLibrary& library) const noexcept {
 std::span<const CallRow> hooked_calls() noexcept { return {rows, hooked_count}; }
 
 const CallRow* call_named(const char* name) noexcept {
-  if (name[0] != 'c' || name[1] != 'u') return nullptr;  // A module may bind a million names.
+  // Reject most names cheaply: this runs for every binding of a module, which may have a million.
+  if (name[0] != 'c' || name[1] != 'u') return nullptr;
   const CallRow* found = std::ranges::find(rows, std::string_view(name), &CallRow::name);
   return found != std::end(rows) ? found : nullptr;
 }

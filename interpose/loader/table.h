@@ -1,4 +1,5 @@
-// The calls of calls.h as a table, for finding them by name or by address.
+// A run-time table of the driver calls that driver/calls.h lists. It finds a call by its name, and
+// converts between calls and the addresses of their entry points.
 #pragma once
 
 #include <span>
@@ -8,24 +9,30 @@
 
 namespace spillway {
 
+/// The distance in bytes between consecutive entry points in entry.cpp.
 inline constexpr size_t entry_point_size = 64;
 
+/// One function of the driver API.
 struct CallRow {
   bool is_hooked() const noexcept;
 
-  /// Where a hooked call through this library is redirected to.
+  /// Returns the entry point that replaces this call in `library`. The call must be a hooked one.
   Address entry_point(const DriverLibrary& library) const noexcept;
 
   std::string_view name;
+
+  /// Returns the field of `calls` that holds the real address of this function.
   void*& (*address_in)(Driver& calls);
 };
 
 std::span<const CallRow> hooked_calls() noexcept;
 
-/// Among the hooked calls and the others. Null if there is none.
+/// Returns the row for a symbol such as "cuMemAlloc_v2", hooked or not, or null if calls.h doesn't
+/// list it.
 const CallRow* call_named(const char* name) noexcept;
 
-/// The library that an entry point belongs to. Null for any other address.
+/// Returns the driver library whose entry point is at `address`, or null if `address` isn't in one
+/// of Spillway's entry points.
 DriverLibrary* library_of_entry_point(Address address) noexcept;
 
 }  // namespace spillway

@@ -11,7 +11,8 @@
 namespace spillway {
 namespace {
 
-/// `names` are in the order of the enumeration.
+/// Sets `field` to the enumerator that `value` names, ignoring case, and returns whether it names
+/// one. `names` must be in the order of the enumeration's values.
 template <class Enum>
 bool choose(Enum& field, std::string_view value, std::initializer_list<std::string_view> names) {
   const auto found = std::ranges::find(names, lower_case(value));
@@ -19,7 +20,8 @@ bool choose(Enum& field, std::string_view value, std::initializer_list<std::stri
   return found != names.end();
 }
 
-/// For a setting where one word means that there is no value.
+/// Parses an optional setting. If `value` is `word`, such as "off" or "auto", `field` becomes
+/// empty. Otherwise `field` is `parse(value)`. Returns whether the value was valid.
 template <class T, class Parse>
 bool word_or(std::optional<T>& field, std::string_view value, std::string_view word, Parse parse) {
   const bool is_word = lower_case(value) == word;
@@ -44,6 +46,7 @@ bool set_depth(std::optional<unsigned>& field, std::string_view value) {
   return true;
 }
 
+/// Returns a path such as "report-%p.json" unexpanded, or nothing if its placeholders are invalid.
 std::optional<std::string> parse_pattern(std::string_view value) {
   if (!expand_pattern(value, {})) return {};
   return std::string(value);
@@ -53,6 +56,7 @@ bool set_mode(Mode& field, std::string_view value) {
   return choose(field, value, {"auto", "persistent", "dedicated"});
 }
 
+/// Parses SPILLWAY_RULES, a comma-separated list of MODE:PATTERN. Returns whether it is valid.
 bool set_rules(std::vector<Rule>& field, std::string_view value) {
   field.clear();
   if (lower_case(value) == "none") return true;
@@ -205,7 +209,8 @@ constexpr Setting table[] = {
      }},
 };
 
-/// The SPILLWAY_ variables that have a value.
+/// Returns the SPILLWAY_ variables of `environment` by name. An empty value counts as unset. If a
+/// name appears twice, the first value wins.
 std::map<std::string_view, std::string_view> our_variables(const char* const* environment) {
   std::map<std::string_view, std::string_view> variables;
   for (; environment != nullptr && *environment != nullptr; ++environment) {
@@ -218,7 +223,8 @@ std::map<std::string_view, std::string_view> our_variables(const char* const* en
   return variables;
 }
 
-/// It tells the library that it injects how to reach it.
+/// compute-sanitizer sets NV_SANITIZER_INJECTION_* variables, which tell the library that it
+/// injects into the program how to connect to it.
 bool is_under_compute_sanitizer(const char* const* environment) {
   for (; environment != nullptr && *environment != nullptr; ++environment) {
     if (std::string_view(*environment).starts_with("NV_SANITIZER_INJECTION_")) return true;
@@ -250,6 +256,8 @@ AllocatorOptions Settings::options_for(size_t device_bytes) const {
 Settings Settings::read(const char* const* environment) {
   Settings settings;
   auto variables = our_variables(environment);
+  // compute-sanitizer can't see an overrun from one pooled block into the next, so pooling is off
+  // under it unless the user has set SPILLWAY_POOL.
   settings.pool_yields_to_sanitizer =
       is_under_compute_sanitizer(environment) && variables.emplace("SPILLWAY_POOL", "off").second;
   const bool names_framework_allocator = variables.contains("SPILLWAY_FRAMEWORK_ALLOCATOR");
@@ -266,6 +274,7 @@ Settings Settings::read(const char* const* environment) {
     settings.in_force.emplace_back(setting.variable, value);
   }
   settings.selects_framework_allocator &= names_framework_allocator;
+  // The loop above removed every known variable, so those that remain are unknown.
   for (const auto& [unknown, value] : variables) {
     settings.problems.push_back(
         {std::string(unknown) + " is not a setting; the settings are " + known_variables(),

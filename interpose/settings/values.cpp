@@ -9,7 +9,8 @@
 namespace spillway {
 namespace {
 
-/// Digits, with at most one point among them. A long double holds any 64-bit integer exactly.
+/// Parses a decimal number. `text` must contain only digits and points, as `split_quantity`
+/// ensures. The result is a long double because that holds any 64-bit integer exactly.
 std::optional<long double> parse_decimal(std::string_view text) {
   if (std::ranges::count(text, '.') > 1 || text.empty() || text == ".") return {};
   long double digits = 0;
@@ -26,12 +27,14 @@ std::optional<long double> parse_decimal(std::string_view text) {
   return digits / scale;
 }
 
-/// The digits that `text` starts with, and the unit after them.
+/// Splits text such as "1.5 gib" into its leading number and the unit that follows.
 std::pair<std::string_view, std::string_view> split_quantity(std::string_view text) {
   const std::string_view digits = text.substr(0, text.find_first_not_of("0123456789."));
   return {digits, trimmed(text.substr(digits.size()))};
 }
 
+/// Returns the bytes in a lower-case unit such as "k", "mb", "gi" or "gib", or nothing if the unit
+/// is unknown.
 std::optional<size_t> parse_unit(std::string_view unit) {
   if (unit.empty() || unit == "b") return 1;
   const size_t power = std::string_view("kmgtp").find(unit.front());
@@ -94,7 +97,7 @@ std::optional<Size> parse_oversize(std::string_view text) {
     return {};
   }
   const auto unit = parse_unit(suffix);
-  // A fraction of a byte means that the unit was forgotten.
+  // Reject a fractional number of bytes, such as "1.5": the user has forgotten the unit.
   if (!unit || (*unit == 1 && !whole_number(digits))) return {};
   const long double bytes = *number * static_cast<long double>(*unit);
   if (bytes <= static_cast<long double>(unlimited)) return Size{static_cast<size_t>(bytes)};

@@ -1,4 +1,5 @@
-// The kinds of value that settings take. Case and surrounding spaces don't matter.
+// Parsers for the values of settings: sizes, durations and signals. Each ignores case and
+// surrounding spaces, and returns nothing for invalid text.
 #pragma once
 
 #include <chrono>
@@ -9,7 +10,8 @@
 
 namespace spillway {
 
-/// A number of bytes, or a share of something that is known only later.
+/// Either a number of bytes, or a percentage of a total that isn't known when the setting is
+/// parsed, such as a device's memory. `of(total)` converts it to bytes.
 struct Size {
   size_t bytes = 0;
   double percent = 0;
@@ -19,16 +21,19 @@ struct Size {
   }
 };
 
-/// Such as "4096", "512M", "1.5GiB", "4Gi", "2 gb" or "50%". Units are powers of 1024.
+/// Parses a size such as "4096", "512M", "1.5GiB", "4Gi", "2 gb" or "50%". All units are powers of
+/// 1024, and a percentage may be at most 100.
 std::optional<Size> parse_size(std::string_view text);
 
-/// The same with percentages of up to a million, and not just 100.
+/// Like `parse_size`, but accepts percentages up to a million, for SPILLWAY_OVERSUBSCRIBE.
 std::optional<Size> parse_oversize(std::string_view text);
 
-/// Such as "30", "500ms", "1.5 min" or "2h", from 10 ms to a year. A bare number is in seconds.
+/// Parses a duration such as "30", "500ms", "1.5 min" or "2h", between 10 ms and a year. A bare
+/// number is in seconds.
 std::optional<std::chrono::milliseconds> parse_duration(std::string_view text);
 
-/// Such as "USR1", "SIGHUP", "RTMIN+3" or "12". Refuses signals that a program can't survive.
+/// Parses a signal such as "USR1", "SIGHUP", "RTMIN+3" or "12" into its number. Signals that can't
+/// be used to ask for a report, such as SIGKILL and SIGSEGV, are invalid.
 std::optional<int> parse_signal(std::string_view text);
 
 }  // namespace spillway

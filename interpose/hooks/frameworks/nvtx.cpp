@@ -1,5 +1,9 @@
-// Spillway as NVTX's tool. Each library that uses NVTX has its own copy of it, which at its first
-// call loads the tool that NVTX_INJECTION64_PATH names. The tool then fills in tables of functions.
+// Makes Spillway an NVTX tool (an "injection library"), so that reports can show the program's NVTX
+// ranges and the names that it gives to threads and CUDA streams.
+//
+// NVTX is header-only, so each library that uses it has its own copy. At its first call, each copy
+// loads the library that NVTX_INJECTION64_PATH names and calls its `InitializeInjectionNvtx2`,
+// which fills in that copy's tables of callbacks.
 #include <dlfcn.h>
 #include <pthread.h>
 
@@ -13,7 +17,7 @@ using namespace spillway;
 
 namespace {
 
-/// As `nvtxEventAttributes_t`.
+/// Mirrors the layout of `nvtxEventAttributes_t`, of which only the message is used.
 struct Attributes {
   enum Type : std::int32_t {
     ascii = 1,
@@ -26,13 +30,14 @@ struct Attributes {
   const void* message;
 };
 
-/// As `NvtxExportTableCallbacks`.
+/// Mirrors the layout of `NvtxExportTableCallbacks`.
 struct Callbacks {
   size_t size;
   int (*function_table)(int module, void**** table, unsigned* last);
 };
 
-/// What a push or a pop returns where there is no tool, so that the program sees no difference.
+/// NVTX_NO_PUSH_POP_TRACKING, which a push or a pop returns when no tool is attached. Spillway
+/// returns it too, so that the program sees no difference.
 constexpr int no_tracking = -2;
 
 std::string text_of(const char* text) { return text != nullptr ? text : ""; }
@@ -50,15 +55,20 @@ std::string text_of(const Attributes* event) {
   return has_text ? text_of(static_cast<const char*>(event->message)) : "";
 }
 
-/// A process that forks before it starts CUDA leaves its child these tables, unlocked. Afterwards a
-/// report may be reading them, but the child has no use for them.
-void quietly(auto body) {
+/// Runs `body`, which updates the tables of ranges and names, and swallows its exceptions.
+///
+/// The `ForkGuard` ensures that a child which is forked before CUDA starts inherits those tables
+/// unlocked. A child that is forked later may inherit a lock that a report was holding, but
+/// Spillway is disabled in such a child, so `body` is skipped there.
+void update_tables(auto body) {
   if (Library::is_disabled()) return;
   const ForkGuard no_fork;
   guarded(body);
 }
 
-/// The handle of a domain or a registered string is its text, which is kept for good.
+/// Returns the NVTX handle for a domain or a registered string. The handle is a pointer to an
+/// interned copy of the text, which is never freed. To bound the memory, all new texts share one
+/// handle once the table is full.
 const char* handle_for(const std::string& text) {
   constexpr size_t most_handles = 65536;
   static auto* const texts = new std::set<std::string>;
@@ -71,7 +81,7 @@ const char* handle_for(const std::string& text) {
 template <class Text>
 const char* create_domain(Text name) {
   const char* handle = nullptr;
-  quietly([&] { handle = handle_for(text_of(name).substr(0, Ranges::longest_name)); });
+  update_tables([&] { handle = handle_for(text_of(name).substr(0, Ranges::longest_name)); });
   return handle;
 }
 
@@ -80,6 +90,7 @@ const char* register_string(const char* /*domain*/, Text text) {
   return create_domain(text);
 }
 
+/// Returns a range's name for reports: "domain: name", or just the name in the default domain.
 template <class Text>
 std::string name_in(const char* domain, Text name) {
   return (domain != nullptr && *domain != '\0' ? text_of(domain) + ": " : "") + text_of(name);
@@ -87,24 +98,24 @@ std::string name_in(const char* domain, Text name) {
 
 template <class Text>
 int push_in(const char* domain, Text name) {
-  quietly([&] { Ranges::of_process().push(domain, name_in(domain, name)); });
+  update_tables([&] { Ranges::of_process().push(domain, name_in(domain, name)); });
   return no_tracking;
 }
 
 int pop_in(const char* domain) {
-  quietly([&] { Ranges::of_process().pop(domain); });
+  update_tables([&] { Ranges::of_process().pop(domain); });
   return no_tracking;
 }
 
 template <class Text>
 std::uint64_t start_in(const char* domain, Text name) {
   std::uint64_t id = 0;
-  quietly([&] { id = Ranges::of_process().start(name_in(domain, name)); });
+  update_tables([&] { id = Ranges::of_process().start(name_in(domain, name)); });
   return id;
 }
 
 void end_in(const char* /*domain*/, std::uint64_t id) {
-  quietly([&] { Ranges::of_process().end(id); });
+  update_tables([&] { Ranges::of_process().end(id); });
 }
 
 template <auto function, class... Parameters>
@@ -112,20 +123,23 @@ auto in_default_domain(Parameters... arguments) {
   return function(nullptr, arguments...);
 }
 
-/// NVTX wants the kernel's id, but many programs pass `pthread_self()`.
+/// NVTX expects the kernel's thread id (`gettid`), but many programs pass `pthread_self()`, so both
+/// are accepted.
 template <class Text>
 void name_thread(std::uint32_t id, Text name) {
   if (id == static_cast<std::uint32_t>(pthread_self())) id = kernel_thread_id();
-  quietly([&] { GivenNames::of_threads().set(id, text_of(name)); });
+  update_tables([&] { GivenNames::of_threads().set(id, text_of(name)); });
 }
 
 template <class Text>
 void name_stream(CUstream stream, Text name) {
   const auto key = reinterpret_cast<Address>(stream != nullptr ? stream : CU_STREAM_LEGACY);
-  quietly([&] { GivenNames::of_streams().set(key, text_of(name)); });
+  update_tables([&] { GivenNames::of_streams().set(key, text_of(name)); });
 }
 
-/// The numbers are those of `NvtxCallbackModule` and of each module's callback ids.
+/// Installs Spillway's callbacks in one copy of NVTX. `fill(module, first_id, functions...)`
+/// assigns the functions to consecutive callback ids. The numbers are the values of
+/// `NvtxCallbackModule` and of each module's enumeration of callback ids in NVTX's headers.
 void fill_tables(const Callbacks& nvtx) {
   using Event = const Attributes*;
   using Narrow = const char*;
@@ -154,13 +168,15 @@ void fill_tables(const Callbacks& nvtx) {
        &create_domain<Wide>);
 }
 
-/// Only the variable is looked at, since reading all the settings is left to the first CUDA call.
+/// Returns whether SPILLWAY_STACKS gives a depth above 0. This reads the variable directly, because
+/// the settings aren't parsed until the first CUDA call.
 bool wants_stacks() {
   const char* value = std::getenv("SPILLWAY_STACKS");
   return value != nullptr && leading_number(trimmed(value)).value_or(0) > 0;
 }
 
-/// NVTX takes one tool, so one that is named already stays.
+/// Names this library in NVTX_INJECTION64_PATH. NVTX supports only one tool, so if the variable
+/// already names another, Spillway leaves it alone and only records the conflict.
 [[gnu::constructor]] void offer_to_nvtx() {
   constexpr const char* variable = "NVTX_INJECTION64_PATH";
   Dl_info own{};
@@ -172,7 +188,9 @@ bool wants_stacks() {
 
 }  // namespace
 
-/// A child process may have inherited the variable without the setting. It then has no tool.
+/// Called by each copy of NVTX when it initialises. Returns 0, for "no tool", unless
+/// SPILLWAY_STACKS gives a depth: a child process may have inherited NVTX_INJECTION64_PATH without
+/// that setting.
 SPILLWAY_EXPORT int InitializeInjectionNvtx2(const void* (*export_table)(std::uint32_t id)) {
   constexpr std::uint32_t callbacks_id = 1;
   const auto* callbacks = static_cast<const Callbacks*>(export_table(callbacks_id));

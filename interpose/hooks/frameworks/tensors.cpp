@@ -1,5 +1,8 @@
-// PyTorch's tensors, which lie inside the segments of its cache. Its CUDA allocator tells its
-// profiler of each, through a function of another library. Spillway stands in front of that.
+// The hook through which Spillway sees individual PyTorch tensors. PyTorch's caching allocator
+// carves tensors out of large allocations, so the driver's hooks never see them. But it reports
+// every tensor's allocation and free to PyTorch's profiler by calling
+// `c10::reportMemoryUsageToProfiler`. That call crosses from one shared library to another, so
+// Spillway can interpose it.
 #include "interpose/hooks/hook.h"
 #include "interpose/process/locate.h"
 #include "report/stacks/elf_image.h"
@@ -8,14 +11,16 @@
 
 using namespace spillway;
 
-/// As `c10::Device`.
+/// Mirrors the layout of `c10::Device`.
 struct TorchDevice {
   static constexpr std::int8_t cuda = 1;
   std::int8_t type;
   std::int8_t index;
 };
 
-/// `c10::reportMemoryUsageToProfiler`. `bytes` is negative for a free.
+/// Spillway's definition of `c10::reportMemoryUsageToProfiler`. `bytes` is negative for a free, and
+/// `reserved` is the total size of PyTorch's cache on the device. PyTorch holds its allocator's
+/// lock during the call.
 SPILLWAY_EXPORT void report_memory_usage(void* pointer, std::int64_t bytes, size_t allocated,
                                          size_t reserved,
                                          TorchDevice device) asm(REPORT_MEMORY_USAGE);
@@ -24,8 +29,10 @@ namespace {
 
 using Report = decltype(report_memory_usage);
 
-/// Python loads PyTorch locally, where `RTLD_NEXT` wouldn't find it. And `dlopen` could deadlock,
-/// as PyTorch calls with its allocator's lock held.
+/// Returns the next definition of the function after Spillway's, normally PyTorch's own, or null.
+/// It searches the loaded modules' symbol tables directly. `dlsym(RTLD_NEXT)` wouldn't find the
+/// function, because Python loads PyTorch with RTLD_LOCAL. `dlopen` could deadlock, because PyTorch
+/// calls the hook with its allocator's lock held.
 Report* find_next() noexcept {
   Report* next = nullptr;
   bool is_past_ours = false;
@@ -45,12 +52,16 @@ Report* find_next() noexcept {
   return next;
 }
 
+/// Returns the allocation of PyTorch's cache that contains `address`: a block from `cudaMalloc`, or
+/// one `cuMemMap` mapping of an expandable segment. Its size is 0 if there is neither.
 Tensors::Piece piece_around(Address address) {
   if (const std::optional<FoundBlock> block = locate(address)) return {block->base, block->size};
   const PhysicalMemory::Mapping mapping = Library::running()->physical().mapping_around(address);
   return {mapping.base, mapping.size, true};
 }
 
+/// Records a tensor's allocation, or its free if `bytes` isn't positive. At each new peak of live
+/// tensors, it also records how much memory is in use outside PyTorch's cache.
 void count(Library& library, int ordinal, Address address, std::int64_t bytes, size_t reserved) {
   Device* device =
       library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });

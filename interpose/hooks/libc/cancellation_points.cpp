@@ -1,13 +1,16 @@
-// Spillway is no cancellation point. A thread that was cancelled inside it would leave its records
-// half changed, or abort the process.
+// Keeps `pthread_cancel` from taking effect inside Spillway. Many libc functions are cancellation
+// points, and a thread that was cancelled in one while inside Spillway would leave Spillway's data
+// half updated, or abort the process.
 //
-// The linker sends the library's own calls of these functions here: the Makefile passes `--wrap`
-// for each name below. Calls by the program are unaffected.
+// Each wrapper below disables cancellation around one such function. The Makefile reads the names
+// from this file and passes `--wrap` to the linker for each, which redirects Spillway's own calls
+// to the wrappers. The program's calls are unaffected.
 #include <cstdint>
 
 #include "pools/base/no_cancellation.h"
 
-/// Each function takes at most six integers or pointers, which both processors pass in registers.
+/// One signature fits every wrapper: each wrapped function takes at most six integers or pointers,
+/// and both x86-64 and aarch64 pass those in registers.
 using Word = std::intptr_t;
 
 // NOLINTBEGIN(clang-diagnostic-reserved-*,bugprone-reserved-identifier)
@@ -30,7 +33,7 @@ WRAP(recv)
 WRAP(sigtimedwait)
 WRAP(write)
 
-// What _FORTIFY_SOURCE turns some of them into.
+// With _FORTIFY_SOURCE, glibc's headers replace some of the calls above with these.
 WRAP(__open_2)
 WRAP(__poll_chk)
 WRAP(__pread_chk)

@@ -1,5 +1,8 @@
-// The calls that end a program without running its exit handlers. Each gets a report first. The C
-// library's own calls between them pass us by, so every form needs a hook.
+// Hooks for the libc calls that end or replace a process without running its `atexit` handlers:
+// `_exit`, `quick_exit` and the `exec` family. Each hook has the final report written first.
+//
+// Each variant needs its own hook, because glibc's internal calls (from `execl` to `execve`, for
+// example) bypass symbol interposition.
 #include <alloca.h>
 #include <unistd.h>
 
@@ -14,7 +17,9 @@ using namespace spillway;
 
 namespace {
 
-[[gnu::constructor]] void find_all() {
+/// Looks up the real functions at load time, because a signal handler may be the first to call one,
+/// and `dlsym` isn't safe there.
+[[gnu::constructor]] void find_real_functions() {
   SPILLWAY_NEXT(_exit);
   SPILLWAY_NEXT(quick_exit);
   SPILLWAY_NEXT(execv);
@@ -27,6 +32,8 @@ namespace {
 constexpr Ending by_exit{Reason::exit, "_exit"};
 constexpr Ending by_exec{Reason::exit, "exec", true};
 
+/// Writes the final report and calls `real`, one of the `exec` functions. If that returns, it has
+/// failed and the program continues, so the report is deleted.
 int replace_process(auto real, auto... arguments) {
   report_before(by_exec);
   const int result = real(arguments...);
@@ -34,18 +41,20 @@ int replace_process(auto real, auto... arguments) {
   return result;
 }
 
-/// Gathers the arguments of an `execl` for `exec(words)`, and leaves `rest` just after their null.
-int with_words(const char* first, va_list& rest, auto exec) {
+/// Collects the variadic arguments of an `execl`-style call into a null-terminated array, and
+/// returns `exec(array)`. While `exec` runs, `rest` is positioned just after the null, which is
+/// where `execle` has its environment. This function calls `va_end` on `rest`.
+int exec_with_argv(const char* first, va_list& rest, auto exec) {
   va_list counting;
   va_copy(counting, rest);
   size_t count = 1;
   for (const char* word = first; word != nullptr; word = va_arg(counting, char*)) ++count;
   va_end(counting);
-  // On the stack, since the caller may be a signal handler or the child of `vfork`.
-  auto** words = static_cast<char**>(alloca(count * sizeof(char*)));
-  words[0] = const_cast<char*>(first);
-  for (size_t at = 1; at < count; ++at) words[at] = va_arg(rest, char*);
-  const int result = exec(words);
+  // `malloc` isn't safe here, because the caller may be a signal handler or the child of `vfork`.
+  auto** argv = static_cast<char**>(alloca(count * sizeof(char*)));
+  argv[0] = const_cast<char*>(first);
+  for (size_t at = 1; at < count; ++at) argv[at] = va_arg(rest, char*);
+  const int result = exec(argv);
   va_end(rest);
   return result;
 }
@@ -71,43 +80,43 @@ void quick_exit(int status) noexcept {
   __builtin_unreachable();
 }
 
-int execve(const char* path, char* const words[], char* const environment[]) noexcept {
-  return replace_process(SPILLWAY_NEXT(execve), path, words, environment);
+int execve(const char* path, char* const argv[], char* const environment[]) noexcept {
+  return replace_process(SPILLWAY_NEXT(execve), path, argv, environment);
 }
 
-int execvpe(const char* name, char* const words[], char* const environment[]) noexcept {
-  return replace_process(SPILLWAY_NEXT(execvpe), name, words, environment);
+int execvpe(const char* name, char* const argv[], char* const environment[]) noexcept {
+  return replace_process(SPILLWAY_NEXT(execvpe), name, argv, environment);
 }
 
-int fexecve(int file, char* const words[], char* const environment[]) noexcept {
-  return replace_process(SPILLWAY_NEXT(fexecve), file, words, environment);
+int fexecve(int file, char* const argv[], char* const environment[]) noexcept {
+  return replace_process(SPILLWAY_NEXT(fexecve), file, argv, environment);
 }
 
-int execv(const char* path, char* const words[]) noexcept {
-  return replace_process(SPILLWAY_NEXT(execv), path, words);
+int execv(const char* path, char* const argv[]) noexcept {
+  return replace_process(SPILLWAY_NEXT(execv), path, argv);
 }
 
-int execvp(const char* name, char* const words[]) noexcept {
-  return replace_process(SPILLWAY_NEXT(execvp), name, words);
+int execvp(const char* name, char* const argv[]) noexcept {
+  return replace_process(SPILLWAY_NEXT(execvp), name, argv);
 }
 
 int execl(const char* path, const char* first, ...) noexcept {
   va_list rest;
   va_start(rest, first);
-  return with_words(first, rest, [&](char** words) { return execv(path, words); });
+  return exec_with_argv(first, rest, [&](char** argv) { return execv(path, argv); });
 }
 
 int execlp(const char* name, const char* first, ...) noexcept {
   va_list rest;
   va_start(rest, first);
-  return with_words(first, rest, [&](char** words) { return execvp(name, words); });
+  return exec_with_argv(first, rest, [&](char** argv) { return execvp(name, argv); });
 }
 
 int execle(const char* path, const char* first, ...) noexcept {
   va_list rest;
   va_start(rest, first);
-  return with_words(first, rest,
-                    [&](char** words) { return execve(path, words, va_arg(rest, char**)); });
+  return exec_with_argv(first, rest,
+                        [&](char** argv) { return execve(path, argv, va_arg(rest, char**)); });
 }
 }
 #pragma GCC visibility pop

@@ -11,8 +11,10 @@
 #include "report/stacks/elf_image.h"
 #include "report/triggers/termination.h"
 
-/// Takes the place of `runtime.exit`. The status is on the goroutine's stack, which may have only a
-/// few hundred bytes left, so the first thread to arrive moves to another. Later ones spin.
+/// The assembly stub that replaces Go's `runtime.exit`. It reads the exit status from the
+/// goroutine's stack. That stack may have only a few hundred bytes left, so the stub switches to a
+/// static 64 KiB stack before it calls C++. There is only one such stack, so any other thread that
+/// exits meanwhile spins until the process ends.
 extern "C" [[gnu::visibility("hidden")]] void spillway_entry_go_exit();
 
 extern "C" [[gnu::used, gnu::visibility("hidden")]] void spillway_entry_end_go(int status) {
@@ -64,10 +66,12 @@ spillway_entry_go_exit:
 namespace spillway {
 namespace {
 
-/// Go aligns its functions to at least this many bytes.
+/// The 16 bytes of machine code that are compared and patched. Go aligns its functions to at least
+/// 16 bytes, so the patch can't reach into the next function.
 using Code = std::array<Address, 2>;
 
-// `runtime.exit` is written in assembly: it loads its argument, calls `exit_group` and returns.
+// `runtime_exit` is the machine code of Go's `runtime.exit`. That function is written in assembly:
+// it loads its argument, makes the `exit_group` system call and returns.
 #if defined(__x86_64__)
 constexpr std::string_view runtime_exit{"\x8b\x7c\x24\x08\xb8\xe7\0\0\0\x0f\x05\xc3", 12};
 
@@ -81,7 +85,8 @@ constexpr std::string_view runtime_exit{
 Code jump_to(Address target) { return {0xD61F020058000050, target}; }
 #endif
 
-/// A stripped program has no symbol for it, so it is known by its instructions.
+/// Returns the address of `runtime.exit`, or null. The search is for its machine code, because a
+/// stripped program has no symbol for it.
 const Code* find_runtime_exit(const dl_phdr_info& program) {
   for (const ElfImage::Segment& segment : std::span(program.dlpi_phdr, program.dlpi_phnum)) {
     if (segment.p_type != PT_LOAD || segment.p_flags != (PF_R | PF_X)) continue;
@@ -102,7 +107,7 @@ void report_at_go_exit() noexcept {
   if (is_done.exchange(true)) return;
   for_each_module([](const dl_phdr_info& program) {
     const ElfImage image(program);
-    // Every Go program that can call C exports this.
+    // Every Go program that uses cgo exports this symbol.
     if (image.definition_of("_cgo_topofstack") == nullptr) return false;
     const Code* code = find_runtime_exit(program);
     const Code jump = jump_to(reinterpret_cast<Address>(&spillway_entry_go_exit));
@@ -115,7 +120,7 @@ void report_at_go_exit() noexcept {
     }
     auto* bytes = reinterpret_cast<char*>(const_cast<Code*>(code));
     __builtin___clear_cache(bytes, bytes + sizeof(Code));
-    return false;  // The program is the first module.
+    return false;  // Stop here: the main program is always the first module.
   });
 }
 

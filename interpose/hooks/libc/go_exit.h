@@ -1,9 +1,11 @@
-// A Go program ends by a system call of its own, so it runs no exit handler and calls no `_exit`.
+// The final report of a Go program. Go's runtime exits with a raw system call, so it runs no
+// `atexit` handlers and never reaches Spillway's hook of `_exit`.
 #pragma once
 
 namespace spillway {
 
-/// If the program is written in Go, sends its runtime's `exit` through Spillway, for the report.
+/// If the main program is written in Go, patches its `runtime.exit` in memory to write the final
+/// report before exiting. Only the first call does anything.
 void report_at_go_exit() noexcept;
 
 }  // namespace spillway

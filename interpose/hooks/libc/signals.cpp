@@ -1,5 +1,10 @@
-// Hides Spillway's signal handlers. Many libraries install their own only over the default action,
-// or call whichever handler they replaced.
+// Hooks for `sigaction` and `signal` that hide Spillway's signal handlers from the program. When
+// the program asks for the previous handler, it gets what it would have got without Spillway. This
+// matters because many libraries install their handler only if the current action is the default,
+// or chain to the handler that they replaced.
+//
+// When the program restores the default action of a fatal signal, Spillway's handler is installed
+// again, so that the final report is still written.
 #include <csignal>
 
 #include "interpose/hooks/libc/next_call.h"
@@ -8,7 +13,8 @@
 
 using namespace spillway;
 
-[[gnu::constructor]] static void find_both() {
+/// Looks up the real functions at load time, because `dlsym` isn't safe in a signal handler.
+[[gnu::constructor]] static void find_real_functions() {
   SPILLWAY_NEXT(sigaction);
   SPILLWAY_NEXT(signal);
 }
