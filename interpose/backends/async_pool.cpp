@@ -22,7 +22,7 @@ CUresult create_pool(CUdevice device, CUmemAllocationHandleType type, CUmemoryPo
   return retry_once(driver().cuMemPoolCreate, &pool, &properties);
 }
 
-/// Says why not, if it fails.
+/// Creates a pool that can be exported as `handle`. On failure, logs the reason and returns false.
 bool create_exportable(CUdevice device, ExportHandle handle, CUmemoryPool& pool) {
   const bool fabric = handle == ExportHandle::fabric;
   const auto type = fabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -58,9 +58,11 @@ std::unique_ptr<AsyncPool> AsyncPool::create(CUdevice device, ExportHandle handl
     if (result == CUDA_SUCCESS)
       result = retry_once(driver().cuMemPoolSetAttribute, pool, attribute, &value);
   };
-  // The driver's default would release everything at each free's wait.
+  // With the driver's default threshold of 0, the pool would release all its unused memory whenever
+  // a free synchronizes the context.
   set(CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, cuuint64_t{threshold.value_or(unlimited)});
-  // Or a request could be made to wait for a stream in which the program frees into the pool.
+  // The program may free into this pool in its own streams. With internal dependencies, the driver
+  // could reuse such a block by making our request wait for the program's stream.
   set(CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
   if (result == CUDA_SUCCESS) return std::make_unique<AsyncPool>(pool, threshold.has_value());
   why_not = "making a pool gave " + error_name(result);
@@ -68,13 +70,14 @@ std::unique_ptr<AsyncPool> AsyncPool::create(CUdevice device, ExportHandle handl
 }
 
 CUresult AsyncPool::allocate(const void* owner, CUstream stream, size_t most_held, Extent& extent) {
+  // Allocate the map node first, so that nothing can throw once the driver has made the block.
   Allocations record{{0, {owner, extent.size}}};
   const LockGuard locked(mutex_);
   if (std::exchange(has_orphans_, false)) release_all_of(nullptr);
   CUdeviceptr base = 0;
   CUresult result = driver().cuMemAllocFromPoolAsync(&base, extent.size, handle_, stream);
   if (result != CUDA_SUCCESS) {
-    held_ = ask_held();
+    held_ = query_held();
     return result;
   }
   auto node = record.extract(0);
@@ -83,12 +86,13 @@ CUresult AsyncPool::allocate(const void* owner, CUstream stream, size_t most_hel
   allocated_ += extent.size;
 
   result = retry_once(driver().cuStreamSynchronize, stream);
-  size_t held = ask_held();
+  size_t held = query_held();
   const auto trim = [&]() REQUIRES(mutex_) {
     retry_once(driver().cuMemPoolTrimTo, handle_, 0);
-    held = ask_held();
+    held = query_held();
   };
-  // It has grown although it had enough to spare, or by more than was asked for.
+  // The pool may have grown although it had unused memory, or by more than the request. A trim may
+  // bring it back within the limit.
   if (held > most_held) trim();
   if (result == CUDA_SUCCESS && held > most_held) result = CUDA_ERROR_OUT_OF_MEMORY;
   if (result != CUDA_SUCCESS) {
@@ -113,7 +117,7 @@ void AsyncPool::trim_to(size_t bytes) noexcept {
   {
     const LockGuard locked(mutex_);
     if (std::exchange(has_orphans_, false)) release_all_of(nullptr);
-    bytes += bytes_of_the_program();
+    bytes += bytes_allocated_by_program();
   }
   retry_once(driver().cuMemPoolTrimTo, handle_, bytes);
   refresh();
@@ -121,7 +125,7 @@ void AsyncPool::trim_to(size_t bytes) noexcept {
 
 void AsyncPool::refresh() noexcept {
   const LockGuard locked(mutex_);
-  held_ = ask_held();
+  held_ = query_held();
 }
 
 CUresult AsyncPool::grant_access(CUdevice peer) noexcept {
@@ -129,21 +133,23 @@ CUresult AsyncPool::grant_access(CUdevice peer) noexcept {
   return retry_once(driver().cuMemPoolSetAccess, handle_, &access, 1);
 }
 
-size_t AsyncPool::ask_held() const noexcept {
+size_t AsyncPool::query_held() const noexcept {
   cuuint64_t bytes = 0;
   const CUresult result = retry_once(driver().cuMemPoolGetAttribute, handle_,
                                      CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, &bytes);
-  return result == CUDA_SUCCESS ? saturating_sub(bytes, bytes_of_the_program()) : held_.load();
+  return result == CUDA_SUCCESS ? saturating_sub(bytes, bytes_allocated_by_program())
+                                : held_.load();
 }
 
-size_t AsyncPool::bytes_of_the_program() const noexcept {
+size_t AsyncPool::bytes_allocated_by_program() const noexcept {
   cuuint64_t used = 0;
   if (is_shared_)
     retry_once(driver().cuMemPoolGetAttribute, handle_, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, &used);
   return saturating_sub(used, allocated_);
 }
 
-/// For such memory `cuMemFree` doesn't wait. It may refuse while no live context is current.
+/// `cuMemFree` doesn't synchronize for memory from a stream-ordered pool. The call may fail while
+/// no live context is current, and the block then becomes an orphan that is freed later.
 void AsyncPool::release(Allocations::iterator allocation) noexcept {
   if (retry_once(driver().cuMemFree_v2, allocation->first) == CUDA_SUCCESS) {
     allocated_ -= allocation->second.size;

@@ -9,6 +9,8 @@
 namespace spillway {
 namespace {
 
+/// Waits for all work in `context`. Returns `cannot_wait` during a stream capture, which
+/// synchronizing would invalidate.
 Status synchronize(CUcontext context) {
   const NoCaptureGuard no_capture;
   if (!no_capture) return Status::cannot_wait;
@@ -16,12 +18,13 @@ Status synchronize(CUcontext context) {
   const CUresult result = real.cuCtxSynchronize_v2.address != nullptr
                               ? real.cuCtxSynchronize_v2(context)
                               : in_context(context, real.cuCtxSynchronize);
-  // A capture can begin by a call that is newer than our table.
+  // `Captures` misses a capture that was begun by a driver call too new for Spillway to hook.
   return result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ? Status::cannot_wait : to_status(result);
 }
 
-/// Any other error is temporary, or is one that the free's wait will give the program.
-void explain_waiting(CUresult result) {
+/// Warns once if the driver lacks the context events that deferred frees need. Other errors get no
+/// warning: they are temporary, or the free will return them to the program when it synchronizes.
+void warn_if_frees_cannot_be_deferred(CUresult result) {
   if (result != missing_call && result != CUDA_ERROR_NOT_SUPPORTED) return;
   WARN_ONCE(
       "SPILLWAY_FREE=deferred needs context events, which came with CUDA 12.5; this driver %s, so "
@@ -52,7 +55,8 @@ void PlainBackend::release(const Extent& extent) noexcept {
   }
 }
 
-/// `cuMemFree` would wait for the whole context. A free in a stream waits only for that stream.
+/// `cuMemFree` would wait for all work in the context, so this frees in Spillway's private stream
+/// and waits only for that stream. If that fails, it falls back to `release`.
 void PlainBackend::release_at_once(const Extent& extent) noexcept {
   if (const std::shared_lock alive(context_lifetimes); context_.still_owns(extent)) {
     const RelaxedCaptureMode relaxed;
@@ -71,7 +75,8 @@ void PlainBackend::release_at_once(const Extent& extent) noexcept {
 CUstream CudaContext::own_stream() noexcept {
   CUstream stream = nullptr;
   const auto find = [&] { return retry_once([&] { return stream_.find(stream); }); };
-  // A green context may be current, and a stream that was made there would end with it.
+  // Create the stream with this context current. The thread may have a green context current, and a
+  // stream created there would be destroyed with the green context.
   if (is_live_) stream_.exists() ? find() : in_context(context_, find);
   return stream;
 }
@@ -103,6 +108,7 @@ std::unique_ptr<Fence> CudaContext::fence(std::uint64_t lifetime) noexcept try {
   const std::shared_lock alive(context_lifetimes);
   const NoCaptureGuard no_capture;
   if (!no_capture || lifetime != lifetime_) return nullptr;
+  // Build a chain of events: one for this context, and one for each peer.
   std::unique_ptr<EventFence> made;
   const auto add = [&](CUcontext context) {
     made = std::make_unique<EventFence>(events_.of(context), std::move(made));
@@ -111,7 +117,7 @@ std::unique_ptr<Fence> CudaContext::fence(std::uint64_t lifetime) noexcept try {
   Status status = add(context_);
   if (status == Status::ok) status = for_each_peer(add);
   if (status == Status::ok) return made;
-  if (defers_frees_) explain_waiting(to_result(status));
+  if (defers_frees_) warn_if_frees_cannot_be_deferred(to_result(status));
   return nullptr;
 } catch (const std::exception&) {
   return nullptr;
@@ -122,7 +128,8 @@ CUresult probe_allocation(CUcontext context) {
     CUdeviceptr byte = 0;
     const CUresult result = driver().cuMemAlloc_v2(&byte, 1);
     if (result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY) return result;
-    // A free during a capture counts on this free's wait, and managed memory needs no room.
+    // A free during a capture relies on the synchronization in the `cuMemFree` below. So a full
+    // device must still yield a byte to free, and managed memory needs no room on the device.
     if (result != CUDA_SUCCESS &&
         driver().cuMemAllocManaged(&byte, 1, CU_MEM_ATTACH_GLOBAL) != CUDA_SUCCESS) {
       return CUDA_SUCCESS;

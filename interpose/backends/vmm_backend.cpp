@@ -10,7 +10,8 @@
 namespace spillway {
 namespace {
 
-/// As far as the device allows, it can do what memory from `cuMemAlloc` can.
+/// Asks for GPUDirect RDMA and hardware decompression where the device has them, because the
+/// program expects both of memory from `cuMemAlloc`.
 CUmemAllocationProp properties_for(CUdevice device) {
   CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                  .location = {CU_MEM_LOCATION_TYPE_DEVICE, device}};
@@ -22,7 +23,7 @@ CUmemAllocationProp properties_for(CUdevice device) {
   return properties;
 }
 
-/// Its handle was released when it was mapped, so this frees its memory too.
+/// Unmapping also frees the physical memory, because `map_one` has already released its handle.
 void unmap_one(Address base, size_t size) noexcept {
   if (const CUresult result = retry_once(driver().cuMemUnmap, base, size)) {
     log(LogLevel::info, "the driver kept a granule of %zu bytes: error %d", size, result);
@@ -64,6 +65,7 @@ Status VmmBackend::reserve_addresses(size_t bytes, Extent& range) {
 }
 
 Status VmmBackend::acquire(GrowthPlan& plan) {
+  // Allocate the map nodes first, so that nothing can throw once memory has been mapped.
   Mappings made;
   for (const Extent& extent : plan.extents) made[extent.base] = extent.size;
   const std::shared_lock alive(context_lifetimes);
@@ -124,7 +126,7 @@ CUresult VmmBackend::map_one(Address base, size_t size) const noexcept {
   return result;
 }
 
-/// One call serves a run of adjacent mappings.
+/// Makes one `cuMemSetAccess` call for each run of adjacent mappings.
 CUresult VmmBackend::set_access(const Mappings& mappings,
                                 std::span<const CUmemAccessDesc> access) noexcept {
   for (auto next = mappings.begin(); next != mappings.end();) {

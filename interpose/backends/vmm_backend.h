@@ -1,4 +1,6 @@
-// One context's virtual memory, for SPILLWAY_POOL=mapped.
+// The backend of SPILLWAY_POOL=mapped for one context. It uses CUDA's virtual memory management
+// (VMM): the pool reserves a large address range, and each segment is a `cuMemCreate` allocation
+// that is mapped into that range.
 #pragma once
 
 #include <map>
@@ -11,7 +13,7 @@ namespace spillway {
 
 class VmmBackend final : public Backend {
  public:
-  /// Why the device can't have such memory. Empty if it can.
+  /// Returns why the device can't use this backend, or an empty string if it can.
   static std::string obstacle(CUdevice device);
 
   VmmBackend(const CudaContext& context, CUdevice device);
@@ -20,14 +22,15 @@ class VmmBackend final : public Backend {
   Status acquire(GrowthPlan& plan) override;
   void release(const Extent& extent) noexcept override;
 
-  /// Lets a peer reach what is mapped now, and what will be.
+  /// Gives the device `peer` read and write access to all current and future mappings.
   CUresult grant_access(CUdevice peer);
 
-  /// The driver's virtual memory outlives a context. Needs `context_lifetimes` exclusively.
+  /// Unmaps all memory and frees the address ranges of a destroyed context, which the driver
+  /// doesn't do for virtual memory. The caller must hold `context_lifetimes` exclusively.
   void end() noexcept;
 
  private:
-  using Mappings = std::map<Address, size_t>;
+  using Mappings = std::map<Address, size_t>;  ///< Sizes by base address.
 
   CUresult map_one(Address base, size_t size) const noexcept;
   static CUresult set_access(const Mappings& mappings,
@@ -37,7 +40,10 @@ class VmmBackend final : public Backend {
   CUmemAllocationProp properties_;
 
   Mutex mutex_;
-  std::vector<CUmemAccessDesc> access_ GUARDED_BY(mutex_);  ///< The device's own comes first.
+
+  /// The devices that get access to each mapping: the context's own device first, and then its
+  /// peers.
+  std::vector<CUmemAccessDesc> access_ GUARDED_BY(mutex_);
   std::vector<Extent> ranges_ GUARDED_BY(mutex_);
   Mappings mappings_ GUARDED_BY(mutex_);
 };

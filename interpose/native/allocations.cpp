@@ -2,7 +2,8 @@
 
 namespace spillway {
 
-/// It replaces the record of a block that a graph has freed unseen.
+/// The key may still have a record, if a graph has freed the earlier block without passing through
+/// a hook. The new record then replaces it.
 void NativeAllocations::add(Kind kind, Address key, Allocation allocation) {
   const LockGuard locked(lock_);
   table(kind).insert_or_assign(key, std::move(allocation));

@@ -1,4 +1,6 @@
-// The program's stream-ordered blocks, managed blocks and arrays that the driver has made.
+// The table of the program's live native allocations, which the driver has made and Spillway only
+// counts: stream-ordered blocks, managed blocks and CUDA arrays. A free looks its allocation up
+// here to take it out of the device's figures.
 #pragma once
 
 #include <unordered_map>
@@ -10,18 +12,24 @@ namespace spillway {
 
 class NativeAllocations {
  public:
+  /// Whether a key is a device pointer or an array's handle. Each kind has its own table.
   enum class Kind : std::uint8_t { pointer, array };
 
   struct Allocation {
     CountedBlock counted;
-    CUcontext owner = nullptr;     ///< The context that it ends with, or null if it outlives them.
-    DevicePools* pools = nullptr;  ///< Where a stream-ordered block goes back to.
+
+    /// The context whose destruction frees the allocation, or null if it outlives every context.
+    CUcontext owner = nullptr;
+
+    /// For a stream-ordered block, the pools that it returns to when it is freed.
+    DevicePools* pools = nullptr;
   };
 
   void add(Kind kind, Address key, Allocation allocation);
 
-  /// `call` has the driver free it, in `stream` if that isn't null. The record is taken out first,
-  /// since the driver may give its address to another thread at once.
+  /// Runs `call`, the driver call that frees the allocation, and returns its result. `stream` is
+  /// the stream of a stream-ordered free, or null. The record is removed before the call, because
+  /// the driver may give the address to another thread at once, and is put back if the call fails.
   CUresult release(Kind kind, Address key, CUstream stream, auto call) {
     Table::node_type taken = take(kind, key);
     const CUresult result = call();
@@ -34,6 +42,7 @@ class NativeAllocations {
     return result;
   }
 
+  /// Removes the allocations that a destroyed context owned, and counts them as leaked.
   void forget(CUcontext ended);
 
  private:

@@ -1,4 +1,5 @@
-// Keeps a native allocation in its device's figures and budget for as long as this lives.
+// An RAII handle that keeps a native allocation (one that the driver has made for the program)
+// counted in its device's statistics and budget until the handle is destroyed.
 #pragma once
 
 #include <utility>
@@ -11,7 +12,7 @@ class CountedBlock {
  public:
   CountedBlock() = default;
 
-  /// `block` has been counted already.
+  /// Takes over a block that `allocator` has already counted. Use `count` for any other block.
   CountedBlock(DeviceAllocator& allocator, const NativeBlock& block) noexcept
       : allocator_(&allocator), block_(block) {}
 
@@ -29,6 +30,9 @@ class CountedBlock {
 
   ~CountedBlock() { end(false); }
 
+  /// Stops counting the block. `leaked` says that the program never freed it. If this thread
+  /// already holds the arena's lock, a signal handler has interrupted the allocator, and the
+  /// figures are left as they are.
   void end(bool leaked) noexcept {
     DeviceAllocator* allocator = std::exchange(allocator_, nullptr);
     if (allocator != nullptr && !allocator->arena().is_locked_by_this_thread()) {

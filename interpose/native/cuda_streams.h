@@ -1,4 +1,5 @@
-// The CUDA streams that the program has allocated in, each with its entry in reports.
+// Maps each CUDA stream that the program has allocated in to its `Account`, which holds the figures
+// that reports list for that stream.
 #pragma once
 
 #include <array>
@@ -14,24 +15,27 @@ namespace spillway {
 
 class CudaStreams {
  public:
-  /// Finds or starts the entry. The context tells the default streams apart.
+  /// Returns the stream's account on `device`, opening it on first use. The context is part of the
+  /// key because the default stream has the same handle in every context.
   Account& open(CUstream stream, CUcontext context, DeviceAllocator& device) {
     const LockGuard locked(lock_);
     const Key key{stream, context, &device};
     if (const auto found = streams_.find(key); found != streams_.end()) return *found->second;
-    Account& usage = device.open_account(new_account_id(), 0, name_of(stream));
-    streams_.emplace(key, &usage);
-    return usage;
+    Account& account = device.open_account(new_account_id(), 0, name_of(stream));
+    streams_.emplace(key, &account);
+    return account;
   }
 
-  /// 0 if it has no entry, as a thread's own default stream never does.
+  /// Returns the id of the stream's account, or 0 if it has none. CU_STREAM_PER_THREAD never has
+  /// one, because its requests are charged to the thread's account.
   std::uint64_t id_of(CUstream stream, CUcontext context, DeviceAllocator& device) {
     const LockGuard locked(lock_);
     const auto found = streams_.find({stream, context, &device});
     return found != streams_.end() ? found->second->id : 0;
   }
 
-  /// For a stream that is about to be destroyed. What was allocated in it lives on.
+  /// Closes the accounts of a stream that is about to be destroyed. Blocks that were allocated in
+  /// the stream stay live, and stay charged to those accounts.
   void forget(CUstream stream) {
     const LockGuard locked(lock_);
     auto each = streams_.lower_bound({stream, nullptr, nullptr});
@@ -39,12 +43,13 @@ class CudaStreams {
     GivenNames::of_streams().forget(reinterpret_cast<Address>(stream));
   }
 
-  /// A stream may be named after its first request.
+  /// Updates the streams' names in `listed`, which must be sorted by id. The program may have named
+  /// a stream after its account was opened.
   void update_names(std::vector<Account>& listed) {
     const LockGuard locked(lock_);
-    for (const auto& [key, usage] : streams_) {
-      const auto found = std::ranges::lower_bound(listed, usage->id, {}, &Account::id);
-      if (found != listed.end() && found->id == usage->id)
+    for (const auto& [key, account] : streams_) {
+      const auto found = std::ranges::lower_bound(listed, account->id, {}, &Account::id);
+      if (found != listed.end() && found->id == account->id)
         found->name = name_of(std::get<CUstream>(key));
     }
   }
@@ -79,7 +84,8 @@ class CudaStreams {
   Table streams_ GUARDED_BY(lock_);
 };
 
-/// Changes when a stream, a pool or a context ends. What a thread remembers of them is then void.
+/// Incremented when a stream, a stream-ordered pool or a context is destroyed. The driver may reuse
+/// the handle, so a thread must discard what it has cached about handles under an older value.
 inline constinit std::atomic<std::uint64_t> handle_epoch{1};
 
 }  // namespace spillway

@@ -17,7 +17,8 @@ size_t DevicePools::held() noexcept {
   for (const auto& [pool, exportable] : exportable_) {
     bytes += pool_figure(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
   }
-  note_allocation(saturating_sub(last_held_, bytes));  // What has gone back can't be reused.
+  // Memory that the pools have released since the last query can no longer be reused.
+  note_allocation(saturating_sub(last_held_, bytes));
   return last_held_ = bytes;
 }
 
@@ -62,11 +63,12 @@ CUmemoryPool DevicePools::current() const noexcept {
   return pool;
 }
 
-/// A small block may leave a gap that is of no use to a large one.
+/// Small blocks are not counted, because the gaps that they leave may be of no use to a large
+/// request.
 void DevicePools::note_free(CUstream stream, size_t bytes) noexcept {
   if (stream == nullptr || bytes <= sizing::largest_small) return;
-  set_freed(reusable_in(stream) + bytes);
-  freeing_.store(stream, std::memory_order_relaxed);
+  set_reusable_bytes(reusable_in(stream) + bytes);
+  last_freeing_stream_.store(stream, std::memory_order_relaxed);
 }
 
 }  // namespace spillway

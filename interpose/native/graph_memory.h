@@ -1,5 +1,6 @@
-// The memory that the driver holds for graphs' allocation nodes. It takes that at a launch, shares
-// it among graphs and keeps it until it is trimmed, so each device's is counted as one block.
+// Counts the memory that the driver holds for the allocation nodes of CUDA graphs. The driver takes
+// that memory when a graph is launched, shares it among graphs, and keeps it until
+// `cuDeviceGraphMemTrim`. So all of a device's graph memory is counted as one block.
 #pragma once
 
 #include <map>
@@ -11,11 +12,14 @@ namespace spillway {
 
 class GraphMemory {
  public:
-  /// Until a graph has such a node, a launch costs no further call.
+  /// Records that some graph has an allocation node. Until then the launch hooks don't call
+  /// `follow`, which saves a driver call for each launch.
   void note_allocation_node() noexcept { any_nodes_ = true; }
   bool any_nodes() const noexcept { return any_nodes_; }
 
-  /// For after a launch, an upload or a trim. `new_block` gives its stream and site.
+  /// Updates the device's block to the size that the driver reports. Call this after a graph
+  /// launch, an upload or a trim. `new_block(bytes)` returns the `NativeBlock` to count, with its
+  /// account and call site.
   void follow(CUdevice device, DeviceAllocator& allocator, auto new_block) {
     const LockGuard locked(mutex_);
     cuuint64_t bytes = 0;

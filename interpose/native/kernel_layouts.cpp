@@ -4,7 +4,8 @@
 
 namespace spillway {
 
-/// The driver gives CUDA_ERROR_INVALID_VALUE past the last parameter.
+/// Queries the parameters one by one, until the driver returns CUDA_ERROR_INVALID_VALUE for the
+/// index past the last. Returns nothing after any other error.
 static std::optional<KernelLayouts::Layout> ask_driver(CUfunction function) {
   KernelLayouts::Layout layout;
   const auto ask = [&](const auto& call, auto handle) {

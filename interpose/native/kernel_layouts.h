@@ -1,4 +1,6 @@
-// Where each kernel's parameters lie. The driver is asked once, and most look-ups take no lock.
+// Caches the offset and size of each kernel's parameters, which Spillway needs to find the pointers
+// in a launch's arguments. The driver is asked once for each kernel, and most look-ups take no
+// lock.
 #pragma once
 
 #include <array>
@@ -23,7 +25,8 @@ class KernelLayouts {
   };
   using Layout = std::vector<Parameter>;
 
-  /// Null if the driver doesn't say. `function` may be a `CUkernel`.
+  /// Returns the kernel's parameters, or null if the driver can't describe them. `function` may
+  /// also be a `CUkernel`. The returned layout is never freed.
   const Layout* of(CUfunction function) {
     const Kernel* kernel = recent(function).load(std::memory_order_acquire);
     if (kernel != nullptr && kernel->function == function && kernel->epoch == epoch_) [[likely]] {
@@ -32,11 +35,13 @@ class KernelLayouts {
     return look_up(function);
   }
 
-  /// For when code has been unloaded, and its handles may be given to other kernels.
+  /// Invalidates every cached layout. Call this when code has been unloaded, because the driver may
+  /// reuse its handles for other kernels.
   void forget() noexcept { ++epoch_; }
 
  private:
-  /// Written under the lock, the layout first. It is never removed, so any thread may read it.
+  /// An entry is valid while its `epoch` equals `epoch_`. Writers hold the lock and store `layout`
+  /// before `epoch`. Entries are never removed, so any thread may read one without the lock.
   struct Kernel {
     explicit Kernel(CUfunction handle) : function(handle) {}
 
@@ -47,6 +52,7 @@ class KernelLayouts {
 
   static constexpr unsigned hash_bits = 12;
 
+  /// Returns the function's slot in a direct-mapped, lock-free cache in front of `kernels_`.
   std::atomic<const Kernel*>& recent(CUfunction function) noexcept {
     return recent_[cache_slot(reinterpret_cast<std::uint64_t>(function), hash_bits)];
   }
@@ -57,7 +63,9 @@ class KernelLayouts {
   std::array<std::atomic<const Kernel*>, size_t{1} << hash_bits> recent_{};
   SpinLock lock_;
   std::unordered_map<CUfunction, Kernel> kernels_ GUARDED_BY(lock_);
-  std::set<Layout> distinct_ GUARDED_BY(lock_);  ///< Kept for good, as a launch may be reading one.
+
+  /// One copy of each different layout. None is ever removed, because a launch may be reading it.
+  std::set<Layout> distinct_ GUARDED_BY(lock_);
 };
 
 }  // namespace spillway

@@ -1,4 +1,5 @@
-// The host memory that the program has pinned. It belongs to no device, and is only counted.
+// Counts the host memory that the program has pinned (`cuMemHostAlloc`, `cuMemHostRegister`), for
+// reports. This memory belongs to no device, and Spillway neither pools nor limits it.
 #pragma once
 
 #include <map>
@@ -19,8 +20,9 @@ class PinnedMemory {
     ledger_->add(address, bytes, site);
   }
 
-  /// `call` has the driver let go of it. The driver may give the address to another thread at once,
-  /// whose block must stay.
+  /// Runs `call`, the driver call that frees or unregisters the block, and returns its result. The
+  /// driver may give the address to another thread before the record is removed here, so the serial
+  /// number makes sure that the other thread's new record stays.
   CUresult release(Address address, auto call) {
     const std::uint64_t serial = serial_at(address);
     const CUresult result = call();
@@ -33,6 +35,7 @@ class PinnedMemory {
     return result;
   }
 
+  /// Removes the blocks that a destroyed context owned, and counts them as leaked.
   void forget(CUcontext ended) {
     const LockGuard locked(lock_);
     for (const auto& [address, block] : blocks_) {
@@ -41,7 +44,7 @@ class PinnedMemory {
     std::erase_if(blocks_, [&](const auto& each) { return each.second.owner == ended; });
   }
 
-  /// Empty if the program has pinned none.
+  /// Returns nothing if the program has never pinned memory.
   std::optional<LedgerUsage> describe() {
     const LockGuard locked(lock_);
     return ledger_ != nullptr ? std::optional(ledger_->describe()) : std::nullopt;

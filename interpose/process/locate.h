@@ -1,4 +1,4 @@
-// Which device's segment, and which block, an address lies in.
+// Finds the device, segment and block that an address lies in, for the hooks that take a pointer.
 #pragma once
 
 #include <optional>
@@ -12,7 +12,8 @@ struct FoundBlock : Location {
   Device* device = nullptr;
 };
 
-/// Empty if it is in none of our segments.
+/// Returns nothing if the address is in none of Spillway's segments. If it is in a segment but in
+/// no live block, the result's `size` is 0.
 inline std::optional<FoundBlock> locate(Address address) {
   this_thread.catch_up();
   std::optional<FoundBlock> found;

@@ -1,4 +1,5 @@
-// A device's size as the program is told it: cut to the device limit, and then oversubscribed.
+// The size that `cuMemGetInfo` and `cuDeviceTotalMem` report for a device: its true size, cut to
+// SPILLWAY_DEVICE_LIMIT, plus what SPILLWAY_OVERSUBSCRIBE adds.
 #pragma once
 
 #include "interpose/settings/settings.h"
@@ -21,6 +22,7 @@ struct ReportedCapacity {
           readable_size(wanted).c_str(), readable_size(on_device).c_str(), device);
       return;
     }
+    // The added size has to be backed by spills, so it is cut to the spill limit.
     TierChoice tiers(device, settings.spill);
     const size_t backed =
         tiers.expected() == nullptr
@@ -37,8 +39,8 @@ struct ReportedCapacity {
 
   size_t total() const noexcept { return on_device + on_host; }
 
-  size_t on_device;
-  size_t on_host = 0;
+  size_t on_device;    ///< The true size or the device limit, whichever is less.
+  size_t on_host = 0;  ///< Added by oversubscription, in whole granules.
 };
 
 }  // namespace spillway

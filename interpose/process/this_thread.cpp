@@ -11,8 +11,9 @@ const ThreadContext* ThisThread::learn_context(CUcontext handle) {
   Library* library = Library::start();
   if (library == nullptr) return nullptr;
   library->begin_reporting();
-  // A library's callback may call CUDA while this thread ends a context. Other threads wait for
-  // that end with the allocator's locks held, so the driver answers such calls itself.
+  // While this thread destroys a context, the driver may run a library's callback that calls CUDA.
+  // Serving that call could deadlock, because other threads may hold the allocator's locks while
+  // they wait for the destruction to finish. So the driver serves such calls itself.
   if (ContextLifetimes::is_this_thread_destroying() || frees_can_bypass_hooks) return nullptr;
 
   std::shared_lock alive(context_lifetimes);
@@ -30,6 +31,7 @@ Account& ThisThread::account_on(Device& device) {
 }
 
 Account& ThisThread::open_account(Device& device) {
+  // `ThisThread` has no destructor, so a pthread key closes the accounts when the thread exits.
   static const std::optional<pthread_key_t> exit_key = [] {
     pthread_key_t key{};
     return pthread_key_create(&key, at_thread_exit) == 0 ? std::optional(key) : std::nullopt;
@@ -45,6 +47,7 @@ void ThisThread::forget_contexts() {
   contexts_ = {};
   contexts_learnt_ = 0;
   if (Library::running() == nullptr) return;
+  // Taking the lock waits for any thread that is destroying a context.
   const std::shared_lock alive(context_lifetimes);
   epoch_ = Registry::epoch;
 }
@@ -58,7 +61,7 @@ void ThisThread::at_thread_exit(void* self) noexcept {
         [&](Device& device) { device.allocator().close_account(thread.account_id_, name); });
     GivenNames::of_threads().forget(static_cast<std::uint64_t>(kernel_thread_id()));
   } catch (const std::exception&) {
-    // The stream stays listed as if its thread still ran.
+    // The account stays listed as if its thread were still running.
   }
 }
 

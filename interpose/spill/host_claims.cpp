@@ -13,18 +13,19 @@
 namespace spillway {
 namespace {
 
-/// Each process has a stretch of offsets to itself. They start far beyond any other lock.
+/// Each process locks within its own range of file offsets, picked at random. One locked byte
+/// stands for one MiB. The ranges start far beyond any offset that other software would lock.
 constexpr off_t first_offset = off_t{1} << 61;
-constexpr off_t stretch = off_t{1} << 30;
-constexpr off_t stretches = off_t{1} << 31;
+constexpr off_t range_length = off_t{1} << 30;
+constexpr off_t range_count = off_t{1} << 31;
 
-constinit Mutex listing;
+constinit Mutex all_claims_mutex;
 constinit std::set<HostClaims*>* all_claims = nullptr;
 
 /// Processes in different containers may have the same pid, so the clock is mixed in.
-off_t pick_a_stretch() {
+off_t pick_own_range() {
   const off_t now = std::chrono::steady_clock::now().time_since_epoch().count();
-  return first_offset + ((now ^ off_t{getpid()} << 9) % stretches) * stretch;
+  return first_offset + ((now ^ off_t{getpid()} << 9) % range_count) * range_length;
 }
 
 struct flock range(short type, off_t start, off_t length) {
@@ -33,16 +34,16 @@ struct flock range(short type, off_t start, off_t length) {
 
 }  // namespace
 
-HostClaims::HostClaims(const std::string& file) : path_(file), own_start_(pick_a_stretch()) {
+HostClaims::HostClaims(const std::string& file) : path_(file), own_start_(pick_own_range()) {
   const ForkGuard no_fork;
-  const LockGuard locked(listing);
+  const LockGuard locked(all_claims_mutex);
   if (all_claims == nullptr) all_claims = new std::set<HostClaims*>;
   all_claims->insert(this);
 }
 
 HostClaims::~HostClaims() {
   const ForkGuard no_fork;
-  const LockGuard locked(listing);
+  const LockGuard locked(all_claims_mutex);
   all_claims->erase(this);
   file_.close();
 }
@@ -65,17 +66,19 @@ void HostClaims::publish(size_t bytes) noexcept {
   if (!is_open()) return;
   const auto length = static_cast<off_t>(round_up(bytes, MiB) / MiB);
   struct flock held = range(F_RDLCK, own_start_, length);
-  struct flock rest = range(F_UNLCK, own_start_ + length, stretch - length);
+  struct flock rest = range(F_UNLCK, own_start_ + length, range_length - length);
   if (length > 0) fcntl(file_.get(), F_OFD_SETLK, &held);
   fcntl(file_.get(), F_OFD_SETLK, &rest);
 }
 
 size_t HostClaims::of_others() noexcept {
   if (!is_open()) return 0;
-  return locked_between(first_offset, first_offset + stretches * stretch) * MiB;
+  return locked_between(first_offset, first_offset + range_count * range_length) * MiB;
 }
 
-/// The kernel names one lock in the range, which needn't be the lowest, and never our own.
+/// Returns how many bytes other processes have locked between two offsets. F_OFD_GETLK reports just
+/// one conflicting lock, which needn't be the lowest and is never our own, so the search continues
+/// on both sides of that lock.
 // NOLINTNEXTLINE(misc-no-recursion): no deeper than there are processes.
 size_t HostClaims::locked_between(off_t start, off_t end) const noexcept {
   struct flock found = range(F_WRLCK, start, end - start);

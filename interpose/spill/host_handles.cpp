@@ -13,7 +13,9 @@ namespace {
 
 constexpr CUmemAllocationProp plain_handle{.type = CU_MEM_ALLOCATION_TYPE_PINNED};
 
-/// GPUDirect and compression are for device memory. Older drivers can't export the host's.
+/// Creates a handle on one NUMA node. GPUDirect RDMA and compression are dropped, as they apply
+/// only to device memory. Older drivers can't export host memory as a file descriptor, so if such a
+/// request is rejected, it is repeated without the export.
 CUresult create_on_node(int node, Handle& handle, size_t bytes, const CUmemAllocationProp& wanted,
                         unsigned long long flags) {
   CUmemAllocationProp properties = wanted;
@@ -28,18 +30,21 @@ CUresult create_on_node(int node, Handle& handle, size_t bytes, const CUmemAlloc
   return driver().cuMemCreate(&handle, bytes, &properties, flags);
 }
 
-/// Maps a new handle on the host, after one on the device if there is one, and tries sets and
-/// copies where the first begins.
+/// Maps a new host handle, and checks that copies and memsets work on 1 KiB of the mapping. If
+/// `on_device` is given, it is mapped directly before the host handle, and the tested bytes
+/// straddle the seam between the two.
 class MappingProbe {
  public:
   MappingProbe(CUdevice device, const HostHandles& host, size_t host_bytes, Handle on_device = 0,
                size_t device_bytes = 0)
-      : device_(device), size_(device_bytes + host_bytes), lead_(device_bytes > 0 ? half : 0) {
+      : device_(device),
+        size_(device_bytes + host_bytes),
+        tested_device_bytes_(device_bytes > 0 ? half : 0) {
     if (!succeeded("cuMemCreate", host.create(on_host_, host_bytes, plain_handle, 0))) on_host_ = 0;
     if (!call(driver().cuMemAddressReserve, &base_, size_, 0, 0, 0)) base_ = 0;
     if (device_bytes > 0) map(0, device_bytes, on_device);
     map(device_bytes, host_bytes, on_host_);
-    at_ = base_ + device_bytes - lead_;
+    test_start_ = base_ + device_bytes - tested_device_bytes_;
   }
   MappingProbe(MappingProbe&&) = delete;
 
@@ -59,16 +64,18 @@ class MappingProbe {
 
   ProbeResult run(bool may_write_to_device) {
     if (!call(driver().cuStreamCreate, &stream_, CU_STREAM_NON_BLOCKING)) stream_ = nullptr;
-    const size_t kept = may_write_to_device ? 0 : lead_;
+    // Leave the first `kept` bytes unwritten and unchecked if they hold the program's data.
+    const size_t kept = may_write_to_device ? 0 : tested_device_bytes_;
     Bytes expected{};
     std::iota(expected.begin(), expected.end(), 1);
-    call(driver().cuMemcpyHtoDAsync_v2, at_ + kept, &expected[kept], length - kept, stream_);
-    expect(at_, expected, kept);
-    call(driver().cuMemcpyDtoDAsync_v2, at_ + 2 * length, at_, length, stream_);
-    expect(at_ + 2 * length, expected, kept);
+    call(driver().cuMemcpyHtoDAsync_v2, test_start_ + kept, &expected[kept], length - kept,
+         stream_);
+    expect(test_start_, expected, kept);
+    call(driver().cuMemcpyDtoDAsync_v2, test_start_ + 2 * length, test_start_, length, stream_);
+    expect(test_start_ + 2 * length, expected, kept);
     expected.fill(0x5A);
-    call(driver().cuMemsetD8Async, at_ + kept, expected[0], length - kept, stream_);
-    expect(at_, expected, kept);
+    call(driver().cuMemsetD8Async, test_start_ + kept, expected[0], length - kept, stream_);
+    expect(test_start_, expected, kept);
     return outcome_;
   }
 
@@ -77,7 +84,8 @@ class MappingProbe {
   static constexpr size_t length = 2 * half;
   using Bytes = std::array<unsigned char, length>;
 
-  /// After a failure it does nothing.
+  /// Makes a driver call and returns whether it succeeded. After the first failure, makes no more
+  /// calls, so that `outcome_` keeps that failure.
   template <class... Parameters>
   bool call(const DriverCall<CUresult(Parameters...)>& real,
             std::type_identity_t<Parameters>... arguments) {
@@ -106,10 +114,10 @@ class MappingProbe {
 
   CUdevice device_;
   size_t size_;
-  size_t lead_;  ///< How many of the tried bytes lie on the device.
+  size_t tested_device_bytes_;  ///< How many of the tested bytes lie on the device.
   Handle on_host_ = 0;
   CUdeviceptr base_ = 0;
-  CUdeviceptr at_ = 0;
+  CUdeviceptr test_start_ = 0;  ///< The first tested byte.
   CUstream stream_ = nullptr;
   std::array<Extent, 2> mapped_{};
   Bytes seen_{};
@@ -170,8 +178,8 @@ void HostHandles::probe_seams(Handle on_device, size_t bytes, bool is_empty) {
   }
 }
 
-/// NVIDIA's kernel driver can refuse a node other than the device's own as an invalid argument. So
-/// once any node has been full, the answer is a lack of memory, and not a later node's error.
+/// NVIDIA's kernel driver can reject any node but the device's nearest as an invalid argument. So
+/// if any node was full, the result is CUDA_ERROR_OUT_OF_MEMORY rather than another node's error.
 CUresult HostHandles::create(Handle& handle, size_t bytes, const CUmemAllocationProp& wanted,
                              unsigned long long flags) const {
   std::optional<CUresult> failure;

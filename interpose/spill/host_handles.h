@@ -1,4 +1,5 @@
-// Handles of `cuMemCreate` that lie in the host's memory, and whether one device can use them.
+// Spilling for `cuMemCreate`: creates physical allocation handles in host memory
+// (CU_MEM_LOCATION_TYPE_HOST_NUMA), and tests whether one device can use them.
 #pragma once
 
 #include <atomic>
@@ -11,28 +12,35 @@ namespace spillway {
 
 using Handle = CUmemGenericAllocationHandle;
 
-/// A seam is where a mapping of device memory meets one of host memory. A probe runs in the current
-/// context, which must be on the device, in a stream of its own and in the relaxed capture mode.
+/// A seam is an address at which a mapping of device memory meets a mapping of host memory. A
+/// driver may fail to copy across a seam, so seams are tested apart from the handles themselves.
+///
+/// Such a test, or probe, runs in a private stream of the current context. The caller must have a
+/// context of this device current, and be in the relaxed capture mode.
 class HostHandles {
  public:
   HostHandles(CUdevice device, SpillChoice choice);
 
-  /// False once they are known not to work. It calls no driver.
+  /// Returns false once host handles are known not to work. Makes no driver call.
   bool may_work() const noexcept { return verdict_ != Verdict::fails; }
 
-  /// Why they don't work, or nothing. The first call with a context probes them.
+  /// Returns why host handles don't work, or an empty string. Probes them until there is a definite
+  /// result. Without a current context, the probe can test only creating and mapping a handle.
   std::string obstacle(bool has_context);
 
-  /// A handle that is as like `wanted` as one on the host can be. The driver takes a handle from
-  /// one NUMA node alone, so this tries each node that the process may use, nearest first.
+  /// Creates a host handle with as many of the `wanted` properties as host memory supports. The
+  /// driver takes a handle's memory from a single NUMA node, so this tries each node that the
+  /// process may use, nearest first.
   CUresult create(Handle& handle, size_t bytes, const CUmemAllocationProp& wanted,
                   unsigned long long flags) const;
 
-  /// Both parts of a split handle are multiples of this.
+  /// Returns the allocation granularity that suits both host and device memory. When a request is
+  /// split into a device handle and a host handle, both sizes are multiples of this.
   size_t granularity() const noexcept;
 
-  /// Maps a handle on the device beside one on the host, unless that has been tried. It writes to
-  /// the first only if that `is_empty`.
+  /// Tests a seam by mapping a new host handle directly after `on_device`, a device handle of
+  /// `bytes`. Does nothing if the result is already known. The test writes to `on_device` only if
+  /// `is_empty` says that it holds none of the program's data.
   void probe_seams(Handle on_device, size_t bytes, bool is_empty);
   bool are_seams_untried() const noexcept { return seams_ == Verdict::untried; }
   bool do_seams_work() const noexcept { return seams_ == Verdict::works; }
@@ -41,12 +49,14 @@ class HostHandles {
  private:
   enum class Verdict : std::uint8_t { untried, works, fails };
 
-  /// What a user can do about a probe that the driver has refused.
+  /// Returns advice for the user, to append to the message about a failed probe.
   std::string hint() const;
 
   CUdevice device_;
   int nearest_node_ = 0;
-  std::vector<int> nodes_;  ///< Those that the process may use, nearest first.
+
+  /// The NUMA nodes that the process may use, nearest to the device first.
+  std::vector<int> nodes_;
   std::atomic<Verdict> verdict_{Verdict::untried};
   std::atomic<Verdict> seams_{Verdict::untried};
   Mutex mutex_;

@@ -14,8 +14,9 @@
 namespace spillway {
 namespace {
 
-/// The number after `label`, where that starts a line or follows a space. 0 if there is none.
-size_t figure(std::string_view text, std::string_view label) {
+/// Returns the number after `label`, or 0 if there is none. The label must start a line or follow a
+/// space, so that "active_file" doesn't match "inactive_file".
+size_t number_after(std::string_view text, std::string_view label) {
   for (size_t at = text.find(label); at != std::string_view::npos; at = text.find(label, at + 1)) {
     if (at == 0 || text[at - 1] == '\n' || text[at - 1] == ' ') {
       return leading_number(trimmed(text.substr(at + label.size()))).value_or(0);
@@ -24,8 +25,8 @@ size_t figure(std::string_view text, std::string_view label) {
   return 0;
 }
 
-/// The contents of the file `name` in each of a folder's folders that has one. `glob` would take
-/// kilobytes of stack.
+/// Returns the contents of every file that matches `folder/*/name`. It avoids `glob`, which needs
+/// kilobytes of stack, because the program's thread may have very little.
 std::vector<std::string> read_files(const std::string& folder, const char* name) {
   const std::unique_ptr<DIR, int (*)(DIR*)> listing(opendir(folder.c_str()), closedir);
   std::vector<std::string> contents;
@@ -65,9 +66,10 @@ std::string read_node_file(const std::string& root, int node, const char* name) 
   return read_file(root + "/sys/devices/system/node/node" + std::to_string(node) + '/' + name);
 }
 
-/// On coherent systems a GPU's memory is NUMA nodes without CPUs. Only there does NVIDIA's kernel
-/// module have a `numa_status`. CXL memory has no CPUs either, but is the host's, and shows as the
-/// target of a DAX device.
+/// Returns the NUMA nodes that are GPU memory. On cache-coherent systems such as Grace Hopper, a
+/// GPU's memory appears as nodes without CPUs, and only there does NVIDIA's kernel module have a
+/// `numa_status` file. CXL memory has no CPUs either but is host memory, and is recognized as the
+/// target node of a DAX device.
 std::vector<int> gpu_nodes(const std::string& root) {
   if (read_files(root + "/proc/driver/nvidia/gpus", "numa_status").empty()) return {};
   const std::vector<std::string> dax_nodes =
@@ -84,8 +86,8 @@ std::vector<int> gpu_nodes(const std::string& root) {
 void leave_out_gpu_nodes(HostMemory& host, const std::string& root) {
   for (const int node : gpu_nodes(root)) {
     const std::string meminfo = read_node_file(root, node, "meminfo");
-    host.total = saturating_sub(host.total, figure(meminfo, "MemTotal:") * KiB);
-    host.available = saturating_sub(host.available, figure(meminfo, "MemFree:") * KiB);
+    host.total = saturating_sub(host.total, number_after(meminfo, "MemTotal:") * KiB);
+    host.available = saturating_sub(host.available, number_after(meminfo, "MemFree:") * KiB);
   }
 }
 
@@ -130,8 +132,9 @@ struct CgroupFiles {
   std::array<const char*, 3> reclaimable;  ///< Lines of memory.stat.
 };
 
-// The file lists hold the page cache, but not tmpfs or shared memory, which can't be dropped. Above
-// memory.high a process isn't killed, but it is throttled for as long as nothing can be reclaimed.
+// The `active_file` and `inactive_file` lines count the page cache, but not tmpfs or shared memory,
+// which the kernel can't drop. memory.high counts as a limit because a process above it, though not
+// killed, is throttled for as long as nothing can be reclaimed.
 constexpr CgroupFiles cgroup_v1{"/sys/fs/cgroup/memory",
                                 {"/memory.limit_in_bytes"},
                                 "/memory.usage_in_bytes",
@@ -141,6 +144,7 @@ constexpr CgroupFiles cgroup_v2{"/sys/fs/cgroup",
                                 "/memory.current",
                                 {"active_file ", "inactive_file ", "slab_reclaimable "}};
 
+/// Reads a file, and marks `host` as incomplete if that failed for lack of a file descriptor.
 std::string read_figures(HostMemory& host, const std::string& path) {
   errno = 0;
   std::string text = read_file(path);
@@ -152,12 +156,13 @@ size_t unreclaimable_in(HostMemory& host, const std::string& folder, const Cgrou
   const std::string stat = read_figures(host, folder + "/memory.stat");
   size_t used = leading_number(read_figures(host, folder + files.usage)).value_or(0);
   for (const char* line : files.reclaimable) {
-    if (line != nullptr) used = saturating_sub(used, figure(stat, line));
+    if (line != nullptr) used = saturating_sub(used, number_after(stat, line));
   }
   return used;
 }
 
-/// Any ancestor of the group may hold a limit. Version 1 writes "none" as a huge number.
+/// Adds the limits of `group` and of all its ancestors to `host`. A huge value is skipped, as that
+/// is how cgroup v1 writes "no limit".
 void apply_cgroup(HostMemory& host, const std::string& root, const CgroupFiles& files,
                   std::string_view group) {
   for (;; group = group.substr(0, group.rfind('/'))) {
@@ -196,8 +201,8 @@ size_t host_page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 HostMemory HostMemory::read(const std::string& root) {
   HostMemory host;
   const std::string meminfo = read_figures(host, root + "/proc/meminfo");
-  host.total = figure(meminfo, "MemTotal:") * KiB;
-  host.available = figure(meminfo, "MemAvailable:") * KiB;
+  host.total = number_after(meminfo, "MemTotal:") * KiB;
+  host.available = number_after(meminfo, "MemAvailable:") * KiB;
   if (host.total == 0) {  // /proc isn't mounted
     host.total = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * host_page_size();
     host.available = static_cast<size_t>(sysconf(_SC_AVPHYS_PAGES)) * host_page_size();
@@ -222,7 +227,8 @@ std::vector<int> usable_host_nodes(int nearest, const std::string& root) {
 
 PageTables::PageTables() : file_(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC)) {}
 
-/// A page that has only been read is present, but is the zero page that all processes share.
+/// A page counts as touched only if it is both present and exclusively mapped. A page that has only
+/// been read is present too, but maps the zero page that all processes share.
 size_t PageTables::untouched_bytes(Address base, size_t size) const noexcept {
   constexpr std::uint64_t present_and_exclusive = std::uint64_t{1} << 63 | std::uint64_t{1} << 56;
   const size_t page_size = host_page_size();

@@ -5,7 +5,7 @@ namespace spillway {
 CUresult ManagedPool::create() {
   const LockGuard locked(creating_);
   if (exists()) return CUDA_SUCCESS;
-  // It has no preferred location, as each segment is advised by itself.
+  // The pool has no preferred location, because each segment gets its own `cuMemAdvise` calls.
   const CUmemPoolProps properties{.allocType = CU_MEM_ALLOCATION_TYPE_MANAGED,
                                   .location = {CU_MEM_LOCATION_TYPE_NONE}};
   CUmemoryPool pool = nullptr;
@@ -28,7 +28,7 @@ CUresult ManagedPool::allocate(Extent& extent, CUstream stream) {
   return result;
 }
 
-/// For the memory of a pool, `cuMemFree` waits for nothing and needs no context.
+/// For memory from a stream-ordered pool, `cuMemFree` doesn't synchronize and needs no context.
 void ManagedPool::free(const Extent& extent) noexcept {
   retry_once(driver().cuMemFree_v2, extent.base);
   retry_once(driver().cuMemPoolTrimTo, handle_.load(), 0);

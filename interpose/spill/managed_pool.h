@@ -1,5 +1,6 @@
-// A private stream-ordered pool of managed memory, which drivers have from CUDA 13.0. Unlike that
-// of `cuMemAllocManaged`, its memory outlives every context, as the program's own pools' does.
+// A private stream-ordered pool of managed memory, which needs CUDA 13.0. Spilled `cuMemAllocAsync`
+// requests get their managed memory from here, because their blocks have to outlive the context. A
+// pool's memory does, and memory from `cuMemAllocManaged` doesn't.
 #pragma once
 
 #include <atomic>
@@ -11,16 +12,18 @@ namespace spillway {
 
 class ManagedPool {
  public:
-  /// Sets `extent.base`, and makes the pool if need be. `stream` must hold none of the program's
-  /// work. The memory is ready for any stream on return.
+  /// Allocates `extent.size` bytes and sets `extent.base`. Creates the pool on first use. The call
+  /// synchronizes `stream`, so that any stream can use the memory on return. That stream must
+  /// therefore hold none of the program's work.
   CUresult allocate(Extent& extent, CUstream stream);
 
-  /// The pool keeps no cache, as that would hold host memory which nothing counts.
+  /// Frees the memory and trims the pool at once. Memory cached in the pool would occupy host
+  /// memory that the spill limit doesn't count.
   void free(const Extent& extent) noexcept;
 
   bool exists() const noexcept { return handle_ != nullptr; }
 
-  /// Whether the driver has shown that it has no such pools.
+  /// Whether an attempt to create the pool has shown that the driver has no managed pools.
   bool is_unsupported() const noexcept { return is_unsupported_; }
 
  private:

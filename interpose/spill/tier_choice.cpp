@@ -7,11 +7,12 @@
 namespace spillway {
 namespace {
 
-void note(std::string& obstacles, const SpillTier& tier, const std::string& obstacle) {
+void append_obstacle(std::string& obstacles, const SpillTier& tier, const std::string& obstacle) {
   obstacles += (obstacles.empty() ? "" : "; ") + (tier.name + (": " + obstacle));
 }
 
-/// Such a failure says nothing about the tier, so the next spill tries it again.
+/// Whether a probe failed only because memory was short or a stream capture was running. That says
+/// nothing about the tier, so the next spill probes it again.
 bool may_be_temporary(CUresult result) {
   return result == CUDA_ERROR_OUT_OF_MEMORY ||
          (result >= CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED && result <= CUDA_ERROR_CAPTURED_EVENT);
@@ -41,7 +42,7 @@ TierChoice::TierChoice(CUdevice device, SpillChoice choice, bool has_limit)
     const SpillTier* tier = &tier_named(name);
     if (choice != name && choice != SpillChoice::automatic) continue;
     if (const char* obstacle = tier->obstacle(device, choice == name)) {
-      note(obstacles_, *tier, obstacle);
+      append_obstacle(obstacles_, *tier, obstacle);
     } else {
       untried_.push_back(tier);
     }
@@ -64,7 +65,7 @@ const SpillTier* TierChoice::choose(std::string& why_not, bool may_wait) {
   for (auto tier = untried_.begin(); tier != untried_.end();) {
     if (!may_wait && !(*tier)->outlives_context) return expected_ = *tier;
     ProbeResult probe = probe_tier(**tier, device_, may_wait, has_limit_);
-    // A tier is ruled out for good, so one failure isn't enough.
+    // A failure rules the tier out permanently, so confirm it with a second probe.
     if (!probe.failure.empty() && !may_be_temporary(probe.result))
       probe = probe_tier(**tier, device_, may_wait, has_limit_);
     if (probe.failure.empty()) {
@@ -74,11 +75,11 @@ const SpillTier* TierChoice::choose(std::string& why_not, bool may_wait) {
     }
     log(LogLevel::info, "device %d can't spill to %s memory: %s", device_, (*tier)->name,
         probe.failure.c_str());
-    note(why_not, **tier, probe.failure);
+    append_obstacle(why_not, **tier, probe.failure);
     if (may_be_temporary(probe.result)) {
       ++tier;
     } else {
-      note(obstacles_, **tier, probe.failure);
+      append_obstacle(obstacles_, **tier, probe.failure);
       if (*tier == &managed_tier) may_use_managed_ = false;
       tier = untried_.erase(tier);
     }

@@ -6,8 +6,9 @@
 namespace spillway {
 namespace {
 
-/// A capture harms only a wait that has yet to enter the driver. One that has lasted this long is
-/// inside, and may be waiting for work that only the capturing thread can unblock.
+/// How long a new capture waits for `NoCaptureGuard`s. A capture conflicts only with a
+/// synchronization that has yet to enter the driver. After this long, the guard's thread is inside
+/// the driver, and may be waiting for work that only the capturing thread can unblock.
 constexpr std::chrono::seconds longest_delay{1};
 
 }  // namespace

@@ -1,4 +1,6 @@
-// The stream captures that run in this process. A wait for a whole context invalidates them.
+// Tracks the stream captures (`cuStreamBeginCapture`) that are running in this process.
+// Synchronizing a context invalidates a capture, so Spillway has to know of every capture before it
+// waits for the device.
 #pragma once
 
 #include <atomic>
@@ -14,7 +16,8 @@ class Captures {
  public:
   static bool any() noexcept { return running_ != 0; }
 
-  /// `begin` is the driver's call that starts a capture on `stream`.
+  /// Records a capture on `stream`, waits up to a second for other threads' `NoCaptureGuard`s, and
+  /// then runs `begin`, the driver call that starts the capture. Returns the driver's result.
   template <class Begin>
   CUresult begin(CUstream stream, Begin begin) {
     const Capture capture = capture_on(stream);
@@ -24,17 +27,20 @@ class Captures {
     return result;
   }
 
-  /// `end` is a call that may end the capture on `stream`, and says whether it has.
+  /// Runs `end`, a driver call that may end a capture on `stream`. `end` returns whether the stream
+  /// has stopped capturing, and the record of the capture is then removed.
   template <class End>
   void end(CUstream stream, End end) {
     const auto capture = any() ? std::optional(capture_on(stream)) : std::nullopt;
     if (end() && capture) remove(*capture);
   }
 
+  /// Removes the captures of a context that has been destroyed.
   void forget(CUcontext ended);
 
  private:
-  /// One handle names each thread's own default stream, in each context.
+  /// The stream handle alone doesn't identify a capture, because CU_STREAM_PER_THREAD names a
+  /// different stream in each thread and context. `thread` is set only for that handle.
   struct Capture {
     CUstream stream = nullptr;
     CUcontext context = nullptr;
@@ -47,16 +53,22 @@ class Captures {
   void add_and_wait_for_guards(const Capture& capture);
   void remove(const Capture& capture);
 
-  static inline std::atomic<size_t> running_{0};  ///< Those that are about to begin too.
+  /// The size of `captures_`, readable without the mutex. It includes captures that are about to
+  /// begin.
+  static inline std::atomic<size_t> running_{0};
 
   Mutex mutex_;
   std::vector<Capture> captures_ GUARDED_BY(mutex_);
 };
 
-/// If it is true, no capture runs, and none begins until it is destroyed.
+/// Hold this guard around a driver call that would invalidate a capture. If the guard converts to
+/// true, no capture is running, and a new capture waits for the guard's destruction, for up to a
+/// second. If it converts to false, a capture is running and the call must not be made.
 class NoCaptureGuard {
  public:
   NoCaptureGuard() noexcept {
+    // Count the guard before checking for captures. `Captures::begin` does the two in the opposite
+    // order, so at least one of two racing threads sees the other.
     GuardCount::enter();
     holds_ = !Captures::any();
     if (!holds_) GuardCount::leave();
@@ -71,10 +83,11 @@ class NoCaptureGuard {
   bool holds_;
 };
 
-/// Whether work that is sent to the stream goes into a graph.
+/// Whether `stream` is being captured, so that work sent to it goes into a graph.
 bool is_capturing(CUstream stream);
 
-/// While it lives, this thread's allocations, frees and queries disturb no capture.
+/// Puts the calling thread in CU_STREAM_CAPTURE_MODE_RELAXED for this object's lifetime. In the
+/// other modes, Spillway's own allocations, frees and queries could fail and invalidate a capture.
 class RelaxedCaptureMode {
  public:
   RelaxedCaptureMode() noexcept : relaxed_(exchange() == CUDA_SUCCESS) {}

@@ -1,8 +1,10 @@
-// A lock that keeps the destruction of a context apart from everything that it would invalidate.
+// `context_lifetimes` is a process-wide reader-writer lock that keeps contexts from being destroyed
+// while Spillway uses them. After a context is destroyed, the driver may give its handle and its
+// addresses to someone else.
 //
-// A thread that may destroy a context holds it exclusively, from before the driver's call until the
-// context's segments are forgotten. Code that uses a handle or an address, which the driver could
-// meanwhile give to someone else, holds it shared.
+// A thread that may destroy a context holds the lock exclusively, from before the driver call until
+// Spillway has forgotten the context's segments. Code that passes a stored handle or address to the
+// driver holds the lock shared.
 #pragma once
 
 #include <atomic>
@@ -11,8 +13,9 @@
 
 namespace spillway {
 
-/// While it ends a context the driver runs libraries' callbacks, and they may call hooks. So the
-/// thread that holds it exclusively can take it again, either way.
+/// The thread that holds this lock exclusively can take it again, shared or exclusively. That is
+/// needed because the driver runs libraries' callbacks while it destroys a context, and those
+/// callbacks may call Spillway's hooks.
 class ContextLifetimes {
  public:
   void lock() {
@@ -34,8 +37,8 @@ class ContextLifetimes {
   bool is_any_thread_destroying() const noexcept { return writers_ > 0; }
 
  private:
-  static inline thread_local unsigned depth_ = 0;
-  std::atomic<unsigned> writers_{0};
+  static inline thread_local unsigned depth_ = 0;  ///< This thread's nested exclusive holds.
+  std::atomic<unsigned> writers_{0};  ///< Exclusive holds, including those still waiting.
   std::shared_mutex mutex_;
 };
 

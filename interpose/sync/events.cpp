@@ -15,9 +15,9 @@ EventFence::~EventFence() {
       return;
     }
   } catch (const std::exception&) {
-    // It is destroyed instead.
+    // The cache couldn't grow, so the event is destroyed below.
   }
-  ask(driver().cuEventDestroy_v2);
+  call_on_event(driver().cuEventDestroy_v2);
 }
 
 CUresult EventFence::record(CUstream stream) {
@@ -35,7 +35,7 @@ CUresult EventFence::record(CUstream stream) {
   return driver().cuEventRecord(event_, stream);
 }
 
-bool EventFence::ask(const DriverCall<CUresult(CUevent)>& call) const noexcept {
+bool EventFence::call_on_event(const DriverCall<CUresult(CUevent)>& call) const noexcept {
   const std::shared_lock alive(context_lifetimes);
   if (cache_->has_ended) return true;
   const RelaxedCaptureMode relaxed;

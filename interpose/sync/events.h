@@ -1,4 +1,6 @@
-// Fences, made of CUDA events that are kept for reuse. Setting one never waits.
+// Implements `Fence` with CUDA events. A fence marks a point in queued GPU work, so that a freed
+// block is reused only after the work that may use it. Recording a fence never waits for the GPU,
+// and events are cached for reuse.
 #pragma once
 
 #include <map>
@@ -9,7 +11,7 @@
 
 namespace spillway {
 
-/// The spare events of one context, for one lifetime of its handle.
+/// The unused events of one context. A later context that gets the same handle has a new cache.
 struct EventCache {
   explicit EventCache(CUcontext context) : context(context) {}
 
@@ -21,10 +23,12 @@ struct EventCache {
 
 class EventCaches {
  public:
-  /// Needs `context_lifetimes`.
+  /// Returns the context's cache, creating it on first use. The caller must hold
+  /// `context_lifetimes`.
   std::shared_ptr<EventCache> of(CUcontext context);
 
-  /// For a context that has been destroyed, with its events. Its fences then count as passed.
+  /// Drops the cache of a destroyed context, whose events the driver has destroyed too. The fences
+  /// that still refer to the cache then count as passed.
   void forget(CUcontext ended);
 
  private:
@@ -32,30 +36,36 @@ class EventCaches {
   std::map<CUcontext, std::shared_ptr<EventCache>> caches_ GUARDED_BY(lock_);
 };
 
-/// Passes once its own event has, and the fence that it was put in front of.
+/// A fence that passes when its own event has completed and the fence `rest`, if any, has passed. A
+/// chain of these covers a context and its peers.
 class EventFence final : public Fence {
  public:
   explicit EventFence(std::shared_ptr<EventCache> cache, std::unique_ptr<Fence> rest = nullptr)
       : cache_(std::move(cache)), rest_(std::move(rest)) {}
   ~EventFence() override;
 
-  /// Marks the end of what is queued in a stream of the cache's context, or with null in the whole
-  /// context. That needs a `NoCaptureGuard` and CUDA 12.5, and both need `context_lifetimes`.
+  /// Records the event after the work that is queued in `stream`, which must belong to the cache's
+  /// context. The caller must hold `context_lifetimes`.
+  ///
+  /// A null `stream` means all work in the context (`cuCtxRecordEvent`). That needs CUDA 12.5, and
+  /// the caller must also hold a `NoCaptureGuard`.
   CUresult record(CUstream stream);
 
   bool passed() noexcept override {
-    return ask(driver().cuEventQuery) && (!rest_ || rest_->passed());
+    return call_on_event(driver().cuEventQuery) && (!rest_ || rest_->passed());
   }
   bool wait() noexcept override {
     const NoCancellation no_cancellation;
-    return ask(driver().cuEventSynchronize) && (!rest_ || rest_->wait());
+    return call_on_event(driver().cuEventSynchronize) && (!rest_ || rest_->wait());
   }
   bool release_behind(const Extent& extent) noexcept override {
     return stream_ != nullptr && driver().cuMemFreeAsync(extent.base, stream_) == CUDA_SUCCESS;
   }
 
  private:
-  bool ask(const DriverCall<CUresult(CUevent)>& call) const noexcept;
+  /// Makes a driver call on the event, in the event's context. Returns true if the call succeeded,
+  /// or if the context has been destroyed and the event with it.
+  bool call_on_event(const DriverCall<CUresult(CUevent)>& call) const noexcept;
 
   std::shared_ptr<EventCache> cache_;
   std::unique_ptr<Fence> rest_;

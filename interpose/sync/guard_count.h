@@ -1,5 +1,6 @@
-// Counts the live `NoCaptureGuard`s. Every free makes one, so each thread has a count of its own,
-// which it can lower without an atomic operation.
+// Counts the live `NoCaptureGuard`s, so that a new stream capture can wait for them. Every free
+// creates a guard, so the count has to be cheap: each thread has a counter in its own cache line,
+// which it can decrement with a plain store.
 #pragma once
 
 #include <algorithm>
@@ -10,10 +11,11 @@ namespace spillway {
 
 class GuardCount {
  public:
-  /// Threads after so many share one count, which is only slower.
+  /// Any further threads share the last counter, which is correct but slower.
   static constexpr size_t threads_with_their_own = 255;
 
-  /// Sequentially consistent with `any`.
+  /// The increment is sequentially consistent, as are the loads in `any`. `NoCaptureGuard` relies
+  /// on that order.
   static void enter() noexcept {
     if (mine_ == nullptr) [[unlikely]] {
       mine_ = &counts_[std::min(threads_seen_++, threads_with_their_own)];

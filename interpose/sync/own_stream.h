@@ -1,4 +1,5 @@
-// A stream of Spillway's own in one context. Waiting for it waits for none of the program's work.
+// A private, non-blocking CUDA stream that Spillway creates in one context. The program queues
+// nothing in it, so synchronizing it waits for none of the program's work.
 #pragma once
 
 #include <atomic>
@@ -9,7 +10,8 @@ namespace spillway {
 
 class OwnStream {
  public:
-  /// Makes it if need be, for which the context must be current.
+  /// Sets `stream` to the private stream. The first call creates the stream, and the context must
+  /// be current for that. If two threads race to create it, the loser destroys its own.
   CUresult find(CUstream& stream) noexcept {
     stream = stream_;
     if (stream != nullptr) return CUDA_SUCCESS;
@@ -29,7 +31,7 @@ class OwnStream {
     return exists() ? retry_once(driver().cuStreamSynchronize, stream_.load()) : CUDA_SUCCESS;
   }
 
-  /// It has gone with its context.
+  /// Forgets the stream, which the driver has destroyed with its context.
   void end() noexcept { stream_ = nullptr; }
 
  private:

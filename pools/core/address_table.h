@@ -1,4 +1,5 @@
-// A hash table from address to live block: open addressing, linear probing, at most half full.
+// A hash table from a block's start address to its `Block` record, which every free looks up. It
+// uses open addressing with a fixed probe step, and is at most half full.
 #pragma once
 
 #include <span>
@@ -8,15 +9,15 @@
 
 namespace spillway {
 
-/// One thread at a time may use it, except for `probably_holds`.
+/// Not thread-safe, except for `probably_holds`.
 class AddressTable {
  public:
   AddressTable() { resize(sizing::granule / sizing::small_alignment); }
 
-  /// Makes room for one more block. Only this call can throw.
+  /// Makes room for one more block, and must come before each `insert`. No other method throws.
   void prepare() {
-    if (count_ >= most_) [[unlikely]] {
-      resize(2 * (last_ + 1));
+    if (count_ >= max_count_) [[unlikely]] {
+      resize(2 * (index_mask_ + 1));
     }
   }
 
@@ -27,21 +28,24 @@ class AddressTable {
 
   Block* find(Address address) const noexcept { return slots_[probe(address)].block; }
 
-  /// Safe while another thread changes the table, though it may then miss a block that is there.
+  /// Returns whether a block starts at `address`. Needs no lock, but may miss a block while another
+  /// thread is changing the table.
   bool probably_holds(Address address) const noexcept {
-    // In this order, so that the slots are at least as many as `last` says.
-    const size_t last = __atomic_load_n(&last_, __ATOMIC_ACQUIRE);
+    // Load the mask first. `resize` stores the two in the opposite order, so the table that is read
+    // here is never smaller than the mask says.
+    const size_t index_mask = __atomic_load_n(&index_mask_, __ATOMIC_ACQUIRE);
     const Slot* slots = __atomic_load_n(&slots_, __ATOMIC_ACQUIRE);
-    for (size_t at = hash(address), tries = 0; tries < last; at += step, ++tries) {
-      const Address found = __atomic_load_n(&slots[at & last].address, __ATOMIC_RELAXED);
+    for (size_t at = hash(address), tries = 0; tries < index_mask; at += step, ++tries) {
+      const Address found = __atomic_load_n(&slots[at & index_mask].address, __ATOMIC_RELAXED);
       if (found == 0) return false;
       if (found == address) return true;
     }
     return false;
   }
 
-  /// Removes the block at `address`, if there is one. Later entries move up into the hole, so that
-  /// no tombstones lengthen the probes.
+  /// Removes and returns the block at `address`, or returns null. Later entries of the probe
+  /// sequence move back into the hole (backward-shift deletion), so that no tombstones lengthen the
+  /// probes.
   Block* take(Address address) noexcept {
     size_t hole = probe(address);
     Block* block = slots_[hole].block;
@@ -63,27 +67,29 @@ class AddressTable {
     Block* block = nullptr;
   };
 
-  /// Granules are spread by multiplying with 2^64 / phi, but neighbours in one stay neighbours
-  /// here. So a program that frees very many blocks in order doesn't miss the cache for each.
+  /// Fibonacci hashing (multiplying by 2^64 / phi) scatters the 2 MiB granules over the table, but
+  /// neighbouring blocks within a granule get neighbouring slots. So a program that frees very many
+  /// blocks in address order doesn't take a CPU cache miss for each.
   static size_t hash(Address address) noexcept {
     const size_t spread = (address / sizing::granule * 0x9E3779B97F4A7C15ULL) >> 36;
     return spread + address / sizing::small_alignment;
   }
 
-  /// Probes step over a granule's run of slots, which may be full. The step is odd, so that they
-  /// reach every slot, and its inverse turns a difference of slots back into a number of steps.
+  /// A granule's blocks may fill a whole run of slots, so the probe step is longer than such a run.
+  /// The step is odd, so that probing reaches every slot. `inverse_step` is its inverse modulo
+  /// 2^64, with which `distance` turns a difference of indices into a number of probe steps.
   static constexpr std::uint64_t step = 5063;
   static constexpr std::uint64_t inverse_step = 0x13777AEB1E15BDF7;
   static_assert(step > sizing::granule / sizing::small_alignment && step * inverse_step == 1);
 
-  size_t next(size_t at) const noexcept { return (at + step) & last_; }
+  size_t next(size_t at) const noexcept { return (at + step) & index_mask_; }
   size_t distance(size_t from, size_t to) const noexcept {
-    return (to - from) * inverse_step & last_;
+    return (to - from) * inverse_step & index_mask_;
   }
 
-  /// The slot that holds `address`, or the empty one where it belongs.
+  /// Returns the index of the slot that holds `address`, or of the empty slot where it belongs.
   size_t probe(Address address) const noexcept {
-    size_t at = hash(address) & last_;
+    size_t at = hash(address) & index_mask_;
     while (slots_[at].address != address && slots_[at].block != nullptr) at = next(at);
     return at;
   }
@@ -94,11 +100,11 @@ class AddressTable {
   }
 
   [[gnu::noinline]] void resize(size_t slots) {
-    const std::span old(slots_, tables_.empty() ? 0 : last_ + 1);
+    const std::span old(slots_, tables_.empty() ? 0 : index_mask_ + 1);
     __atomic_store_n(&slots_, tables_.emplace_back(slots).data(), __ATOMIC_RELEASE);
-    __atomic_store_n(&last_, slots - 1, __ATOMIC_RELEASE);
+    __atomic_store_n(&index_mask_, slots - 1, __ATOMIC_RELEASE);
     // Each collision is a mispredicted branch, so the table is kept sparse while that costs little.
-    most_ = slots / (slots < 65536 ? 8 : 2);
+    max_count_ = slots / (slots < 65536 ? 8 : 2);
     for (const Slot& slot : old) {
       if (slot.block != nullptr) write(probe(slot.address), slot);
     }
@@ -106,11 +112,12 @@ class AddressTable {
   }
 
   Slot* slots_ = nullptr;
-  size_t last_ = 0;
-  size_t most_ = 0;
+  size_t index_mask_ = 0;  ///< The number of slots, a power of two, minus 1.
+  size_t max_count_ = 0;   ///< The table doubles when it holds this many blocks.
   size_t count_ = 0;
 
-  /// Old tables stay mapped, as `probably_holds` may still be reading one.
+  /// The current table and all earlier ones. Those stay mapped, because `probably_holds` may still
+  /// be reading one, but `resize` gives the physical memory of large ones back.
   std::vector<HugePageVector<Slot>> tables_;
 };
 

@@ -1,5 +1,7 @@
-// Each device has one lock, in its `Arena`. No thread holds two of them, so annotations give them
-// all one name, which lets the compiler follow the lock from one class into another.
+// Thread-safety annotations for the arena's lock. Each device has one such lock, in its `Arena`. No
+// thread holds two of them at once, so the annotations can call them all `arena_lock`, which is
+// only a name and locks nothing. That lets Clang's analysis follow the lock from one class into
+// another.
 #pragma once
 
 #include "pools/base/thread_safety.h"

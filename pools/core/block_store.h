@@ -1,5 +1,6 @@
-// Recycles block records, so that a warm request makes no heap allocation. A record stays where it
-// is for as long as the store lives, which `BlockRef` relies on.
+// Allocates and recycles `Block` records, so that a request that is served from the cache makes no
+// host allocation. A record is never moved or freed while the store lives, which `BlockRef` relies
+// on.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +13,14 @@ namespace spillway {
 
 class BlockStore {
  public:
-  /// Makes sure that the records for one request are there. Only this call can throw.
+  /// Makes sure that there are enough spare records for one request. No other method throws.
   void prepare() {
     if (spare_count_ < 3) [[unlikely]] {
       grow();
     }
   }
 
-  /// A free block with no neighbours.
+  /// Returns the record of a new free block with no neighbours. `prepare` must have been called.
   Block& make(Segment& segment, Address address, size_t size) noexcept {
     Block& block = *spare_;
     spare_ = block.next_free;
@@ -38,7 +39,8 @@ class BlockStore {
     ++spare_count_;
   }
 
-  /// Keeps some of the prepared records for later, when nothing may throw.
+  /// `set_aside` hides spare records from `prepare`, to reserve them for a later operation that
+  /// must not throw. `put_back` makes them available again.
   void set_aside(size_t records) noexcept { spare_count_ -= records; }
   void put_back(size_t records) noexcept { spare_count_ += records; }
 
@@ -47,7 +49,9 @@ class BlockStore {
     size_t record = 0;
   };
 
-  /// The next records, spare ones included, or none at the end. A cursor is never invalidated.
+  /// Returns up to `most` records, spare ones included, and advances `cursor`. Returns an empty
+  /// span at the end. A cursor stays valid while the store changes, so the caller may release its
+  /// lock between batches.
   std::span<const Block> next_records(Cursor& cursor, size_t most) const noexcept {
     if (cursor.chunk == chunks_.size()) return {};
     const auto rest = std::span(chunks_[cursor.chunk]).subspan(cursor.record);

@@ -1,4 +1,5 @@
-// The options of an allocator and of one request, and how a request ends.
+// The options of a device's allocator (`AllocatorOptions`) and of one request (`AllocOptions`), and
+// the result of a request (`Outcome`).
 #pragma once
 
 #include <optional>
@@ -23,39 +24,58 @@ struct AllocatorOptions {
   Placement placement = Placement::order;
 };
 
-/// PyTorch and CuPy empty their caches after an out-of-memory error and try again. So refusing them
-/// first often avoids a spill.
+/// Whether a request that doesn't fit should get an out-of-memory error before it may spill.
+/// PyTorch and CuPy empty their caches after that error and try again, so refusing them first often
+/// avoids a spill.
 enum class Refusal : std::uint8_t {
-  never,
-  if_due,  ///< See `sizing::refusal_is_due`.
-  again,   ///< This is a retry, and the caller frees more after another refusal.
-  done     ///< This is the last retry.
+  never,   ///< The request spills without being refused first.
+  if_due,  ///< A first attempt, which is refused if `sizing::refusal_is_due`.
+  again,   ///< A retry by a caller that will free more if it is refused again.
+  done     ///< The caller's last retry, which is not refused first.
 };
 
 /// How long the caller says that a block will live. The values are those of spillway.h.
 enum class Mode : std::uint8_t { automatic, persistent, dedicated };
 
-/// The memory that a request gets in the automatic headroom, until something has spilled. The
-/// driver can evict movable memory for a module, but can't export it.
+/// Which kind of memory a request gets when it fits only by using the automatic headroom, which is
+/// allowed until something has spilled. The headroom is device memory kept free for modules and
+/// kernels' local memory. Movable memory can be evicted when a module needs the room, but can't be
+/// exported by IPC. Plain memory can be exported, but can't be evicted.
 enum class InHeadroom : std::uint8_t {
   plain,
-  movable_if_small,
+  movable_if_small,  ///< Movable only if the request is smaller than the headroom.
   movable,
-  movable_early  ///< Also before the headroom, for a large request: see `sizing::room_for_modules`.
+
+  /// As `movable`, but a large request gets movable memory even before it reaches the headroom. See
+  /// `sizing::room_for_modules`.
+  movable_early
 };
 
 struct AllocOptions {
   Mode mode = Mode::automatic;
-  bool unpooled = false;  ///< It gets a driver allocation of its own, which its free releases.
-  bool during_capture = false;  ///< The driver may forbid it, so is asked even for cached memory.
-  bool resident = false;        ///< It never spills, and may use the headroom.
-  bool is_probe = false;        ///< It is in a resident window, so a refusal is no news.
-  bool may_settle_for_less = false;  ///< It grows an arena, and would ask for less if refused.
+
+  /// The request gets a driver allocation of its own, which is released when the block is freed.
+  bool unpooled = false;
+
+  /// A stream capture is running and may forbid allocation, so the driver is asked even if cached
+  /// memory could serve the request.
+  bool during_capture = false;
+
+  /// The request never spills, and may use the headroom.
+  bool resident = false;
+
+  /// The caller is testing what fits, as in a resident mode scope. It expects refusals, so they are
+  /// not reported as failures.
+  bool is_probe = false;
+
+  /// The caller is growing its own arena, as ONNX Runtime does, and would ask for less if refused.
+  bool may_settle_for_less = false;
+
   InHeadroom in_headroom = InHeadroom::movable_if_small;
   Refusal refusal = Refusal::never;
   SiteId site = no_site;
   Call call = Call::plain;
-  StreamKey stream;  ///< Of a stream-ordered request.
+  StreamKey stream;  ///< Set only for a stream-ordered request.
 };
 
 /// Why a request with `resident` set has been refused.
@@ -66,12 +86,12 @@ inline constexpr const char* why_resident =
 struct Outcome {
   Status status = Status::out_of_memory;
   Address address = 0;
-  size_t host_bytes = 0;  ///< Newly placed on the host.
-  size_t demoted = 0;     ///< Of other blocks, which went to the host to make room for it.
-  size_t lacking = 0;     ///< The room that it lacked even after idle segments were released.
+  size_t host_bytes = 0;         ///< Bytes that this request has newly placed on the host.
+  size_t demoted = 0;            ///< Bytes of other blocks moved to the host to make room.
+  size_t lacking = 0;            ///< Bytes still lacking after idle segments were released.
   size_t initial_shortfall = 0;  ///< How much of SPILLWAY_INITIAL_POOL_SIZE didn't fit.
-  bool refused_first = false;    ///< It could have spilled, but see `Refusal`.
-  std::string why_not_spilled;   ///< For any other refusal.
+  bool refused_first = false;    ///< Refused although it could have spilled: see `Refusal`.
+  std::string why_not_spilled;   ///< After any other refusal, why it couldn't spill.
 };
 
 }  // namespace spillway

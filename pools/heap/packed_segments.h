@@ -1,5 +1,6 @@
-// One context's segments that are smaller than a granule. The driver packs those side by side, so
-// a new one costs the device either a whole granule or nothing. Their addresses show which.
+// Tracks one context's segments that are smaller than a granule (2 MiB). The driver packs such
+// allocations side by side into granules, so a new one costs the device either a whole granule or,
+// if it fits in a gap, nothing. The addresses of the existing segments show where the gaps are.
 #pragma once
 
 #include <map>
@@ -29,10 +30,10 @@ class PackedSegments {
     note_new_gap(segment.base);
   }
 
-  /// What the driver holds in these segments' granules beyond the segments themselves.
+  /// Returns the bytes in these segments' granules that no segment covers.
   size_t slack() const noexcept { return slack_; }
 
-  /// Whether a segment of this size fits between the others.
+  /// Whether a new segment of `size` bytes fits in a gap in one of these granules.
   bool has_gap_for(size_t size) noexcept {
     if (size > largest_gap_bound_) return false;
     const auto likeliest = segments_.lower_bound(likeliest_granule_);
@@ -58,7 +59,8 @@ class PackedSegments {
     largest_gap_bound_ = sizing::granule;
   }
 
-  /// `segment` is the first of its granule.
+  /// Searches the granules of the segments from `segment` up to `last` for a gap of `size` bytes.
+  /// `segment` must be the first segment in its granule.
   bool find_gap(Sizes::const_iterator segment, Sizes::const_iterator last, size_t size) noexcept {
     while (segment != last) {
       const Address granule = round_down(segment->first, sizing::granule);
@@ -79,7 +81,8 @@ class PackedSegments {
   Sizes segments_;
   size_t slack_ = 0;
 
-  // These two save most searches from visiting every segment.
+  // These two keep most searches short. A search starts at the granule where a gap last appeared or
+  // was found, and is skipped if the size exceeds the upper bound on all gaps.
   Address likeliest_granule_ = 0;
   size_t largest_gap_bound_ = 0;
 };

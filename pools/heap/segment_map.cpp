@@ -2,7 +2,7 @@
 
 namespace spillway {
 
-/// A hash of the address stands in for a random number.
+/// A treap needs random priorities. A hash of the address serves as one, and needs no storage.
 std::uint64_t SegmentMap::Node::priority() const noexcept {
   const std::uint64_t mixed = base * 0x9E3779B97F4A7C15ULL;
   return (mixed ^ mixed >> 32) * 0x9E3779B97F4A7C15ULL;
@@ -41,7 +41,7 @@ void SegmentMap::erase(const Segment& segment) noexcept {
   const Address base = segment.extent.base;
   Link* place = &root_;
   while (place->load()->base != base) place = &place->load()->towards(base);
-  // Its two children merge, and take its place.
+  // Merge the node's two subtrees by priority, and put the result in its place.
   Node& node = **place;
   Node* lower = node.lower;
   Node* higher = node.higher;

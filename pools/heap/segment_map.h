@@ -1,4 +1,4 @@
-// Finds a device's segment by any address in it.
+// An ordered map of one device's segments, which finds the segment that contains any address.
 #pragma once
 
 #include <atomic>
@@ -8,16 +8,17 @@
 
 namespace spillway {
 
-/// A treap under a sequence lock. Nodes are recycled and never freed, so `may_contain` can read the
-/// tree while it changes. All other calls are for one thread at a time.
+/// A treap (a randomized binary search tree) with a sequence lock. Nodes are recycled and never
+/// freed, so `may_contain` can read the tree while another thread changes it. No other method is
+/// thread-safe.
 class SegmentMap {
  public:
-  /// Makes room for one more segment. Only this call can throw.
+  /// Makes room for one more segment, and must come before each `insert`. No other method throws.
   void prepare();
   void insert(Segment& segment) noexcept;
   void erase(const Segment& segment) noexcept;
 
-  /// The lowest segment that ends above `address`, or null.
+  /// Returns the lowest segment that ends above `address`, or null.
   Segment* first_from(Address address) const noexcept;
 
   Segment* find(Address address) const noexcept {
@@ -25,7 +26,8 @@ class SegmentMap {
     return segment != nullptr && segment->extent.base <= address ? segment : nullptr;
   }
 
-  /// Takes no lock and never waits. It errs towards true if another thread changes the map.
+  /// Returns false only if `address` is certainly in no segment. Takes no lock and never waits: if
+  /// another thread changes the map during the search, the answer is true.
   bool may_contain(Address address) const noexcept;
 
  private:
@@ -45,7 +47,7 @@ class SegmentMap {
 
   Link root_{nullptr};
   std::atomic<std::uint64_t> version_{0};  ///< Odd during a change.
-  Node* spare_ = nullptr;                  ///< A list through `Node::higher`.
+  Node* spare_ = nullptr;                  ///< Unused nodes, linked through `Node::higher`.
   std::deque<Node> nodes_;
 };
 

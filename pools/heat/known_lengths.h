@@ -1,7 +1,9 @@
-// The lengths that other buffers have seemed to have, as hints at a buffer's own.
+// Remembers the estimated lengths of buffers that kernels have used, as hints for
+// `BufferEndEstimator`. A launch shows where a buffer starts, but not how long it is.
 //
-// A job runs the same kernels in the same order for each of its layers, on buffers of the same
-// sizes at other addresses. So a length that one layer's neighbours reveal holds for the others.
+// A model runs the same kernels in the same order for each of its layers, on buffers of the same
+// sizes at different addresses. So a length that the neighbouring pointers reveal in one layer
+// probably holds for the other layers too.
 #pragma once
 
 #include <algorithm>
@@ -13,9 +15,11 @@
 
 namespace spillway {
 
-/// Stands for one parameter of one kernel, after one sequence of kernels.
+/// A hash that identifies one parameter of one kernel, launched after one particular sequence of
+/// kernels. The corresponding buffers of a model's layers have the same role.
 using OperandRole = std::uint64_t;
 
+/// The estimated length of the buffer that starts at `pointer`.
 struct LengthHint {
   Address pointer = 0;
   float bytes = 0;
@@ -24,10 +28,11 @@ struct LengthHint {
 
 class KnownLengths {
  public:
-  /// The hints of other buffers in this role, and of the last two operands, shortest first.
+  /// Fills `hints` with the lengths of other buffers in this role and of the two most recent
+  /// operands, shortest first.
   ///
-  /// Those from this pointer or one close by are left out. They rest on the same neighbours, so a
-  /// wrong guess would confirm itself at every step.
+  /// Hints from `pointer` itself or from a pointer close to it are left out. They were estimated
+  /// from the same neighbouring pointers, so a wrong guess would confirm itself at every step.
   void find(OperandRole role, Address pointer, std::vector<LengthHint>& hints) const {
     hints = latest_;
     if (const auto found = by_role_.find(role); found != by_role_.end()) {
@@ -43,8 +48,8 @@ class KnownLengths {
   void add(OperandRole role, const LengthHint& hint) {
     if (by_role_.size() >= most_roles && !by_role_.contains(role)) by_role_.clear();
     keep(by_role_[role], hint, most_in_a_role);
-    // An operator's operands often have one shape, and just two of them stand against a role's
-    // many.
+    // An operator's operands often have the same shape. Their confidence is tripled because these
+    // two hints compete with up to `most_in_a_role` hints of the role.
     keep(latest_, {hint.pointer, hint.bytes, 3 * hint.confidence}, 2);
   }
 
@@ -52,7 +57,8 @@ class KnownLengths {
   static constexpr size_t most_roles = 8192;
   static constexpr size_t most_in_a_role = 16;
 
-  /// It takes the place of the same pointer's hint, or else of the oldest.
+  /// Adds `hint` to a list of at most `most` hints. It replaces an earlier hint for the same
+  /// pointer, or else the oldest hint if the list is full.
   static void keep(std::vector<LengthHint>& hints, const LengthHint& hint, size_t most) {
     std::erase_if(hints, [&](const LengthHint& each) { return each.pointer == hint.pointer; });
     if (hints.size() == most) hints.erase(hints.begin());

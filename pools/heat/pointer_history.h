@@ -1,4 +1,7 @@
-// When each pointer was passed to a launch, and so which ones may still start a buffer.
+// Records when each pointer was passed to a launch, to tell which pointers probably still start a
+// live buffer. Spillway doesn't see frees inside a framework's own cache, so a pointer that has
+// gone unused for long enough counts as freed. `BufferEndEstimator` takes the next live pointer
+// above a buffer as a likely end of that buffer.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +19,7 @@ class PointerHistory {
 
   struct Live {
     Address address = 0;
-    Time idle = 0;
+    Time idle = 0;  ///< Since the pointer was last used.
   };
 
   void note(Address pointer, Time now) {
@@ -24,8 +27,10 @@ class PointerHistory {
     if (seen_.size() > most_pointers) forget_older_half();
   }
 
-  /// A pointer may come just once in a step. But where steps are short, as in decoding, buffers
-  /// tend to move at each, and the last step's pointers would cut them short.
+  /// Sets the length of the job's step, such as one training iteration. A live pointer may be used
+  /// only once in a step, so it may stay idle for that long. Short steps, as in decoding, get a
+  /// fixed time instead: their buffers tend to move at every step, and the previous step's pointers
+  /// would make the new buffers look too short.
   void set_step(Time step) noexcept {
     patience_ = step > 2 * least_patience ? step : least_patience;
   }
@@ -38,19 +43,22 @@ class PointerHistory {
     return seen_.lower_bound(from) != seen_.lower_bound(to);
   }
 
-  /// The time between a pointer's last two uses. Before the second, since the watching began.
+  /// Returns the time between the pointer's last two uses. For a pointer that has been used only
+  /// once, the time is counted from when watching began.
   Time last_gap(Address pointer, Time now) const noexcept {
     const auto found = seen_.find(pointer);
     return found != seen_.end() ? found->second.last_gap : now;
   }
 
-  /// The lowest pointer from `from` on that is still in use. Its address is `to` if none is below.
+  /// Returns the lowest pointer in [`from`, `to`) that is still in use. If there is none, the
+  /// result's address is `to`.
   Live first_live(Address from, Address to, Time now) noexcept {
     auto each = seen_.lower_bound(from);
     for (size_t passed = 0; each != seen_.end() && each->first < to; ++passed) {
       if (!each->second.has_lapsed(now, patience_))
         return {each->first, now - each->second.last_use};
-      // A buffer that grows step by step leaves a crowd of stale pointers. Thin it, to stay quick.
+      // A buffer that grows at every step leaves many stale pointers close together. Erase some of
+      // them, so that later searches stay fast.
       if (passed >= 64 && each->first < from + MiB / 4) {
         each = seen_.erase(each);
       } else {
@@ -76,7 +84,8 @@ class PointerHistory {
       last_use = now;
     }
 
-    /// Unused for much longer than ever before, so its buffer has probably been freed.
+    /// Whether the pointer has been idle for much longer than ever before, which suggests that its
+    /// buffer has been freed.
     bool has_lapsed(Time now, Time patience) const noexcept {
       return now - last_use > std::max(Time{2} * longest_gap, patience);
     }
@@ -92,7 +101,9 @@ class PointerHistory {
   }
 
   std::map<Address, Seen> seen_;
-  Time patience_ = least_patience;  ///< How long any pointer may lie unused and still count.
+
+  /// Any pointer counts as live for at least this long after its last use.
+  Time patience_ = least_patience;
 };
 
 }  // namespace spillway

@@ -1,7 +1,9 @@
-// Finds how many launches make one step of a job, from how soon a kernel gets a pointer again.
+// Estimates how many launches make one step of a job, such as a training iteration. The evidence is
+// the gap after which a kernel gets the same pointer again. Each such recurrence votes for its gap,
+// and the step is the longest gap that has enough votes.
 //
-// A step may take a millisecond or a minute. Heat that is measured over less than a whole one
-// follows its phases, and would have memory moved to and fro.
+// A step may take a millisecond or a minute. If the use of memory were measured over less than a
+// whole step, it would follow the step's phases, and memory would be moved back and forth.
 #pragma once
 
 #include <algorithm>
@@ -15,11 +17,12 @@ namespace spillway {
 
 class StepLength {
  public:
-  using Time = std::uint64_t;  ///< In launches, so that a pause takes none.
+  using Time = std::uint64_t;  ///< Counted in launches, so it stops while the job pauses.
 
-  /// A signature stands for one pointer in one parameter of one kernel. Returns how long ago it
-  /// came last, if that may be a step. Else 0: one that came often before belongs to a resumed
-  /// phase.
+  /// Records a use of `signature`, which is a hash of a kernel, one of its parameters and the
+  /// pointer passed there. Returns the time since the signature's previous use, or 0 if that gap
+  /// can't be a step. A signature that was frequent and returns after an unusually long gap gives
+  /// 0, because it belongs to a phase that the job has resumed.
   Time recurrence(std::uint64_t signature, Time now) {
     constexpr std::uint8_t often = 4;
     seen_.resize(size_t{1} << table_bits);
@@ -33,8 +36,9 @@ class StepLength {
     return may_be_a_step ? gap : 0;
   }
 
-  /// For a pointer that has come again after `gap`. Its `weight` is how much memory it reaches that
-  /// has lain idle for most of that time, which a shorter step would take for cold.
+  /// Votes for `gap` as the step's length, on behalf of a pointer that has recurred after that
+  /// time. `weight` is how much of the pointer's memory was idle for most of the gap, in granules.
+  /// That is the memory which a shorter step would mistake for cold.
   void vote(Time gap, double weight, Time now) {
     Votes& votes = votes_[class_of(gap)];
     if (has_lapsed(votes, now)) votes = {};
@@ -48,7 +52,8 @@ class StepLength {
     votes.time = now;
   }
 
-  /// The longest gap that still has `least_weight` behind it, or 0.
+  /// Returns the estimated step: the longest gap whose recent votes weigh at least `least_weight`,
+  /// or 0 if there is none.
   Time length(double least_weight, Time now) const {
     for (auto each = votes_.rbegin(); each != votes_.rend(); ++each) {
       if (each->second.weight >= least_weight && !has_lapsed(each->second, now)) {
@@ -64,11 +69,12 @@ class StepLength {
   struct Seen {
     Time time = 0;
     std::uint32_t longest_gap = 0;
-    std::uint16_t check = 0;
+    std::uint16_t check = 0;  ///< More bits of the signature, to detect collisions.
     std::uint8_t times = 0;
   };
 
-  /// For gaps that are alike within about a tenth. The heaviest recent vote says which is meant.
+  /// The votes for one class of gaps, which are equal to within about a tenth. `gap` is the exact
+  /// gap of the heaviest recent vote.
   struct Votes {
     Time gap = 0;
     Time time = 0;
@@ -77,7 +83,7 @@ class StepLength {
     double weight = 0;
   };
 
-  /// The gap with all but its four highest bits cleared.
+  /// Returns the gap with all but its four most significant bits cleared.
   static Time class_of(Time gap) { return gap & ~(std::bit_floor(gap | 8) / 8 - 1); }
   static bool has_lapsed(const Votes& votes, Time now) { return now - votes.time > 2 * votes.gap; }
 

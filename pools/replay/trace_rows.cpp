@@ -9,7 +9,7 @@
 namespace spillway {
 namespace {
 
-/// 0 unless all of the cell is a number.
+/// Returns the cell's number, or 0 unless the whole cell is a number.
 std::uint64_t number_in(std::string_view cell, int base) noexcept {
   std::uint64_t number = 0;
   const char* end = std::to_address(cell.end());
@@ -55,7 +55,8 @@ size_t read_usual_rows(std::string_view& text, std::uint64_t first_line,
 }
 
 Pairing pair_rows(std::span<const TraceRow> rows, Step* steps) {
-  using Live = std::pair<const TraceRow*, std::uint64_t>;  // Its allocation, and its slot.
+  // A live block: the row that allocated it, and its slot.
+  using Live = std::pair<const TraceRow*, std::uint64_t>;
   std::unordered_map<std::uint64_t, Live> live;
   std::vector<std::uint64_t> vacant;
   std::uint64_t live_bytes = 0;

@@ -1,5 +1,6 @@
-// Turns a trace's rows into the steps of `what_if`. `spillway replay` reads any unusual row itself,
-// and leaves the rest to these, which are ten times as quick.
+// Turns the rows of an allocation trace (SPILLWAY_TRACE, in RMM's CSV format) into the steps that
+// `what_if` replays. `spillway replay` parses any unusual row in Python, and leaves the rest to
+// these functions, which are ten times as fast.
 #pragma once
 
 #include <span>
@@ -15,23 +16,29 @@ struct TraceRow {
   std::uint64_t line;
 };
 
-/// Reads lines while they are just as Spillway and RMM write them and `rows` has room, and takes
-/// them off `text`. Returns how many.
+/// Parses lines from the start of `text` into `rows`, and removes them from `text`. Stops when
+/// `rows` is full, or at the first line that isn't an allocation or a free exactly as Spillway and
+/// RMM write it. `first_line` is the line number at which `text` starts. Returns the number of
+/// rows.
 size_t read_usual_rows(std::string_view& text, std::uint64_t first_line,
                        std::span<TraceRow> rows) noexcept;
 
+/// The result of `pair_rows`.
 struct Pairing {
-  std::uint64_t steps = 0;
+  std::uint64_t steps = 0;  ///< How many steps were written.
   std::uint64_t peak_live = 0;
-  std::uint64_t stray_frees = 0;  ///< Of pointers that aren't live. They get no step.
+  std::uint64_t stray_frees = 0;  ///< Frees of pointers that aren't live, which get no step.
   std::uint64_t first_stray_line = 0;
 
-  /// If `again.bytes` isn't 0, that row allocates what `before` has, and the pairing ended there.
+  /// If `again.bytes` isn't 0, the trace is invalid and pairing stopped there: the row `again`
+  /// allocates a pointer that is still live from the row `before`.
   TraceRow before{};
   TraceRow again{};
 };
 
-/// `steps` has room for two for each allocation, as what is live at the end is freed there.
+/// Matches each free with its allocation, and writes both to `steps`. Blocks that are still live at
+/// the end of the trace get a free too, so `steps` must have room for two steps for each
+/// allocation.
 Pairing pair_rows(std::span<const TraceRow> rows, Step* steps);
 
 }  // namespace spillway

@@ -1,4 +1,5 @@
-// The figures of each thread and CUDA stream on one device.
+// The accounts of one device. An account holds the figures of one host thread or one CUDA stream
+// that requests are charged to. Reports list accounts under "streams".
 #pragma once
 
 #include <atomic>
@@ -9,7 +10,8 @@
 
 namespace spillway {
 
-/// Threads and CUDA streams share one series.
+/// Returns an id that is unique among both threads and CUDA streams. It is never 0, which is the id
+/// of the account that sums others.
 inline std::uint64_t new_account_id() noexcept {
   static std::atomic<std::uint64_t> last{0};
   return ++last;
@@ -17,10 +19,12 @@ inline std::uint64_t new_account_id() noexcept {
 
 class Accounts {
  public:
-  static constexpr size_t most_ended = 64;  ///< More of those that hold nothing are summed.
-  static constexpr size_t most_listed = 1024;
+  /// When more accounts than this have ended and hold no memory, they are merged into account 0.
+  static constexpr size_t most_ended = 64;
+  static constexpr size_t most_listed = 1024;  ///< The most that `describe` returns.
 
-  /// Finds or starts a stream's entry. The reference is good until `close`.
+  /// Returns the account with this id, creating it if need be. The reference stays valid until the
+  /// account has been closed and holds no memory.
   Account& open(std::uint64_t id, int thread_id, const std::string& name) {
     Account& account = accounts_[id];
     account.id = id;
@@ -35,12 +39,15 @@ class Accounts {
     if (found == accounts_.end()) return;
     found->second.ended = true;
     found->second.name = name;
-    // Folding visits every stream, so among many it waits until a quarter as many have ended.
+    // `fold_ended` visits every account. To keep closing cheap when there are many, it runs only
+    // once the accounts closed since its last run make up a quarter of them.
     if (++closed_since_fold_ * 4 >= accounts_.size() || accounts_.size() <= 2 * most_ended)
       fold_ended();
   }
 
-  /// By id. If there are too many, all but `wanted` and those that hold the most are summed.
+  /// Returns copies of the accounts, sorted by id. If there are more than `most_listed`, it keeps
+  /// the account with the id `wanted` and those that hold the most memory, and sums the rest into
+  /// one entry.
   std::vector<Account> describe(std::uint64_t wanted) const {
     std::vector<const Account*> chosen;
     chosen.reserve(accounts_.size());

@@ -1,4 +1,5 @@
-// Counts blocks that some other allocator hands out, by call site and over time.
+// A ledger keeps the figures of memory that Spillway watches but doesn't allocate: PyTorch's
+// tensors, and pinned host memory. It counts the blocks by call site and over time.
 #pragma once
 
 #include <deque>
@@ -10,17 +11,19 @@
 
 namespace spillway {
 
-/// One thread at a time may use it.
+/// Not thread-safe.
 class Ledger {
  public:
-  /// A block that has been removed. `number` counts the ledger's allocations, from 1.
+  /// Describes a block that `remove` has removed. `number` is the block's position among the
+  /// ledger's allocations, counted from 1.
   struct Removed {
     SiteId site = no_site;
     size_t bytes = 0;  ///< 0 if there was no such block.
     std::uint64_t number = 0;
   };
 
-  /// It replaces a block at the same address, whose end must have gone unseen.
+  /// Adds a live block. If the ledger still has a block at this address, its free must have gone
+  /// unseen, and it is removed first.
   void add(Address address, size_t bytes, SiteId site) {
     table_.prepare();
     sites_.prepare(site);
@@ -48,7 +51,7 @@ class Ledger {
     return {block->site, bytes, block->id};
   }
 
-  /// For a block that has gone with its context, and was never freed.
+  /// Removes a block that was destroyed with its context, and counts it as leaked.
   void abandon(Address address) noexcept {
     if (const Block* block = table_.find(address)) {
       bytes_leaked_ += block->size;
@@ -57,7 +60,8 @@ class Ledger {
     remove(address);
   }
 
-  /// For the cache that the blocks are cut from.
+  /// Records that a segment of the other allocator's cache, which holds the blocks, has changed
+  /// size.
   void reserved_changed(size_t before, size_t after) noexcept {
     timeline_.segment_changed({.size = before}, {.size = after});
   }
@@ -82,7 +86,7 @@ class Ledger {
  private:
   AddressTable table_;
   std::deque<Block> records_;
-  Block* spare_ = nullptr;  ///< A list through `above`.
+  Block* spare_ = nullptr;  ///< Unused records, linked through `Block::above`.
   size_t blocks_ = 0;
   size_t bytes_leaked_ = 0;
   SiteStats sites_;

@@ -22,8 +22,9 @@ void SiteStats::add_entry(SiteId site) {
   entries_[site] = std::make_unique<Entry>();
 }
 
-/// A new peak doesn't visit every site. A site that hasn't changed since a moment still holds what
-/// it held then, so its figures are noted just before its next change.
+/// Samples a site's figures for the moments that have passed since it was last sampled. Visiting
+/// every site at each new peak would be slow. But a site that hasn't changed since a moment still
+/// holds what it held then, so it is enough to sample the site just before its next change.
 void SiteStats::note_new_moments(Entry& entry) const noexcept {
   SiteUsage& usage = entry.usage;
   const size_t bytes = usage.bytes_in_use.now;
@@ -68,7 +69,8 @@ void SiteStats::freed(SiteId site, size_t bytes) noexcept {
   Entry& entry = *entries_[site];
   note_moments(entry);
   SiteUsage& usage = entry.usage;
-  usage.number_allocs = saturating_sub(usage.number_allocs, 1);  // Earlier ones weren't counted.
+  // Blocks from before counting began are not in `number_allocs`, so it must not wrap around.
+  usage.number_allocs = saturating_sub(usage.number_allocs, 1);
   usage.bytes_in_use.subtract(bytes);
   total_.subtract(bytes);
 
@@ -84,7 +86,8 @@ void SiteStats::freed(SiteId site, size_t bytes) noexcept {
   entry.freed_after_the_end = has_ended ? entry.freed_after_the_end + bytes : 0;
 }
 
-/// It visits every site, but only sixteen times for each doubling of the run.
+/// This visits every site, but periods double in length as the run grows, so it runs only sixteen
+/// times for each doubling of the number of allocations.
 [[gnu::noinline]] void SiteStats::end_period() noexcept {
   periods_[open_].allocations = allocations_;
   periods_[open_].end = Sample::Clock::now();
@@ -99,6 +102,7 @@ void SiteStats::freed(SiteId site, size_t bytes) noexcept {
   left_in_period_ = period_length_;
 }
 
+/// Merges neighbouring periods in pairs, which halves their number and doubles their length.
 void SiteStats::merge_periods() noexcept {
   open_ /= 2;
   period_length_ *= 2;

@@ -1,4 +1,6 @@
-// Starting the driver, and creating and destroying contexts. A context takes its segments with it.
+// Hooks for `cuInit`, and for the calls that create and destroy contexts. The driver frees a
+// context's memory when the context is destroyed, so Spillway has to notice every destruction and
+// forget that context's segments.
 #include <map>
 
 #include "interpose/callers/arenas.h"
@@ -10,7 +12,8 @@ using namespace spillway;
 
 namespace {
 
-/// References to contexts that we have seen taken and not given back. There may be others.
+/// Counts the references to a context that the hooks have seen taken and not yet released. The
+/// count is a lower bound, because the driver may hold references that no hook has seen.
 template <class Key>
 class References {
  public:
@@ -19,7 +22,7 @@ class References {
     ++counts_[key];
   }
 
-  /// Takes one away if that leaves at least `left`.
+  /// Removes one reference if at least `left` would remain, and returns whether it did.
   bool remove(Key key, size_t left) {
     const LockGuard locked(lock_);
     const auto found = counts_.find(key);
@@ -43,10 +46,12 @@ class References {
   std::map<Key, size_t> counts_ GUARDED_BY(lock_);
 };
 
-using Attachments = References<CUcontext>;
-using Retentions = References<CUdevice>;
+using Attachments = References<CUcontext>;  ///< From `cuCtxAttach`.
+using Retentions = References<CUdevice>;    ///< From `cuDevicePrimaryCtxRetain`.
 
-/// `call` may end contexts, and tells the library of those that it does.
+/// Runs `call` with `context_lifetimes` held exclusively. `call` may destroy contexts, and must
+/// pass each of those to `Library::forget`. If Spillway then holds nothing of the driver's, it
+/// releases its claim on the driver library, so that the program can unload the library.
 CUresult with_contexts_locked(auto call) {
   std::unique_lock alone(context_lifetimes);
   ++Registry::epoch;
@@ -59,14 +64,15 @@ CUresult with_contexts_locked(auto call) {
   return result;
 }
 
-/// From here on the process writes reports.
+/// The hook of `cuInit`. A process writes reports only once it has started CUDA.
 CUresult initialise(const auto& real, unsigned flags) {
   Library* library = Library::start();
   const CUresult result = real(flags);
   if (library == nullptr || result != CUDA_SUCCESS) return result;
   library->begin_reporting();
   if (library->settings().report) report_at_go_exit();
-  // No driver library need have claimed Spillway yet, so `driver()` may know none.
+  // `cuInit` doesn't claim a driver library, so `driver()` may still be empty. Find the library
+  // that this call came through.
   for (const DriverLibrary& each : driver_libraries) {
     if (&each.calls.cuInit == &real) arenas::on_driver_start(each.calls, library->settings());
   }
@@ -74,6 +80,7 @@ CUresult initialise(const auto& real, unsigned flags) {
 }
 
 CUresult create(const auto& real, auto... arguments) {
+  // The device is the last argument in every version of `cuCtxCreate`.
   const CUdevice device = std::get<sizeof...(arguments) - 1>(std::tuple(arguments...));
   return make_room_on(device, real, arguments...);
 }
@@ -110,7 +117,8 @@ bool primary_is_active(CUdevice device) {
          active != 0;
 }
 
-/// Null if it isn't active, since retaining it would then start it.
+/// Returns the device's primary context, or null if that isn't active. The handle can be had only
+/// by retaining the context, which would start an inactive one.
 CUcontext primary_of(CUdevice device) {
   CUcontext primary = nullptr;
   if (!primary_is_active(device) ||
@@ -129,8 +137,9 @@ void finish_deferred_frees_of_primary(Library& library, CUdevice device) {
   library.registry().finish_deferred_frees(primary);
 }
 
-/// Runs `call` with `context_lifetimes` held, and again if it ran out of memory and room was made.
-/// Making room takes locks that come before that one, so the lock is let go in between.
+/// Runs `call` with `context_lifetimes` held shared. If it runs out of memory, makes room and runs
+/// it again. The lock is released in between, because making room takes locks that come before
+/// `context_lifetimes` in the lock order.
 CUresult make_room_with_contexts_alive(CUdevice device, const char* name, auto call) {
   struct {
     CUresult operator()() const {
@@ -143,7 +152,8 @@ CUresult make_room_with_contexts_alive(CUdevice device, const char* name, auto c
   return make_room_on(device, locked);
 }
 
-/// A release in progress couldn't tell that it was the last if a retain came between.
+/// Holds `context_lifetimes`, because `release_primary` checks after the driver's call whether the
+/// context is still active. A retain between that call and the check would hide the destruction.
 CUresult retain_primary(const auto& real, CUcontext* context, CUdevice device) {
   if (Library::running() == nullptr) return real(context, device);
   return make_room_with_contexts_alive(device, real.name, [&] {
@@ -155,7 +165,8 @@ CUresult retain_primary(const auto& real, CUcontext* context, CUdevice device) {
 
 CUresult release_primary(Library& library, const auto& real, CUdevice device) {
   {
-    // One that can't be the last needn't wait for other threads' frees.
+    // A release that can't be the last destroys nothing. It skips the exclusive lock, which would
+    // wait for other threads' frees.
     const std::shared_lock alive(context_lifetimes);
     if (Retentions::all().remove(device, 1)) return real(device);
   }
@@ -192,7 +203,8 @@ CUresult create_green(Library& library, const auto& real, CUgreenCtx* context,
   });
 }
 
-/// A green context holds a reference to its primary one, and that may be the last.
+/// A green context holds a reference to its device's primary context. If that is the last
+/// reference, destroying the green context destroys the primary context too.
 CUresult destroy_green(Library& library, const auto& real, CUgreenCtx context) {
   const auto green = library.registry().find_green(context);
   if (!green) return real(context);

@@ -1,5 +1,7 @@
-// Sharing memory with other processes. The driver exports whole segments, so a slice's handle is a
-// token that only Spillway can open.
+// Hooks for legacy CUDA IPC (`cuIpcGetMemHandle` and its relatives). The driver exports only whole
+// segments. So a slice, which is a block that shares its segment with others, gets a token in place
+// of a driver handle. The token names a record of the segment's handle and the slice's offset, and
+// only a process that runs Spillway can open it.
 #include "interpose/hooks/cuda/out_of_memory.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/process/locate.h"
@@ -13,7 +15,8 @@ CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
   Exporters::note_export();
   const std::optional<FoundBlock> block = locate(address);
   if (!block || handle == nullptr) return real(handle, address);
-  // The driver doesn't export a stream-ordered block in this way either.
+  // Let the driver give its own error for an address in no live block, and for a stream-ordered
+  // block, which it wouldn't export through this call either.
   if (block->size == 0 || block->stream_ordered) return real(handle, invalid_address);
   if (block->traits.movable && block->device->is_placed_by_use()) {
     WARN_ONCE(
@@ -68,7 +71,8 @@ CUresult open_handle(Library& library, const auto& real, CUdeviceptr* pointer,
 CUresult close_handle(Library& library, const auto& real, CUdeviceptr pointer) {
   const std::optional<Import> import =
       library.imports().take(pointer, library.registry().owner_of(current_context()));
-  // The driver mustn't close a segment that is open only for other slices.
+  // The program hasn't opened this pointer through Spillway. If it is the base of a segment that is
+  // open for other slices, the driver must not close that segment, so pass an invalid address.
   if (!import) return real(library.imports().has_segment(pointer) ? invalid_address : pointer);
   const CUresult result = real(import->segment);
   if (result != CUDA_SUCCESS) library.imports().put_back(*import);

@@ -1,4 +1,6 @@
-// Calls that no pool serves can run out of memory too, while the pools hold idle segments.
+// Retries driver calls that run out of device memory but can't spill, such as loading a module,
+// launching a kernel or creating a context. Spillway may be holding the memory that they need, in
+// idle segments or in blocks that can move to the host.
 #pragma once
 
 #include <optional>
@@ -7,13 +9,17 @@
 
 namespace spillway {
 
-/// On one device, or on every one. Says how many bytes it has freed.
+/// Frees device memory for the driver call named `call`: releases idle segments, trims the
+/// program's stream-ordered pools and moves movable memory to the host. Without a `device`, does so
+/// on every device. Returns the number of bytes freed.
 size_t make_room(const char* call, std::optional<CUdevice> device);
 
-/// Says once for each call that it can't spill, and why it lacked the room.
+/// Tells the user that the driver call named `call` ran out of memory and can't spill, and what
+/// held the memory. Only the first failure of each call is reported.
 void explain_failure(const char* call, std::optional<CUdevice> device);
 
-/// For a call that has run out of memory: makes it once more if there was something to return.
+/// Handles a call that has just run out of memory: frees what it can, and repeats the call once if
+/// that freed anything.
 template <class Call, class... Arguments>
 [[gnu::noinline]] CUresult repeat_with_room(std::optional<CUdevice> device, const Call& real,
                                             Arguments... arguments) {
@@ -23,7 +29,8 @@ template <class Call, class... Arguments>
   return result;
 }
 
-/// Makes a call, and repeats it if it ran out of memory on the device that `find_device` names.
+/// Calls `real(arguments...)`. If that runs out of memory, makes room on the device that
+/// `find_device()` returns, and repeats the call. The device is looked up only after a failure.
 template <class FindDevice, class Call, class... Arguments>
 [[gnu::always_inline]] inline CUresult make_room_for(FindDevice find_device, const Call& real,
                                                      Arguments... arguments) {
@@ -33,13 +40,13 @@ template <class FindDevice, class Call, class... Arguments>
   return repeat_with_room(find_device(), real, arguments...);
 }
 
-/// The same for a call that names its device.
+/// `make_room_for` for a call whose device is known.
 template <class Call, class... Arguments>
 CUresult make_room_on(CUdevice device, const Call& real, Arguments... arguments) {
   return make_room_for([device] { return device; }, real, arguments...);
 }
 
-/// The same for a call that works in the current context.
+/// `make_room_for` for a call that uses the current context's device.
 template <class Call, class... Arguments>
 CUresult make_room_here_for(const Call& real, Arguments... arguments) {
   return make_room_for(current_device, real, arguments...);

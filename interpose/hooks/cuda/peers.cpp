@@ -1,4 +1,5 @@
-// Peer access. A free has to wait for every context whose work can reach the block.
+// Hooks that track peer access between contexts. A free has to wait for the work of every context
+// that can reach the block, so each context keeps a list of its peers.
 #include "interpose/hooks/cuda/out_of_memory.h"
 #include "interpose/hooks/hook.h"
 
@@ -6,7 +7,9 @@ using namespace spillway;
 
 namespace {
 
-/// The current context's work can reach the owner's memory, or no longer can.
+/// Records that the current context has gained or lost access to the memory of the context `owner`.
+/// Enabling also grants access to the memory that `cuCtxEnablePeerAccess` doesn't cover, such as
+/// that of the async and mapped pools, and returns the error if that fails.
 CUresult note_peer(Registry& registry, CUcontext owner, bool enabled) {
   const std::shared_lock alive(context_lifetimes);
   Context* context = registry.context_for(owner);
@@ -34,6 +37,7 @@ CUresult enable(Library& library, const auto& real, CUcontext owner, unsigned fl
 }
 
 CUresult disable(Library& library, const auto& real, CUcontext owner) {
+  // The program assumes that its earlier frees have waited for this peer's work.
   library.registry().finish_deferred_frees(owner);
   const CUresult result = real(owner);
   return result == CUDA_SUCCESS ? note_peer(library.registry(), owner, false) : result;

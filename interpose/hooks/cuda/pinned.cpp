@@ -1,4 +1,5 @@
-// Pinned host memory. The driver serves it, and Spillway only counts it.
+// Hooks for pinned host memory. The driver serves every call, and Spillway only counts the memory
+// for reports.
 #include "interpose/hooks/cuda/budgeted_call.h"
 
 using namespace spillway;

@@ -1,4 +1,6 @@
-// Pointer queries. The driver would describe the whole segment, so these describe the block.
+// Hooks for pointer attributes and `cuMemGetAddressRange`. The driver knows only Spillway's
+// segments, and would describe a whole segment. These hooks correct its answers so that they
+// describe the block that the program allocated.
 #include <cstring>
 
 #include "interpose/hooks/hook.h"
@@ -8,7 +10,8 @@ using namespace spillway;
 
 namespace {
 
-/// The driver counts its own buffer ids up from 1.
+/// Tag bits for CU_POINTER_ATTRIBUTE_BUFFER_ID. The driver numbers its own buffers from 1, so ids
+/// with the top bit set can't collide with the driver's.
 constexpr std::uint64_t our_ids = std::uint64_t{1} << 63;
 constexpr std::uint64_t imported_ids = std::uint64_t{1} << 62;
 
@@ -18,31 +21,37 @@ void put(void* answer, T value) {
     std::memcpy(answer, &value, sizeof(T));  // NOLINT(bugprone-sizeof-expression)
 }
 
-/// cuda.h doesn't say how wide a boolean is. The driver has written a whole one here already, and
-/// both processors keep the low byte first.
+/// Overwrites a boolean answer. cuda.h doesn't say how wide a boolean attribute is, so this writes
+/// only one byte. That is enough because the driver has already written the whole value, and x86-64
+/// and aarch64 are both little-endian.
 void put_boolean(void* answer, bool value) { put(answer, value); }
 
 CudaContext& context_of(const Location& block) { return *static_cast<CudaContext*>(block.context); }
 
 enum class Description : std::uint8_t { managed, device, host };
 
-/// A spilled block is described as what it can do: movable memory as managed, which can be advised
-/// and prefetched but not exported, and pinned memory as the host's. Two callers fail on "managed",
-/// and are told less.
+/// Returns the kind of memory that a spilled block claims to be, which follows from what the block
+/// can do. Movable memory is "managed", as it can be advised and prefetched but not exported.
+/// Pinned memory is "host". Two callers fail when they are told "managed", and get another answer.
 Description description_of(const Location& spilled) {
   if (!tier_of(spilled.segment).splits) return Description::host;
   switch (Library::running()->callers().identify()) {
-    case Caller::cupy_dlpack:  // It would export kDLCUDAManaged, which PyTorch refuses to import.
+    // CuPy would export managed memory as kDLCUDAManaged, which PyTorch refuses to import.
+    case Caller::cupy_dlpack:
       return Description::device;
-    case Caller::nccl:  // ncclCommRegister skips the host's memory, and takes any other that it
-                        // can't export for virtual memory.
+    // ncclCommRegister skips host memory, but mistakes any other memory that it can't export for
+    // virtual memory (`cuMemCreate`).
+    case Caller::nccl:
       return Description::host;
     default:
       return Description::managed;
   }
 }
 
-/// An address, and what the driver doesn't know about it.
+/// What Spillway knows about an address and the driver doesn't. The address may lie in one of
+/// Spillway's segments (`own_`), in a slice imported by IPC, or in a mapping of a `cuMemCreate`
+/// handle that has spilled (`mapping_`). For any other address, the driver's answers are left
+/// alone.
 class Pointer {
  public:
   explicit Pointer(CUdeviceptr address) : address_(address), own_(locate(address)) {
@@ -66,8 +75,11 @@ class Pointer {
 
   bool is_spilled_handle() const { return mapping_.memory && mapping_.memory->host_bytes > 0; }
 
-  /// For a spilled block, the driver's blank answers are filled in. A split handle is described by
-  /// its part on the device.
+  /// Returns the address to pass to the driver in place of the program's.
+  ///
+  /// A gap between blocks becomes `invalid_address`, so that the driver treats it as unallocated.
+  /// So does a spilled block: the driver then gives blank answers, which `correct` fills in. A
+  /// handle that is split between device and host is queried at its device part.
   CUdeviceptr for_the_driver() const {
     if (is_spilled_handle() && mapping_.memory->is_split()) return mapping_.base;
     return own_ && (!is_block() || own_->traits.movable) ? invalid_address : address_;
@@ -80,6 +92,7 @@ class Pointer {
     put(size, size_);
   }
 
+  /// Overwrites the driver's `answer` where it doesn't describe the program's block.
   void correct(CUpointer_attribute attribute, void* answer) const {
     if (is_spilled_handle()) describe_spilled_handle(attribute, answer);
     if (!is_block()) return;
@@ -98,14 +111,16 @@ class Pointer {
   }
 
  private:
-  /// The driver may answer with the size of the mapping, or with that of the whole reservation.
+  /// Extends a size that covers only a split handle's device part to the whole mapping. The driver
+  /// may instead have given the size of the whole address reservation, which is left alone.
   void add_host_part(void* size) const {
     size_t seen = 0;
     if (size != nullptr) std::memcpy(&seen, size, sizeof seen);
     if (seen == mapping_.memory->device_bytes()) put(size, mapping_.size);
   }
 
-  /// NCCL is told where it lies, for the reason in `description_of`.
+  /// A spilled handle claims to be device memory. Only NCCL is told that it is host memory, for the
+  /// reason given in `description_of`.
   void describe_spilled_handle(CUpointer_attribute attribute, void* answer) const {
     switch (attribute) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
@@ -163,7 +178,9 @@ class Pointer {
 
 CUresult address_range(const auto& real, CUdeviceptr* base, size_t* size, CUdeviceptr address) {
   const Pointer pointer(address);
-  CUdevice current = 0;  // The call needs a context.
+  // A spilled block's range doesn't come from the driver, but the call must still fail if no
+  // context is current. `cuCtxGetDevice` checks that.
+  CUdevice current = 0;
   const CUresult result = pointer.is_spilled() ? driver().cuCtxGetDevice(&current)
                                                : real(base, size, pointer.for_the_driver());
   if (result == CUDA_SUCCESS) pointer.put_range(base, size);
@@ -173,7 +190,8 @@ CUresult address_range(const auto& real, CUdeviceptr* base, size_t* size, CUdevi
 CUresult get_attribute(const auto& real, void* answer, CUpointer_attribute attribute,
                        CUdeviceptr address) {
   const Pointer pointer(address);
-  // Only the call for several attributes answers for memory that the driver doesn't know.
+  // `cuPointerGetAttribute` fails for an unknown address, while `cuPointerGetAttributes` succeeds
+  // with blank answers. So a spilled block gets its blank answer from the second.
   const bool blank =
       pointer.is_spilled() && answer != nullptr && attribute != CU_POINTER_ATTRIBUTE_P2P_TOKENS;
   const CUresult result =
@@ -193,7 +211,8 @@ CUresult get_attributes(const auto& real, unsigned count, CUpointer_attribute* a
   return result;
 }
 
-/// The driver has no such flag for async or mapped memory.
+/// Sets SYNC_MEMOPS on the block's whole context, because the driver doesn't offer the pointer
+/// attribute for the memory of the async and mapped pools.
 CUresult set_flag_of_context(const FoundBlock& block) {
   const CUresult result = context_of(block).make_copies_synchronous();
   if (result == CUDA_SUCCESS) return result;
@@ -212,7 +231,9 @@ CUresult set_attribute(const auto& real, const void* value, CUpointer_attribute 
   }
   if (block->size == 0) return real(value, attribute, invalid_address);
 
-  // A neighbour may need the segment to stay as it is. The driver doesn't know all spilled memory.
+  // The driver keeps this flag for a whole segment. So it is never cleared on a shared segment,
+  // where another block may need it. An error for spilled memory is ignored, because the driver
+  // doesn't know every kind of spilled memory.
   const bool wanted = *static_cast<const unsigned char*>(value) != 0;
   CUresult result = CUDA_SUCCESS;
   if (block->is_async_or_mapped()) {

@@ -1,5 +1,5 @@
-// How much memory there is. The answers honour the device limit and SPILLWAY_OVERSUBSCRIBE, and
-// count idle segments as free.
+// Hooks for `cuMemGetInfo` and `cuDeviceTotalMem`. Their answers honour SPILLWAY_DEVICE_LIMIT and
+// SPILLWAY_OVERSUBSCRIBE, and count Spillway's idle segments as free.
 #include "interpose/hooks/hook.h"
 #include "interpose/process/this_thread.h"
 
@@ -7,7 +7,8 @@ using namespace spillway;
 
 namespace {
 
-size_t as_told(size_t total, std::optional<CUdevice> device) {
+/// Returns the size to report to the program for a device whose true size is `total`.
+size_t reported_total(size_t total, std::optional<CUdevice> device) {
   const Library* library = Library::running();
   return library != nullptr && device
              ? ReportedCapacity(library->settings(), *device, total).total()
@@ -20,12 +21,15 @@ CUresult memory_info(const auto& real, size_t* free, size_t* total) {
   const CUresult result = is_quoted ? current->context->quote_free_bytes(*free) : real(free, total);
   if (result != CUDA_SUCCESS || total == nullptr) return result;
   *total = current != nullptr ? current->context->device().reported_capacity().total()
-                              : as_told(*total, current_device());
+                              : reported_total(*total, current_device());
   if (free != nullptr) *free = std::min(*free, *total);
   return result;
 }
 
-/// Whether a device can spill is a question for the driver that Spillway serves.
+/// Whether the hook of `cuDeviceTotalMem` should adjust the driver's answer. A mere query normally
+/// doesn't claim a driver library as the one that Spillway serves. Oversubscription has to claim
+/// it, because the answer depends on whether the device can spill, and only the claimed driver is
+/// asked that.
 bool may_change_size(DriverLibrary& driver) {
   const Library* library = Library::running();
   if (library == nullptr || is_asking_true_size) return false;
@@ -34,7 +38,7 @@ bool may_change_size(DriverLibrary& driver) {
 
 CUresult total_memory(const auto& real, size_t* bytes, CUdevice device) {
   const CUresult result = ask_true_size(real, bytes, device);
-  if (result == CUDA_SUCCESS) *bytes = as_told(*bytes, device);
+  if (result == CUDA_SUCCESS) *bytes = reported_total(*bytes, device);
   return result;
 }
 

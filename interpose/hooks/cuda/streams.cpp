@@ -1,4 +1,4 @@
-// The start and end of stream captures, and the end of streams.
+// Hooks that track when stream captures begin and end, and when streams are destroyed.
 #include "interpose/hooks/hook.h"
 
 using namespace spillway;
@@ -24,6 +24,7 @@ CUresult destroy_stream(Library& library, const auto& real, CUstream stream) {
   library.cuda_streams().forget(stream);
   ++handle_epoch;
   CUresult result = CUDA_SUCCESS;
+  // Destroying a stream also ends any capture on it.
   library.captures().end(stream, [&] {
     result = real(stream);
     return result == CUDA_SUCCESS;
