@@ -37,12 +37,12 @@ WRAPS = $(shell sed -n 's/^WRAP(\(.*\))$$/-Wl,--wrap=\1/p' interpose/hooks/libc/
 
 # -Bsymbolic makes the library's calls to its own exports stay inside it. Without `-z now`, the first
 # call of each function would save all the processor's registers on a stack that may be small.
+LINK_LIBRARY = mkdir -p $(@D) && echo "  LINK $@" && \
+    $(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -static-libstdc++ -static-libgcc \
+    -Wl,-soname,$(@F),--version-script=interpose/loader/exports.map,--exclude-libs,ALL,-Bsymbolic \
+    -Wl,--gc-sections,--as-needed,-z,defs,-z,nodelete,-z,now $(WRAPS) $(filter %.o,$^) -ldl -o $@
 $(LIBRARY): $(LIBRARY_OBJECTS) interpose/loader/exports.map
-	@mkdir -p $(@D)
-	@echo "  LINK $@"
-	@$(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -static-libstdc++ -static-libgcc \
-	    -Wl,-soname,$(@F),--version-script=interpose/loader/exports.map,--exclude-libs,ALL,-Bsymbolic \
-	    -Wl,--gc-sections,--as-needed,-z,defs,-z,nodelete,-z,now $(WRAPS) $(LIBRARY_OBJECTS) -ldl -o $@
+	@$(LINK_LIBRARY)
 
 $(BUILD)/lib/python/%: scripts/%
 	@install -D -m 644 $< $@
@@ -144,7 +144,7 @@ lint:
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	shellcheck scripts/setup scripts/install scripts/demo tests/gpu/pack .ci/*
+	shellcheck scripts/setup scripts/requirements/list scripts/install scripts/demo tests/gpu/pack .ci/*
 	@if [ -d $(DEPS)/biome ]; then $(DEPS)/biome/bin/biome lint --error-on-warnings scripts/spillway/render/page.js; \
 	    else echo 'lint: page.js is left out, as Biome could not be fetched'; [ -z "$$CI" ]; fi
 	@$(TIDY) $(filter %.c,$(NATIVE_FILES)) -- -fno-caret-diagnostics -Iinterpose/api

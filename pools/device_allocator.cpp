@@ -25,9 +25,10 @@ void DeviceAllocator::drop(Heap& heap) {
   parts_.reclaimer.drop(heap);
 }
 
-Account& DeviceAllocator::open_account(std::uint64_t id, int thread_id, const std::string& name) {
+Account& DeviceAllocator::open_account(std::uint64_t id, int thread_id, const std::string& name,
+                                       Address stream_handle) {
   const Arena::Lock locked(arena());
-  return arena().stats.accounts().open(id, thread_id, name);
+  return arena().stats.accounts().open(id, thread_id, name, stream_handle);
 }
 
 void DeviceAllocator::close_account(std::uint64_t id, const std::string& name) {

@@ -23,7 +23,8 @@ class DeviceAllocator {
   /// where their memory outlives the context.
   void drop(Heap& heap);
 
-  Account& open_account(std::uint64_t id, int thread_id, const std::string& name);
+  Account& open_account(std::uint64_t id, int thread_id, const std::string& name,
+                        Address stream_handle = 0);
   void close_account(std::uint64_t id, const std::string& name);
 
   /// These serve a request from cached memory, or return 0. The first is for one without options.

@@ -15,7 +15,8 @@ HOOK_PROGRAMS := $(DEMO_PROGRAMS) $(SIM_CUDA11) $(call built,routes libroutes.so
 C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_plugin.so libnvtx_tool.so \
     libexporter.so liblinked_nccl.so libtensorflow_version.so libcalls_back.so libtorch_layers.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(C_LIBRARIES) $(call built,outgrow-for-gprof unit differential guest lifecycle replay warm_path \
-    placement_model windows server weights weights-unoptimised solver solver-without-id known_causes uses_header liblate_free.so libcaller.so)
+    placement_model windows server weights weights-unoptimised solver solver-without-id known_causes uses_header liblate_free.so libcaller.so \
+    controlled/libspillway.so)
 # What `make test-clients` builds as well.
 CLIENT_PROGRAMS := $(TEST_BUILD)/real_runtime stand-ins
 
@@ -37,6 +38,10 @@ $(UNIT_OBJECTS): OBJECT_FLAGS := -O1 -g1 -DBOOST_TEST_DYN_LINK
 $(TEST_BUILD)/unit: $(UNIT_OBJECTS) $(call objects,$(wildcard pools/*.cpp pools/*/*.cpp \
     report/*/*.cpp interpose/settings/*.cpp $(addprefix interpose/spill/host_,budget.cpp claims.cpp memory.cpp)))
 	@$(LINK) -lboost_unit_test_framework
+
+# A copy of the library whose clock and limit a test can set.
+$(TEST_BUILD)/controlled/libspillway.so: $(LIBRARY_OBJECTS) $(call objects,tests/support/controls.cpp)
+	@$(LINK_LIBRARY)
 
 $(TEST_BUILD)/placement_model: $(CLIENTS)/placement_model.o \
     $(call objects,pools/heat/buffer_end_estimator.cpp pools/heat/heat_map.cpp pools/residency/plan_by_use.cpp)

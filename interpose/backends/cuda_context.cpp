@@ -64,7 +64,7 @@ void PlainBackend::release_at_once(const Extent& extent) noexcept {
       CUstream stream = context_.own_stream();
       if (stream == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
       const CUresult result = retry_once(driver().cuMemFreeAsync, extent.base, stream);
-      context_.finish_own_stream();
+      context_.synchronize_own_stream();
       return result;
     };
     if (in_context(context_.handle(), free) == CUDA_SUCCESS) return;

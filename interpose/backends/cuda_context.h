@@ -53,7 +53,7 @@ class CudaContext final : public DriverContext {
 
   /// Synchronizes the private stream. Returns false if there is no such stream, or on an error. The
   /// caller must hold `context_lifetimes`.
-  bool finish_own_stream() const noexcept {
+  bool synchronize_own_stream() const noexcept {
     return stream_.exists() && stream_.wait() == CUDA_SUCCESS;
   }
 

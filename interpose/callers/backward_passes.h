@@ -49,7 +49,7 @@ class BackwardPasses {
 
   /// The bytes of gradients at the end of the latest finished backward pass, and at the peak of
   /// live tensors.
-  size_t bytes_left_behind() const noexcept { return bytes_left_behind_; }
+  size_t bytes_of_gradients() const noexcept { return bytes_of_gradients_; }
   size_t bytes_at_peak() const noexcept { return bytes_at_peak_; }
 
  private:
@@ -57,7 +57,7 @@ class BackwardPasses {
   /// has ended as soon as any thread other than autograd's allocates or frees a tensor.
   void track_pass(bool is_backward) noexcept {
     if (!std::exchange(is_running_, is_backward) || is_backward) return;
-    bytes_left_behind_ = bytes_live_;
+    bytes_of_gradients_ = bytes_live_;
     peak_in_this_pass_ = 0;
   }
 
@@ -67,7 +67,7 @@ class BackwardPasses {
 
   /// The bytes of live tensors that were allocated by a backward pass.
   size_t bytes_live_ = 0;
-  size_t bytes_left_behind_ = 0;
+  size_t bytes_of_gradients_ = 0;
   size_t bytes_at_peak_ = 0;
 
   /// The sequence number of the allocation that set the peak, or 0 if the peak wasn't in the pass

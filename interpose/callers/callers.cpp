@@ -98,7 +98,7 @@ Callers::Callers(const Settings& settings, StackWalker& walker)
                                 settings.refuse_first == RefuseFirst::on),
       needs_caller_(settings_need_the_caller_) {}
 
-bool Callers::may_have_options(size_t bytes) {
+bool Callers::must_identify_caller(size_t bytes) {
   if (settings_need_the_caller_ || first_refusals_.is_this_thread_expected_to_retry()) return true;
   if (!any_has_a_cache_) return false;
   refresh_modules();
@@ -276,7 +276,7 @@ AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Ca
   // PyTorch runs the backward pass in its own threads, so a resident mode scope in any thread
   // applies to all of PyTorch's requests.
   const bool is_pytorch = caller == Caller::pytorch || caller == Caller::pytorch_plugin;
-  const bool is_probe =
+  const bool expects_refusal =
       is_a_warm_up || mode_scopes.is_resident() || (is_pytorch && ModeScopes::any_resident());
   // A framework's cache gets unpooled memory, so that what it frees returns to the driver at once.
   // Numba retries but has no cache: it allocates each array separately, and benefits from pooling.
@@ -284,8 +284,8 @@ AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Ca
       (retries > 0 && caller != Caller::numba) || caller == Caller::pytorch_plugin;
   AllocOptions options{.mode = mode_scopes.mode().value_or(mode.value_or(settings_.mode)),
                        .unpooled = has_a_cache,
-                       .resident = resident || is_probe,
-                       .is_probe = is_probe,
+                       .resident = resident || expects_refusal,
+                       .expects_refusal = expects_refusal,
                        .may_settle_for_less = caller == Caller::onnx_runtime,
                        .call = call};
   if (settings_.refuse_first == RefuseFirst::on) retries = std::max(retries, 1U);

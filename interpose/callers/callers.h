@@ -64,7 +64,7 @@ class Callers {
 
   /// Returns whether this request's caller must be identified before Spillway's cache may serve it.
   /// This is a filter that uses `hook_caller` and the size, and doesn't walk the stack.
-  bool may_have_options(size_t bytes);
+  bool must_identify_caller(size_t bytes);
 
   /// Returns the options for a request, from its caller, the thread's mode scope and the settings.
   /// Unless the result's `refusal` is `never`, the request's outcome must afterwards be passed to

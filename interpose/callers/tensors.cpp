@@ -52,7 +52,7 @@ std::optional<TensorUsage> Tensors::describe() {
   const LockGuard locked(lock_);
   if (ledger_ == nullptr) return std::nullopt;
   TensorUsage usage{ledger_->describe()};
-  usage.bytes_gradients = backward_.bytes_left_behind();
+  usage.bytes_gradients = backward_.bytes_of_gradients();
   usage.bytes_gradients_at_peak = backward_.bytes_at_peak();
   usage.bytes_beside_at_peak = bytes_beside_at_peak_;
   std::map<Address, Piece> unused = pieces_;

@@ -111,7 +111,7 @@ constexpr InHeadroom memory_in_headroom(Exporters::Evidence evidence, bool is_fo
 
 /// Returns whether each large block should get a segment to itself, so that it can be exported with
 /// the driver's own IPC handle, which a process without Spillway can open.
-constexpr bool large_blocks_get_own_pages(Exporters::Evidence evidence) {
+constexpr bool large_blocks_get_own_segments(Exporters::Evidence evidence) {
   return evidence >= Exporters::Evidence::may_export;
 }
 

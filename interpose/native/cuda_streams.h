@@ -21,7 +21,8 @@ class CudaStreams {
     const LockGuard locked(lock_);
     const Key key{stream, context, &device};
     if (const auto found = streams_.find(key); found != streams_.end()) return *found->second;
-    Account& account = device.open_account(new_account_id(), 0, name_of(stream));
+    const Address handle = stream == CU_STREAM_LEGACY ? 0 : reinterpret_cast<Address>(stream);
+    Account& account = device.open_account(new_account_id(), 0, name_of(stream), handle);
     streams_.emplace(key, &account);
     return account;
   }

@@ -47,7 +47,7 @@ CUresult Context::grant_access(CUdevice peer) {
 void Context::follow_exporters() {
   const std::uint64_t changes = Exporters::changes;
   const Exporters::Evidence evidence = exporters_.evidence();
-  allocator_.expect_exports(large_blocks_get_own_pages(evidence) && !device_.is_placed_by_use());
+  allocator_.expect_exports(large_blocks_get_own_segments(evidence) && !device_.is_placed_by_use());
   evidence_of_exports_ = evidence;
   exporters_seen_ = changes;
 }
@@ -68,7 +68,8 @@ CUresult Context::allocate_with_options(Account& account, size_t bytes, bool has
   if (may_exporters_have_changed()) follow_exporters();
   CallStack stack;
   const SiteId site = call_sites_.here(stack);
-  if (!has_missed && !Captures::any() && !mode_scopes.any() && !callers_.may_have_options(bytes)) {
+  if (!has_missed && !Captures::any() && !mode_scopes.any() &&
+      !callers_.must_identify_caller(bytes)) {
     address = allocator_.allocate_cached(heap_, account, bytes, site);
     if (address != 0) return CUDA_SUCCESS;
     has_missed = true;

@@ -10,7 +10,7 @@
 #include "interpose/callers/arenas.h"
 #include "interpose/callers/running_python.h"
 #include "pools/heap/inspect.h"
-#include "report/base/background_thread.h"
+#include "report/base/report_thread.h"
 #include "report/output/live_page.h"
 #include "report/triggers/channel.h"
 #include "report/triggers/on_signal.h"
@@ -103,7 +103,7 @@ void Library::begin_reporting() {
   report_on_termination({[](const Ending& ending) { return running()->report_ending(ending); },
                          holds_a_lock, settings_.report.has_value()});
   if (settings_.report && settings_.interval) {
-    background::repeat(
+    report_thread::repeat(
         *settings_.interval, [this] { reporter_.write(Reason::interval); },
         "no reports at SPILLWAY_INTERVAL");
   }
@@ -215,7 +215,7 @@ void Library::forget_in_child() noexcept {
   stop_reporting_on_signal();
   stop_reporting_on_request();
   close_live_page();
-  background::close_descriptors();
+  report_thread::close_descriptors();
 }
 
 }  // namespace spillway

@@ -16,7 +16,7 @@ static std::string spills_to(std::string_view tier) {
 
 SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept {
   const bool is_refused =
-      outcome.status == Status::out_of_memory && !outcome.refused_first && !options.is_probe;
+      outcome.status == Status::out_of_memory && !outcome.refused_first && !options.expects_refusal;
   if (options.site != no_site || (!is_refused && outcome.host_bytes + outcome.demoted == 0)) {
     return no_site;
   }
@@ -43,7 +43,7 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
       log(LogLevel::info,
           "device %d is full, so %s is refused until the caller has emptied its cache", device_,
           readable_size(bytes).c_str());
-    } else if (outcome.status == Status::out_of_memory && options.is_probe) {
+    } else if (outcome.status == Status::out_of_memory && options.expects_refusal) {
       log(LogLevel::info, "device %d is full, so %s is refused in a resident window", device_,
           readable_size(bytes).c_str());
     } else if (outcome.status == Status::out_of_memory) {

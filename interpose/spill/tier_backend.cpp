@@ -124,7 +124,7 @@ CUresult TierBackend::populate(const Extent& extent, Split split) noexcept {
 bool TierBackend::finish_prefetches() noexcept {
   const std::shared_lock alive(context_lifetimes);
   const RelaxedCaptureMode relaxed;
-  return context_.finish_own_stream();
+  return context_.synchronize_own_stream();
 }
 
 void TierBackend::release(const Extent& extent) noexcept {
@@ -142,7 +142,7 @@ void TierBackend::release(const Extent& extent) noexcept {
     return;
   }
   const RelaxedCaptureMode relaxed;
-  context_.finish_own_stream();  // It may still be moving.
+  context_.synchronize_own_stream();  // It may still be moving.
   if (is_the_hosts || !context_.is_live()) return unmap(extent);
   in_context(context_.handle(), [&] {
     unmap(extent);
@@ -203,7 +203,7 @@ std::unique_ptr<Fence> TierBackend::fence_moves() noexcept {
   } catch (const std::exception&) {
     // The wait below does as well.
   }
-  context_.finish_own_stream();
+  context_.synchronize_own_stream();
   return nullptr;
 }
 

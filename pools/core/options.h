@@ -66,7 +66,7 @@ struct AllocOptions {
 
   /// The caller is testing what fits, as in a resident mode scope. It expects refusals, so they are
   /// not reported as failures.
-  bool is_probe = false;
+  bool expects_refusal = false;
 
   /// The caller is growing its own arena, as ONNX Runtime does, and would ask for less if refused.
   bool may_settle_for_less = false;

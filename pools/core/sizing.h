@@ -14,7 +14,7 @@ namespace spillway::sizing {
 inline constexpr size_t small_alignment = 512;
 inline constexpr size_t large_alignment = 64 * KiB;  // GPUDirect needs it
 inline constexpr size_t largest_small = 1 * MiB;
-inline constexpr size_t granule = 2 * MiB;  // the unit in which the driver takes device memory
+inline constexpr size_t granule = GranuleMap::granule;
 
 /// The driver grows a stream-ordered pool in steps of up to this size.
 inline constexpr size_t driver_pool_step = 32 * MiB;

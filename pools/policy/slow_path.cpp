@@ -37,7 +37,7 @@ class SlowPath {
   /// have been placed before the first spill. Once memory moves, the larger one is cleared too.
   bool demote_and_allocate(Headroom headroom, bool cannot_spill) ARENA_LOCKED {
     // A probe for the largest size that fits must not push other memory out.
-    const bool may_demote_any = cannot_spill && !request_.options.is_probe;
+    const bool may_demote_any = cannot_spill && !request_.options.expects_refusal;
     const size_t demotable = device_.residency.demotable(may_demote_any);
     if (demotable == 0 || demotable < lacking(headroom)) return false;
     // If the budget sees room that the driver has refused, there is no telling how much is needed.

@@ -25,11 +25,13 @@ class Accounts {
 
   /// Returns the account with this id, creating it if need be. The reference stays valid until the
   /// account has been closed and holds no memory.
-  Account& open(std::uint64_t id, int thread_id, const std::string& name) {
+  Account& open(std::uint64_t id, int thread_id, const std::string& name,
+                Address stream_handle = 0) {
     Account& account = accounts_[id];
     account.id = id;
     account.thread_id = thread_id;
     account.name = name;
+    account.stream_handle = stream_handle;
     account.ended = id == 0;
     return account;
   }

@@ -45,8 +45,9 @@ struct BlockUsage {
 struct Account {
   bool is_cuda_stream() const noexcept { return id != 0 && thread_id == 0; }
 
-  std::uint64_t id = 0;  ///< 0 for the entry that sums the streams which aren't listed.
-  int thread_id = 0;     ///< The kernel's. 0 for a CUDA stream.
+  std::uint64_t id = 0;       ///< 0 for the entry that sums the streams which aren't listed.
+  int thread_id = 0;          ///< The kernel's. 0 for a CUDA stream.
+  Address stream_handle = 0;  ///< For a CUDA stream other than the default one.
   std::string name;
   bool ended = false;
   std::uint64_t requests = 0;

@@ -19,7 +19,7 @@ LineWriter::LineWriter(int descriptor, std::function<void(const char*)> on_failu
     return;
   }
   was_empty_ = lseek(descriptor, 0, SEEK_END) == 0;
-  if (!background::add([this](bool) { return write_backlog(); }, "no trace")) has_failed_ = true;
+  if (!report_thread::add([this](bool) { return write_backlog(); }, "no trace")) has_failed_ = true;
 }
 
 std::uint64_t LineWriter::add(std::string_view line) noexcept {
@@ -40,7 +40,7 @@ std::uint64_t LineWriter::add(std::string_view line) noexcept {
 
 void LineWriter::wait_for(std::uint64_t bytes) noexcept {
   if (is_stalled_ || has_failed_) return;
-  background::wake();
+  report_thread::wake();
   const int saved_errno = errno;
   const NoCancellation no_cancellation;
   std::unique_lock<std::mutex> locked(mutex_);
@@ -62,12 +62,12 @@ void LineWriter::finish() noexcept {
     if (naps == most_naps && !has_failed_.exchange(true)) {
       on_failure_("it has stalled, so its last lines are lost");
     }
-    background::is_this_thread() ? void(write_backlog()) : background::wake();
+    report_thread::is_this_thread() ? void(write_backlog()) : report_thread::wake();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
-background::Wait LineWriter::write_backlog() {
+report_thread::Wait LineWriter::write_backlog() {
   const char* failure = nullptr;
   if (unwritten_.empty()) {
     const LockGuard locked(mutex_);
@@ -91,7 +91,7 @@ background::Wait LineWriter::write_backlog() {
   if (failure != nullptr) fail(failure);
   if (has_failed_) return {};
   // More lines may have been queued meanwhile. Run again at once, but after the other tasks.
-  return {.until = background::Clock::now()};
+  return {.until = report_thread::Clock::now()};
 }
 
 /// Calls `on_failure_` before it wakes the waiters, because a waiter might end the process before

@@ -9,8 +9,8 @@
 #include <string>
 
 #include "pools/base/thread_safety.h"
-#include "report/base/background_thread.h"
 #include "report/base/files.h"
+#include "report/base/report_thread.h"
 
 namespace spillway {
 
@@ -42,7 +42,7 @@ class LineWriter {
 
  private:
   /// The report thread's task. Writes as many queued lines as the file takes without blocking.
-  background::Wait write_backlog();
+  report_thread::Wait write_backlog();
   void fail(const char* why);
 
   /// Returns null on success, or else the reason for the failure.

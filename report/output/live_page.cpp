@@ -8,9 +8,9 @@
 #include <deque>
 #include <nlohmann/json.hpp>
 
-#include "report/base/background_thread.h"
 #include "report/base/files.h"
 #include "report/base/log.h"
+#include "report/base/report_thread.h"
 
 namespace spillway {
 namespace {
@@ -140,8 +140,8 @@ void publish_live_page(const Process& process,
       // The page keeps its last figures.
     }
   };
-  background::repeat(std::chrono::milliseconds(1000 / updates_a_second), update,
-                     "no figures for `spillway top`");
+  report_thread::repeat(std::chrono::milliseconds(1000 / updates_a_second), update,
+                        "no figures for `spillway top`");
 }
 
 void close_live_page() noexcept { descriptor.close(); }

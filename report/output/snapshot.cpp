@@ -158,7 +158,7 @@ class FrameTable {
   void add_both_forms(Json& owner, Stack stack) {
     Json& frames = owner["frames"] = Json::array();
     for (const Frame* frame : stack) {
-      if (frame->kind == Frame::Kind::native) frames.push_back(json_of(*frame));
+      if (frame->kind == Frame::Kind::compiled) frames.push_back(json_of(*frame));
     }
     if (frames.size() < stack.size()) owner["stack"] = indices_of(stack);
   }

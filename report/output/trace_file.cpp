@@ -80,12 +80,11 @@ void TraceFile::note(Action action, Address address, size_t bytes,
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   const long second = (now.tv_sec + seconds_ahead_of_utc_) % (24L * 3600);
-  const bool has_handle = account.is_cuda_stream() && account.name.starts_with("0x");
   std::array<char, 160> line{};
-  std::snprintf(line.data(), line.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,0x%" PRIx64 ",%zu,%s\n",
-                kernel_thread_id(), second / 3600, second / 60 % 60, second % 60,
-                now.tv_nsec / 1000, action_names[static_cast<size_t>(action)], address, bytes,
-                has_handle ? account.name.c_str() : "0x0");
+  std::snprintf(
+      line.data(), line.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,0x%" PRIx64 ",%zu,0x%" PRIx64 "\n",
+      kernel_thread_id(), second / 3600, second / 60 % 60, second % 60, now.tv_nsec / 1000,
+      action_names[static_cast<size_t>(action)], address, bytes, account.stream_handle);
   own_lines_end_ = writer_.add(line.data());
   last_noted_in_ = this;
 }

@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "report/base/background_thread.h"
 #include "report/base/log.h"
+#include "report/base/report_thread.h"
 
 namespace spillway {
 namespace {
@@ -47,9 +47,9 @@ void CallSites::start_if_automatic() {
   depth_ = automatic_depth;
   const auto load_once = [this, is_done = false](bool /*is_ready*/) mutable {
     if (!std::exchange(is_done, true)) walker.use_libunwind();
-    return background::Wait{};
+    return report_thread::Wait{};
   };
-  background::add(load_once, "stacks are recorded slowly");
+  report_thread::add(load_once, "stacks are recorded slowly");
 }
 
 /// PyTorch names its autograd threads before they do any work, so the caller may cache the answer.

@@ -10,14 +10,14 @@ namespace spillway {
 /// unloaded long before a report is written.
 struct Frame {
   enum class Kind : std::uint8_t {
-    native,  ///< A frame of compiled code.
+    compiled,
     python,
     backward,    ///< Ends each stack of a thread that runs PyTorch's backward pass.
     unrecorded,  ///< Replaces the stack of memory that was allocated before recording started.
     range        ///< An open NVTX range. These come last, the innermost first.
   };
 
-  Kind kind = Kind::native;
+  Kind kind = Kind::compiled;
   const ModuleFile* module = nullptr;  ///< The binary or Python file. Null for generated code.
 
   /// For machine code, an address inside the call instruction, without the module's load bias. For

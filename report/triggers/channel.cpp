@@ -7,9 +7,9 @@
 #include <cstddef>
 #include <cstring>
 
-#include "report/base/background_thread.h"
 #include "report/base/files.h"
 #include "report/base/log.h"
+#include "report/base/report_thread.h"
 
 namespace spillway {
 namespace {
@@ -64,7 +64,7 @@ void answer(int connection, Reporter& reporter) {
 
 /// The report thread's task. It calls `accept` only once a client is waiting, because a blocked
 /// `accept` reserves the lowest free descriptor number, which the program may expect to get.
-background::Wait answer_next(bool has_client, Reporter& reporter) {
+report_thread::Wait answer_next(bool has_client, Reporter& reporter) {
   if (!listener.is_still_ours()) return {};
   if (!has_client) return {listener.get(), POLLIN};
   const FileDescriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
@@ -82,8 +82,8 @@ background::Wait answer_next(bool has_client, Reporter& reporter) {
 void report_on_request(Reporter& reporter) {
   if (!start_listening()) {
     log(LogLevel::info, "`spillway snapshot` can't reach this process: %s", std::strerror(errno));
-  } else if (!background::add([&](bool is_ready) { return answer_next(is_ready, reporter); },
-                              "no reports for `spillway snapshot`")) {
+  } else if (!report_thread::add([&](bool is_ready) { return answer_next(is_ready, reporter); },
+                                 "no reports for `spillway snapshot`")) {
     listener.close();
   }
 }

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "report/base/background_thread.h"
+#include "report/base/report_thread.h"
 
 namespace spillway {
 namespace {
@@ -27,7 +27,7 @@ void on_report_signal(int signal, siginfo_t* info, void* context) {
       (info->si_code > 0 || info->si_code == SI_TIMER || info->si_pid == getpid());
   if (!is_internal_to_program) {
     is_requested = true;
-    background::wake();
+    report_thread::wake();
   }
   if (!replaced_a_handler()) return;
   if ((replaced.sa_flags & SA_SIGINFO) != 0) {
@@ -44,9 +44,9 @@ void show_replaced_handler(struct sigaction& ours) noexcept {
 void report_on_signal(int signal, Reporter& reporter) {
   const auto write_if_requested = [&reporter](bool /*is_ready*/) {
     if (is_requested.exchange(false)) reporter.write(Reason::signal);
-    return background::Wait();
+    return report_thread::Wait();
   };
-  if (!background::add(write_if_requested, "no reports on a signal")) return;
+  if (!report_thread::add(write_if_requested, "no reports on a signal")) return;
   sigaction(signal, nullptr, &replaced);
   struct sigaction action {};
   action.sa_sigaction = on_report_signal;

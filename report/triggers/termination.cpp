@@ -10,16 +10,16 @@
 #include <climits>
 #include <thread>
 
-#include "report/base/background_thread.h"
 #include "report/base/files.h"
 #include "report/base/log.h"
+#include "report/base/report_thread.h"
 
 namespace spillway {
 namespace {
 
 constexpr int handler_milliseconds = 1000;
 constexpr std::chrono::seconds report_timeout{5};
-using background::Clock;
+using report_thread::Clock;
 
 struct FatalSignal {
   int number;
@@ -98,7 +98,7 @@ void end_by_default_action(int signal) noexcept {
 
 /// The report thread's task. After a fatal signal, it writes the report and ends the process. After
 /// `report_before`, it only writes the report.
-background::Wait write_if_ending(bool /*is_ready*/) {
+report_thread::Wait write_if_ending(bool /*is_ready*/) {
   if (terminating_signal != 0) {
     last_report.write(find_fatal(terminating_signal)->ending);
     end_by_default_action(terminating_signal);
@@ -156,7 +156,7 @@ void nap() noexcept { std::this_thread::sleep_for(std::chrono::microseconds(200)
 
 void report_on_termination(const LastReport& report) {
   last_report = report;
-  if (!background::add(write_if_ending, "no report on SIGTERM or _exit")) return;
+  if (!report_thread::add(write_if_ending, "no report on SIGTERM or _exit")) return;
   owner_pid = getpid();
   for (const FatalSignal& signal : fatal_signals) handle_if_default(signal.number);
 }
@@ -198,7 +198,7 @@ void on_termination(int signal, siginfo_t* info, void* context) {
   end_if_overdue();
   if (int none = 0; terminating_signal.compare_exchange_strong(none, signal))
     start_deadline(signal);
-  background::wake();
+  report_thread::wake();
   if (is_self_sent) wait_if_terminating();
   // Hold the thread here while the report is written: under the default action it would have run no
   // further, and would never have seen its system call fail with EINTR. But it may hold a lock of
@@ -223,7 +223,7 @@ void report_before(const Ending& ending) noexcept {
   const Clock::time_point give_up = Clock::now() + report_timeout;
   const Ending* none = nullptr;
   requested_ending.compare_exchange_strong(none, &ending);
-  background::wake();
+  report_thread::wake();
   while (requested_ending != nullptr && Clock::now() < give_up) nap();
   if (requested_ending != nullptr) explain_no_report("it wasn't written within five seconds");
   wait_if_terminating();

@@ -40,6 +40,7 @@ void use_a_named_stream() {
   CUstream stream = nullptr;
   CUdeviceptr pointer = 0;
   cuda.check(cuda.find<decltype(cuStreamCreate)>("cuStreamCreate")(&stream, 0));
+  nvtxNameCuStreamA(stream, "0x first name, with a comma");
   cuda.check(cuda.find<decltype(cuMemAllocAsync)>("cuMemAllocAsync")(&pointer, 1000, stream));
   nvtxNameCuStreamA(stream, "halo exchange");
 }

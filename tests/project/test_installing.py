@@ -181,6 +181,24 @@ def test_set_up_never_fails_in_silence(tmp_path):
     assert "setup: this failed: header=" in done.stderr
 
 
+def test_a_folder_is_fetched_again_only_when_its_packages_change(tmp_path):
+    lists = ROOT / "scripts/requirements"
+    packages = shell([lists / "list", lists / "pip/command.txt"], tmp_path).stdout
+    (tmp_path / "venv").symlink_to(DEPS / "venv")
+    stamp = tmp_path / "command/installed"
+    stamp.parent.mkdir()
+    set_up = [ROOT / "scripts/setup", tmp_path, "command"]
+
+    stamp.write_text(packages)
+    assert shell(set_up, tmp_path).stderr == ""
+
+    # With nowhere to download from, the earlier folder stays.
+    stamp.write_text("rich==1.0\n")
+    said = shell(set_up, tmp_path, PIP_FIND_LINKS=tmp_path).stderr
+    assert "downloading into command" in said and "that failed" in said
+    assert stamp.read_text() == "rich==1.0\n"
+
+
 @pytest.mark.parametrize("download", ["missing.hpp", "compiler"])
 def test_without_the_systems_json_only_its_makers_release_will_do(download, tmp_path):
     no_header = 'case "$*" in *-include*) exit 2; esac'

@@ -10,12 +10,15 @@ from harness import ROOT
 # A folder may include its own headers, and those of the folders after it.
 LAYERS = [
     "interpose/api",
+    "interpose/loader",
+    "interpose/hooks/cuda",
+    "interpose/hooks/frameworks",
+    "interpose/hooks/libc",
     "interpose/hooks",
-    "interpose",
-    "interpose/frameworks",
+    "interpose/process",
+    "interpose/callers",
     "interpose/ipc",
     "interpose/native",
-    "interpose/placement",
     "interpose/spill",
     "interpose/backends",
     "interpose/sync",
@@ -25,8 +28,11 @@ LAYERS = [
     "report/output",
     "report/stacks",
     "report/base",
+    "pools/replay",
     "pools",
     "pools/policy",
+    "pools/residency",
+    "pools/heat",
     "pools/heap",
     "pools/suballoc",
     "pools/stats",
@@ -90,11 +96,24 @@ def test_no_class_has_a_friend_or_methods_in_two_source_files():
     files = defaultdict(set)
     for name, owner in matches_in(r"^(?![\s/#])(?:[^(=\n]* [*&]?)?([A-Z]\w+)::[\w:~]+\(", *LAYERS):
         files[owner].add(name)
-    assert files["SlowPath"] == {"slow_path.cpp"}
+    assert files["Mover"] == {"mover.cpp"}
     assert {owner: names for owner, names in files.items() if len(names) > 1} == {}
 
 
 def test_no_policy_names_a_kind_of_pool():
     kinds = r"\b(PoolKind::\w+|Pooling::\w+|(?:Slice|Exclusive|Mapped)Pool)\b"
     assert matches_in(kinds, "pools/suballoc")
-    assert matches_in(kinds, "pools/policy", "pools") == []
+    assert matches_in(kinds, "pools/residency", "pools/policy", "pools") == []
+
+
+def test_only_the_router_knows_the_backend_of_the_async_pool():
+    pools = LAYERS[LAYERS.index("pools/replay") :]
+    assert {name for name, _ in matches_in(r"(\.|Backend\* )driver_pool\b", *pools)} == {
+        "backend.h",
+        "router.cpp",
+    }
+
+
+def test_only_the_mover_starts_a_move_or_records_one():
+    calls = matches_in(r"(?:\.|->)(?:start_move|begin_move|end_move)\(", *LAYERS)
+    assert {name for name, _ in calls} == {"mover.cpp"}

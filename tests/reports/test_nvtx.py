@@ -58,6 +58,12 @@ def test_memory_is_grouped_by_range_and_threads_and_streams_have_their_names(tmp
     assert {"bytes": 12 * MiB, "range": "[mesh: halos]"} in peak["ranges"]
 
 
+def test_a_trace_has_a_named_streams_handle_and_not_its_name(tmp_path):
+    run([PROGRAMS / "weights"], tmp_path, trace="t.csv", **RECORDING)
+    (row,) = (each for each in (tmp_path / "t.csv").read_text().splitlines() if ",1000," in each)
+    assert re.fullmatch(r".*,1000,0x[1-9a-f][0-9a-f]+", row)
+
+
 def test_a_tool_that_was_set_already_still_gets_its_events(tmp_path):
     tool = {"NVTX_INJECTION64_PATH": PROGRAMS / "libnvtx_tool.so"}
     assert run([PROGRAMS / "weights"], tmp_path, **tool, **RECORDING).stdout == "set-up\n"

@@ -1,10 +1,10 @@
 """Spilled memory comes back to the device when there is room."""
 
-import time
 from ctypes import byref
 
 import pytest
 
+from controls import CONTROLLED, pass_time
 from driver import OUT_OF_MEMORY, ArrayShape, device_report
 from filling import assert_intact, fill
 from harness import POOL_SETTINGS, MiB, exit_report, play, spillway, wait_until
@@ -56,7 +56,7 @@ def watch_the_driver(cuda):
     on_the_device, check = spill_some(cuda)
     flag = cuda.block_stream(stream := cuda.new_stream())
     cuda.call("cuMemFreeAsync", on_the_device[1], stream)
-    time.sleep(1.5)  # A sweep moves nothing into memory that work may still use.
+    pass_time(3)  # A sweep moves nothing into memory that work may still use.
     assert cuda.figure("migrated") == 0
     flag.value = 1
     cuda.call("cuMemFreeAsync", on_the_device[2], stream)
@@ -73,7 +73,15 @@ def watch_the_driver(cuda):
 
 @pytest.mark.parametrize("tier", ["sam", "managed"])
 def test_it_is_prefetched_and_makes_way_again(tier, tmp_path):
-    play(watch_the_driver, tmp_path, spill=tier, mib=132, headroom="4M", report="r.json")
+    play(
+        watch_the_driver,
+        tmp_path,
+        spill=tier,
+        mib=132,
+        headroom="4M",
+        report="r.json",
+        **CONTROLLED,
+    )
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
     assert "44.0 MiB of spilled memory came back to device 0, and 44.0 MiB left again" in shown
 

@@ -1,12 +1,12 @@
 """The initial pool, the release threshold, and the thread that returns long-idle pages."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import pytest
 
+from controls import CONTROLLED, pass_time
 from driver import GLOBAL, device_report
-from harness import PATIENCE, PROGRAMS, MiB, play, wait_until
+from harness import PROGRAMS, MiB, play, wait_until
 
 # Pages are old after 8 seconds.
 WELL_PAST_OLD_AGE = 9.5
@@ -18,7 +18,10 @@ def reserved():
 
 
 def wait_until_reserved(count):
-    wait_until(lambda: reserved() == count)
+    for _ in range(round(10 * WELL_PAST_OLD_AGE)):
+        if reserved() != count:
+            pass_time(0.1)
+    assert reserved() == count
 
 
 def leave_an_idle_page(cuda):
@@ -49,7 +52,7 @@ def unload_a_model(cuda):
 
 def assert_it_stays(cuda):
     before = reserved()
-    time.sleep(WELL_PAST_OLD_AGE)
+    pass_time(WELL_PAST_OLD_AGE)
     assert reserved() == before > 2 * MiB and cuda.figure("cuMemFree_v2") == 0
 
 
@@ -75,10 +78,8 @@ def capture_all_the_while(cuda):
 def free_once_more(cuda):
     kept = leave_an_idle_page(cuda)
     assert_it_stays(cuda)
-    deadline = time.monotonic() + PATIENCE
-    while reserved() != 2 * MiB:
-        assert time.monotonic() < deadline
-        cuda.free(cuda.allocate(1000))
+    cuda.free(cuda.allocate(1000))
+    assert reserved() == 2 * MiB
     assert cuda.read(kept, 4) == b"kept"
 
 
@@ -94,18 +95,37 @@ def keep_the_initial_page(cuda):
 
 def reset_again_and_again(cuda):
     """Sweeps meet contexts that are ending, and handles that have come back."""
-    deadline = time.monotonic() + 5
-    while time.monotonic() < deadline:
+    cuda.free(cuda.allocate(1))
+    sweeps = threading.Thread(target=pass_time, args=[3000])
+    sweeps.start()
+    while sweeps.is_alive():
         cuda.call("cuMemFreeAsync", cuda.allocate(3 * MiB), None)
-        time.sleep(0.01)
         cuda.call("cuDevicePrimaryCtxReset_v2", 0)
         cuda.use_device(0)
     assert reserved() == cuda.figure("used") == 0
 
 
-def test_long_idle_pages_go_back_when_that_takes_no_wait(tmp_path):
-    """These mostly sleep, so they run side by side."""
-    cases = [
+def test_sweeps_disturb_no_reset(tmp_path):
+    assert (
+        play(
+            reset_again_and_again, tmp_path, report="off", release_threshold=0, **CONTROLLED
+        ).stderr
+        == ""
+    )
+
+
+def unload_everything(cuda):
+    cuda.free(cuda.allocate(40 * MiB))
+    wait_until(lambda: reserved() == 0)
+
+
+def test_an_unused_cache_goes_back_by_the_real_clock_too(tmp_path):
+    play(unload_everything, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "options"),
+    [
         (make_no_further_call, [], {}),
         (make_no_further_call, [], {"free": "deferred"}),
         (unload_a_model, [], {"devices": 2}),
@@ -115,14 +135,10 @@ def test_long_idle_pages_go_back_when_that_takes_no_wait(tmp_path):
         (free_once_more, [], {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"}),
         (keep_it, [], {"release_threshold": "100%"}),
         (keep_the_initial_page, [], {"initial_pool_size": "64M"}),
-        (reset_again_and_again, [], {"release_threshold": 0}),
-    ]
-    with ThreadPoolExecutor(len(cases)) as pool:
-        runs = [
-            pool.submit(play, program, tmp_path, *arguments, report="off", **options)
-            for program, arguments, options in cases
-        ]
-    assert [each.result().stderr for each in runs] == [""] * len(cases)
+    ],
+)
+def test_long_idle_pages_go_back_when_that_takes_no_wait(program, arguments, options, tmp_path):
+    assert play(program, tmp_path, *arguments, report="off", **options, **CONTROLLED).stderr == ""
 
 
 def free_under_a_threshold(cuda, most):

@@ -11,6 +11,7 @@ from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p
 import pytest
 
 from callers import COMMUNICATION, Caller
+from controls import CONTROLLED, pass_time
 from driver import NOT_SUPPORTED, RELAXED, IpcHandle, device_report
 from figures import assert_streams_add_up
 from harness import PROGRAMS, MiB, exit_report, play, spillway, wait_until, warnings_in
@@ -85,6 +86,16 @@ def user_of(cuda, block, route):
     return lambda: cuda.call(*call)
 
 
+def use_in_controlled_time_until(use, condition):
+    for _ in range(1000):
+        for _ in range(10):
+            use()
+        pass_time(0.005)
+        if condition():
+            return
+    raise AssertionError("it never happened")
+
+
 def use_until(use, condition):
     def once():
         for _ in range(10):
@@ -126,14 +137,14 @@ def change_the_hot_set(cuda, family):
         cuda.write(block + SIZE - 1, bytes([number]))
     for hot in blocks[3:], blocks[:3]:
         users = [user_of(cuda, block, "plain") for block in hot]
-        use_until(
+        use_in_controlled_time_until(
             lambda users=users: [use() for use in users],
             lambda hot=hot: not any(on_host(cuda, block) for block in hot),
         )
         assert cuda.figure("migrated") <= 60 * MiB
-    time.sleep(0.5)
+    pass_time(0.5)
     before = [on_host(cuda, block) for block in blocks]
-    time.sleep(1.5)
+    pass_time(10)
     assert [on_host(cuda, block) for block in blocks] == before  # A pause changes nothing.
     assert sum(before) == device_report()["bytes_spilled"]
     assert [cuda.read(block + SIZE - 1, 1)[0] for block in blocks] == list(range(6))
@@ -145,7 +156,8 @@ def change_the_hot_set(cuda, family):
     ("family", "tier"), [("plain", "managed"), ("plain", "sam"), ("async", "managed")]
 )
 def test_placement_follows_the_hot_set_within_the_limit(family, tier, tmp_path):
-    play(change_the_hot_set, tmp_path, family, placement="use", device_limit="60M", spill=tier)
+    options = {"placement": "use", "device_limit": "60M", "spill": tier}
+    play(change_the_hot_set, tmp_path, family, **options, **CONTROLLED)
     assert_streams_add_up(exit_report(tmp_path))
 
 
@@ -156,9 +168,15 @@ def capture_meanwhile(cuda):
         use()
     with cuda.capturing(stream, RELAXED):
         before = cuda.figure("cuMemPrefetchAsync")
-        time.sleep(0.6)
+        pass_time(2)
         assert cuda.figure("cuMemPrefetchAsync") == before
-    use_until(use, lambda: on_host(cuda, blocks[-1]) == 0)
+        assert on_host(cuda, blocks[-1]) == SIZE
+    pass_time(2)
+    assert on_host(cuda, blocks[-1]) == 0
+
+
+def test_a_move_that_is_due_waits_for_the_end_of_a_capture(tmp_path):
+    play(capture_meanwhile, tmp_path, **USE, **CONTROLLED)
 
 
 def move_beside_a_blocked_stream(cuda):
@@ -224,7 +242,6 @@ def fork_while_it_moves(cuda):
 
 PROGRAMS_THAT_MOVE = [
     fork_while_it_moves,
-    capture_meanwhile,
     unload_a_kernel,
     launch_many_kernels,
     make_room_for_a_communication_library,
@@ -304,6 +321,26 @@ def test_under_order_the_cost_is_estimated_and_use_is_suggested(tmp_path):
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
     assert "An estimated 75% of the bytes that device 0 used lay on the host. 75.0% from" in shown
     assert "With `spillway run --placement use` it would be about 0%." in shown
+
+
+def use_two_devices_at_different_paces(cuda):
+    cold, *_, hot = outgrow(cuda)
+    uses = [user_of(cuda, block, "plain") for block in (cold, hot, hot, hot)]
+    other = cuda.use_device(1)
+    use_other = user_of(cuda, outgrow(cuda)[0], "plain")
+    for _ in range(300):
+        cuda.call("cuCtxSetCurrent", other)
+        for _ in range(20):
+            use_other()
+        cuda.call("cuCtxSetCurrent", cuda.primary)
+        for use in uses:
+            use()
+
+
+def test_each_device_has_an_estimate_of_its_own(tmp_path):
+    play(use_two_devices_at_different_paces, tmp_path, mib=72, devices=2)
+    shares = [device["host_share_estimate"] for device in exit_report(tmp_path)["devices"]]
+    assert shares == [pytest.approx(0.75, 0.02), 0]
 
 
 def resident_bytes():

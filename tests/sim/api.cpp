@@ -41,7 +41,7 @@ void begin_call(std::string_view name) {
   CallRecord& record = machine().calls[name];
   ++record.count;
   ++machine().any_call.count;
-  if (const auto delay = record.delay; delay.count() > 0) {
+  if (const auto delay = std::max(record.delay, machine().any_call.delay); delay.count() > 0) {
     big_lock().unlock();
     std::this_thread::sleep_for(delay);
     big_lock().lock();

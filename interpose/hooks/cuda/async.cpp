@@ -150,9 +150,9 @@ CUresult allocate(Library& library, const auto& real, CUdeviceptr* pointer, size
 
   const Target target = target_of(library, stream, pool);
   if (target.device == nullptr) {
-    return on_success(make_room_here_for(real, pointer, bytes, rest...), [&](Library& /*library*/) {
-      count_by_pointer(library, *pointer, bytes, stream);
-    });
+    return on_success(
+        call_with_oom_retry_here(real, pointer, bytes, rest...),
+        [&](Library& /*library*/) { count_by_pointer(library, *pointer, bytes, stream); });
   }
   if (goes_straight_to_driver(library, *target.device)) [[likely]] {
     if (const CUresult result = call(); result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]] {

@@ -82,7 +82,7 @@ CUresult initialise(const auto& real, unsigned flags) {
 CUresult create(const auto& real, auto... arguments) {
   // The device is the last argument in every version of `cuCtxCreate`.
   const CUdevice device = std::get<sizeof...(arguments) - 1>(std::tuple(arguments...));
-  return make_room_on(device, real, arguments...);
+  return call_with_oom_retry_on(device, real, arguments...);
 }
 
 CUresult destroy(Library& library, const auto& real, CUcontext context) {
@@ -149,7 +149,7 @@ CUresult make_room_with_contexts_alive(CUdevice device, const char* name, auto c
     const char* name;
     decltype(call) body;
   } const locked{name, call};
-  return make_room_on(device, locked);
+  return call_with_oom_retry_on(device, locked);
 }
 
 /// Holds `context_lifetimes`, because `release_primary` checks after the driver's call whether the

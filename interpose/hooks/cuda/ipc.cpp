@@ -57,7 +57,7 @@ CUresult open_handle(Library& library, const auto& real, CUdeviceptr* pointer,
     return CUDA_ERROR_INVALID_VALUE;
   }
   CUdeviceptr segment = 0;
-  if (const CUresult result = make_room_here_for(real, &segment, record->segment, flags))
+  if (const CUresult result = call_with_oom_retry_here(real, &segment, record->segment, flags))
     return result;
   library.imports().add({.base = segment + record->offset,
                          .segment = segment,

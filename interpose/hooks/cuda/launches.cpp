@@ -19,14 +19,14 @@ CUresult seen(CUresult result, CUfunction function, void** parameters, void** ex
 CUresult launch(const auto& real, CUfunction function, unsigned grid_x, unsigned grid_y,
                 unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
                 unsigned shared_bytes, CUstream stream, void** parameters, auto... extra) {
-  return seen(make_room_here_for(real, function, grid_x, grid_y, grid_z, block_x, block_y, block_z,
-                                 shared_bytes, stream, parameters, extra...),
+  return seen(call_with_oom_retry_here(real, function, grid_x, grid_y, grid_z, block_x, block_y,
+                                       block_z, shared_bytes, stream, parameters, extra...),
               function, parameters, std::array<void**, 2>{extra...}[0]);
 }
 
 CUresult launch_as_configured(const auto& real, const CUlaunchConfig* configuration,
                               CUfunction function, void** parameters, void** extra) {
-  return seen(make_room_here_for(real, configuration, function, parameters, extra), function,
+  return seen(call_with_oom_retry_here(real, configuration, function, parameters, extra), function,
               parameters, extra);
 }
 
@@ -42,7 +42,7 @@ void read_graph(Library& library, CUgraphExec instance, CUgraph graph) {
 }
 
 CUresult instantiate(const auto& real, CUgraphExec* instance, CUgraph graph, auto... rest) {
-  return on_success(make_room_here_for(real, instance, graph, rest...),
+  return on_success(call_with_oom_retry_here(real, instance, graph, rest...),
                     [&](Library& library) { read_graph(library, *instance, graph); });
 }
 

@@ -9,7 +9,7 @@ using Kind = NativeAllocations::Kind;
 namespace {
 
 CUresult allocate_managed(const auto& real, CUdeviceptr* pointer, size_t bytes, unsigned flags) {
-  return on_success(make_room_here_for(real, pointer, bytes, flags), [&](Library& library) {
+  return on_success(call_with_oom_retry_here(real, pointer, bytes, flags), [&](Library& library) {
     const ThreadContext* current = this_thread.current();
     if (current == nullptr) return;
     const NativeBlock block{current->account, bytes, Call::managed, library.call_sites().here()};
@@ -42,7 +42,7 @@ CUresult create_array(Library& library, const auto& real, auto* array, const aut
       array != nullptr && shape != nullptr ? array_size(in_3d(*shape), levels...) : 0;
   const ThreadContext* current =
       bytes > 0 && bytes <= sizing::largest_request ? this_thread.current() : nullptr;
-  if (current == nullptr) return make_room_here_for(real, array, shape, levels...);
+  if (current == nullptr) return call_with_oom_retry_here(real, array, shape, levels...);
 
   Context& context = *current->context;
   NativeBlock block{current->account, bytes, Call::array};
@@ -82,7 +82,7 @@ CUresult add_node(Library& library, const auto& real, auto... arguments) {
 }
 
 CUresult launch_graph(const auto& real, CUgraphExec graph, CUstream stream) {
-  return on_success(make_room_here_for(real, graph, stream), [&](Library& library) {
+  return on_success(call_with_oom_retry_here(real, graph, stream), [&](Library& library) {
     if (UseLog::is_any_watching() && !Captures::any() &&
         std::string_view(real.name).starts_with("cuGraphLaunch")) {
       for_each_watching_log([&](UseLog& log) { library.launch_reader().see_launch(log, graph); });

@@ -44,5 +44,5 @@ void explain_failure(const char* call, std::optional<CUdevice> ordinal) {
 
 }  // namespace spillway
 
-#define SPILLWAY_REPEAT(name) SPILLWAY_HOOK(name, spillway::make_room_here_for);
+#define SPILLWAY_REPEAT(name) SPILLWAY_HOOK(name, spillway::call_with_oom_retry_here);
 SPILLWAY_REPEATED_CALLS(SPILLWAY_REPEAT)

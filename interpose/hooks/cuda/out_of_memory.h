@@ -32,24 +32,24 @@ template <class Call, class... Arguments>
 /// Calls `real(arguments...)`. If that runs out of memory, makes room on the device that
 /// `find_device()` returns, and repeats the call. The device is looked up only after a failure.
 template <class FindDevice, class Call, class... Arguments>
-[[gnu::always_inline]] inline CUresult make_room_for(FindDevice find_device, const Call& real,
-                                                     Arguments... arguments) {
+[[gnu::always_inline]] inline CUresult call_with_oom_retry(FindDevice find_device, const Call& real,
+                                                           Arguments... arguments) {
   const CUresult result = real(arguments...);
   if (result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]]
     return result;
   return repeat_with_room(find_device(), real, arguments...);
 }
 
-/// `make_room_for` for a call whose device is known.
+/// `call_with_oom_retry` for a call whose device is known.
 template <class Call, class... Arguments>
-CUresult make_room_on(CUdevice device, const Call& real, Arguments... arguments) {
-  return make_room_for([device] { return device; }, real, arguments...);
+CUresult call_with_oom_retry_on(CUdevice device, const Call& real, Arguments... arguments) {
+  return call_with_oom_retry([device] { return device; }, real, arguments...);
 }
 
-/// `make_room_for` for a call that uses the current context's device.
+/// `call_with_oom_retry` for a call that uses the current context's device.
 template <class Call, class... Arguments>
-CUresult make_room_here_for(const Call& real, Arguments... arguments) {
-  return make_room_for(current_device, real, arguments...);
+CUresult call_with_oom_retry_here(const Call& real, Arguments... arguments) {
+  return call_with_oom_retry(current_device, real, arguments...);
 }
 
 }  // namespace spillway

@@ -25,7 +25,7 @@ CUresult note_peer(Registry& registry, CUcontext owner, bool enabled) {
 }
 
 CUresult enable(Library& library, const auto& real, CUcontext owner, unsigned flags) {
-  if (const CUresult result = make_room_here_for(real, owner, flags)) return result;
+  if (const CUresult result = call_with_oom_retry_here(real, owner, flags)) return result;
   const CUresult result = note_peer(library.registry(), owner, true);
   if (result == CUDA_SUCCESS) return result;
   retry_once(driver().cuCtxDisablePeerAccess, owner);

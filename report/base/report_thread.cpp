@@ -1,4 +1,4 @@
-#include "report/base/background_thread.h"
+#include "report/base/report_thread.h"
 
 #include <poll.h>
 #include <pthread.h>
@@ -14,7 +14,7 @@
 #include "report/base/log.h"
 #include "report/base/start_thread.h"
 
-namespace spillway::background {
+namespace spillway::report_thread {
 namespace {
 
 using namespace std::chrono_literals;
@@ -105,4 +105,4 @@ void close_descriptors() noexcept {
   wake_writer.close();
 }
 
-}  // namespace spillway::background
+}  // namespace spillway::report_thread

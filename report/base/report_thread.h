@@ -5,7 +5,7 @@
 #include <chrono>
 #include <functional>
 
-namespace spillway::background {
+namespace spillway::report_thread {
 
 using Clock = std::chrono::steady_clock;
 
@@ -34,4 +34,4 @@ bool is_this_thread() noexcept;
 /// For a forked child, which has no such thread.
 void close_descriptors() noexcept;
 
-}  // namespace spillway::background
+}  // namespace spillway::report_thread
