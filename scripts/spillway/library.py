@@ -83,7 +83,7 @@ def what_if(steps: array[int], pool: str, device_bytes: int, may_spill: bool = F
 
 
 class Pairing(ctypes.Structure):
-    """As in pools/replay/trace_rows.h: a row is a pointer, its bytes or 0 for a free, and a line."""
+    """As in pools/replay/trace_rows.h: a row is a pointer, its bytes (0 for a free) and a line."""
 
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("steps", "peak_live", "strays", "first_stray_line")),

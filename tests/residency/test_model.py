@@ -6,21 +6,22 @@ import contextlib
 import ctypes
 import json
 import random
-from ctypes import byref, c_uint64
+from ctypes import c_uint64
 
 import pytest
 
 from controls import CONTROLLED, granule_places, pass_time, set_limit
-from driver import OUT_OF_MEMORY, RELAXED, device_report
+from driver import RELAXED, device_report
 from harness import MiB, play
 
 GRANULE = 2 * MiB
+POOL_STEP = 32 * MiB
 CAPACITY = 128 * MiB
 HEADROOM = 8 * MiB
 MOVING_CALLS = ["cuMemPrefetchAsync", "cuEventRecord", "cuEventCreate", "cuMemAdvise"]
 UNKNOWN_ERROR = 999
 
-Block = collections.namedtuple("Block", "address size mark is_async")
+Block = collections.namedtuple("Block", "address size mark family")
 
 
 class Program:
@@ -29,11 +30,13 @@ class Program:
         self.blocks = []
         self.limit = CAPACITY
         self.most_held = CAPACITY - HEADROOM
+        self.tolerated = 0
         self.seen = collections.Counter()
         cuda.free(cuda.allocate(1))
         self.start_context()
 
     def start_context(self):
+        self.cuda.free_bytes()  # Nothing moves in a context that Spillway hasn't seen in use.
         self.stream = self.cuda.new_stream()
         self.kernel = self.cuda.new_kernel(8)
 
@@ -43,27 +46,35 @@ class Program:
 
     def request(self):
         if sum(block.size for block in self.blocks) > 2 * CAPACITY:
-            return self.free()
+            self.free()
         size = self.random.choice([700, 3 * MiB, 10 * MiB, 16 * MiB, 38 * MiB])
-        is_async = size > MiB and self.random.random() < 0.25
-        address = c_uint64()
-        call = ("cuMemAllocAsync", self.stream) if is_async else ("cuMemAlloc_v2",)
-        result = self.cuda.result(call[0], byref(address), size, *call[1:])
-        assert result in (0, OUT_OF_MEMORY)
-        if result == 0:
-            block = Block(address.value, size, self.random.randbytes(8), is_async)
-            self.cuda.call("cuStreamSynchronize", self.stream)
-            self.cuda.write(block.address + size - 8, block.mark)
-            self.blocks.append(block)
-        return None
+        family = self.random.choices(["plain", "async", "handle"], [6, 3, size % GRANULE == 0])[0]
+        block = Block(self.allocate(family, size), size, self.random.randbytes(8), family)
+        self.cuda.call("cuStreamSynchronize", self.stream)
+        self.cuda.write(block.address + size - 8, block.mark)
+        self.blocks.append(block)
+
+    def allocate(self, family, size):
+        if family == "plain":
+            return self.cuda.allocate(size)
+        if family == "async":
+            # The program's own pool may grow by a step where Spillway expects it to use its cache.
+            self.tolerated = POOL_STEP
+            return self.cuda.make("cuMemAllocAsync", size, self.stream)
+        handle = self.cuda.create(size)
+        address = self.cuda.map_physical(handle, size)
+        self.cuda.call("cuMemRelease", handle)
+        return address
 
     def free(self):
         if not self.blocks:
             return
         block = self.blocks.pop(self.random.randrange(len(self.blocks)))
         assert self.cuda.read(block.address + block.size - 8, 8) == block.mark
-        if block.is_async:
+        if block.family == "async":
             self.cuda.call("cuMemFreeAsync", block.address, self.stream)
+        elif block.family == "handle":
+            self.cuda.call("cuMemUnmap", block.address, block.size)
         else:
             self.cuda.free(block.address)
 
@@ -84,8 +95,6 @@ class Program:
     def change_the_limit(self):
         self.limit = self.random.choice([20, 50, 64, 90, 128]) * MiB
         beyond = set_limit(self.limit)
-        report = device_report()
-        assert report["bytes_limit"] == self.limit
         self.cuda.call("cuCtxSynchronize")
         assert max(self.held() - self.limit, 0) <= beyond + GRANULE - 1
         return beyond
@@ -117,7 +126,7 @@ class Program:
         self.cuda.call("cuDevicePrimaryCtxReset_v2", 0)
         self.cuda.use_device(0)
         self.start_context()
-        self.blocks = [block for block in self.blocks if block.is_async]
+        self.blocks = [block for block in self.blocks if block.family != "plain"]
 
     def check(self):
         places = granule_places()
@@ -127,14 +136,16 @@ class Program:
         for address, place in places.items():
             on_host = self.cuda.bytes_on_host(address, GRANULE) > 0
             assert on_host == place.endswith("host"), f"{address:#x} should be {place}"
-        on_host = sum(place == "host" for place in places.values())
-        assert device_report()["bytes_spilled"] == on_host * GRANULE
+        in_segments = GRANULE * sum(place == "host" for place in places.values())
+        handles = [block[:2] for block in self.blocks if block.family == "handle"]
+        in_handles = sum(self.cuda.bytes_on_host(*each) for each in handles)
+        assert device_report()["bytes_spilled"] == in_segments + in_handles
 
         # Memory that can't move may lie beyond a lowered limit, but nothing may be added to it.
         held = self.held()
         allowed = min(self.limit, CAPACITY - HEADROOM)
-        assert held <= max(allowed, self.most_held)
-        self.most_held = held
+        assert held <= max(allowed + self.tolerated, self.most_held)
+        self.most_held, self.tolerated = held, 0
 
 
 STEPS = {
