@@ -7,7 +7,8 @@ namespace spillway {
 Heap& DeviceAllocator::add_heap(const Backends& backends, const Arena::MakeRouter& router,
                                 const std::optional<Backends>& for_stand_ins) {
   const Arena::Lock locked(arena());
-  // This one comes first, as a free looks in the newest heap first.
+  // The heap of stand-ins is added first. A free searches the newest heap first, and most frees are
+  // for the ordinary heap.
   Heap* stand_ins = !for_stand_ins ? nullptr : &arena().add_heap(*for_stand_ins, [&](auto& store) {
     const bool has_pools = for_stand_ins->movable != nullptr;
     return has_pools ? make_router(parts_.options, *for_stand_ins, store) : nullptr;
@@ -74,7 +75,7 @@ Outcome DeviceAllocator::allocate_slowly(const Request& request) {
     if (const std::optional<Status> status = free_deferred(request, before_wait)) return *status;
   }
   if (const Status status = heap.backends.context.wait(); status != Status::ok) [[unlikely]] {
-    return free_unwaited(request, status);
+    return free_after_failed_wait(request, status);
   }
   const Arena::Lock locked(arena());
   Block* block = arena().take_back(request);
@@ -82,6 +83,8 @@ Outcome DeviceAllocator::allocate_slowly(const Request& request) {
     return arena().why_gone(request);
   }
   heap.release(*block);
+  // The context has just been synchronized, so this is a safe moment to finish pending frees and to
+  // release surplus segments.
   if (!parts_.pending.empty() || parts_.budget.spilled_segments() > 0 ||
       parts_.reclaimer.surplus(heap, {}) != nullptr) [[unlikely]] {
     parts_.pending.collect(&heap, before_wait);
@@ -103,8 +106,9 @@ Outcome DeviceAllocator::allocate_slowly(const Request& request) {
   return std::nullopt;
 }
 
-/// The program keeps its block if the driver would have refused the free.
-[[gnu::noinline]] Status DeviceAllocator::free_unwaited(const FreeRequest& request, Status why) {
+/// If the driver would have refused the free, the program keeps its block and gets the error.
+[[gnu::noinline]] Status DeviceAllocator::free_after_failed_wait(const FreeRequest& request,
+                                                                 Status why) {
   if (why == Status::cannot_wait) why = request.heap->backends.context.probe_alloc_allowed();
   if (why != Status::ok) return why;
   std::unique_ptr<Fence> none;

@@ -1,4 +1,5 @@
-// One device's allocator. Each call takes the arena's lock and passes the work to a policy.
+// One device's allocator, and the hooks' way into pools/. Its calls take the arena's lock and pass
+// the work to one of the `Policies`. They are thread-safe, and the caller must not hold that lock.
 #pragma once
 
 #include "pools/policy/stream_ordered_request.h"
@@ -11,56 +12,67 @@ class DeviceAllocator {
                            ProgramPools* program_pools = nullptr, UseTracker* uses = nullptr)
       : parts_(options, trace, program_pools, uses) {}
 
-  /// For the questions of heap/inspect.h.
+  /// Returns the arena, for the queries in heap/inspect.h.
   Arena& arena() noexcept { return parts_.arena; }
 
-  /// The heap lives as long as the allocator, and so must its backends. Without `router` it gets
-  /// that of SPILLWAY_POOL. With `for_stand_ins` it gets `Heap::stand_ins`.
+  /// Adds the heap of one context. The heap lives as long as the allocator, and so must its
+  /// backends. Without `router`, the heap gets the router that SPILLWAY_POOL selects. With
+  /// `for_stand_ins`, it also gets a second heap that uses those backends: see `Heap::stand_ins`.
   Heap& add_heap(const Backends& backends, const Arena::MakeRouter& router = {},
                  const std::optional<Backends>& for_stand_ins = {});
 
-  /// For a context that has been destroyed. The heap can then serve a new one. Stand-ins stay,
-  /// where their memory outlives the context.
+  /// Forgets the memory of a destroyed context, after which the heap can serve a new context.
+  /// Stand-ins stay live if their memory outlives the context.
   void drop(Heap& heap);
 
   Account& open_account(std::uint64_t id, int thread_id, const std::string& name,
                         Address stream_handle = 0);
   void close_account(std::uint64_t id, const std::string& name);
 
-  /// These serve a request from cached memory, or return 0. The first is for one without options.
+  /// These serve a request from cached memory, and return its address, or 0 if no cached block
+  /// fits. The first overload is the fast path, for a request with default options.
   Address allocate_cached(Heap& heap, Account& account, size_t bytes, SiteId site = no_site);
   Address allocate_cached(const Request& request);
 
+  /// Serves a request that the cache couldn't serve: it grows a pool, reclaims memory or spills.
+  /// See policy/slow_path.h.
   Outcome allocate_slowly(const Request& request);
 
-  /// Waits for the block's context and then frees it, unless frees are deferred or a capture runs.
+  /// Waits for the queued work of the block's context, as `cuMemFree` does, and then frees the
+  /// block. Under SPILLWAY_FREE=deferred or during a capture it doesn't wait, and the block becomes
+  /// a pending free.
   Status free(Address address);
 
-  /// Frees a block without waiting. It is reused only once the fence has passed, or by the stream
-  /// that the fence is in, if that has an id.
+  /// Frees a block without waiting. Other streams can reuse the block only once the fence has
+  /// passed. `stream`, in which the fence was recorded, can reuse it at once if that stream has an
+  /// id.
   Status free_behind(Address address, std::unique_ptr<Fence> fence, StreamKey stream = {});
 
   /// See `sizing::Pressure::exports`.
   void expect_exports(bool are_expected);
 
-  /// Makes the waits that a heap's deferred frees have skipped.
+  /// Waits for the work behind a heap's deferred frees, and releases their blocks.
   void finish_deferred_frees(Heap& heap);
 
-  /// Answers `cuMemGetInfo`, for a device that the program takes to be larger by `extra`.
+  /// Sets `bytes` to the free memory that `cuMemGetInfo` should report. `extra` is how much
+  /// SPILLWAY_OVERSUBSCRIBE adds to the device's size.
   Status quote_free_bytes(Heap& heap, size_t& bytes, size_t extra = 0);
 
-  /// Learns from the driver what others use. The heap's context must be current.
+  /// Asks the driver how much of the device is used outside Spillway's pools. The heap's context
+  /// must be current.
   Status observe(Heap& heap);
 
   /// Releases all idle segments, and returns how many bytes they held. Waits for the GPU.
   size_t trim();
 
-  /// The same for another call that has run out of memory. It also demotes movable memory, and
-  /// trims the program's own pools.
+  /// Makes room for a driver call that has run out of memory, such as a module load. It does what
+  /// `trim` does, trims the program's stream-ordered pools, and moves movable memory to the host.
+  /// Returns how many bytes of the device that has freed.
   size_t make_room();
 
-  /// For once a second: ends a sample of the timeline, ages idle segments, releases and promotes.
-  /// It never waits for work that was queued before it looked.
+  /// The device thread calls this once a second. It ends a sample of the timeline, collects pending
+  /// frees, releases stale idle segments and promotes spilled memory. It releases memory only after
+  /// it has found the GPU idle, so it never waits for work that was queued before that check.
   void sweep(ShouldContinue should_continue);
 
   /// See `Residency::place_by_use`.
@@ -75,9 +87,9 @@ class DeviceAllocator {
   /// The most device memory that the process may hold, or `unlimited`.
   size_t limit() const noexcept { return parts_.budget.device_limit(); }
 
-  /// Changes that limit. To meet a lower one it releases cached memory, which waits for the GPU,
-  /// and then demotes movable memory. Returns how many bytes the process still holds beyond the
-  /// limit.
+  /// Changes that limit. To meet a lower limit it releases cached memory, which waits for the GPU,
+  /// and then moves movable memory to the host. Returns how many bytes the process still holds
+  /// beyond the limit.
   size_t set_limit(size_t bytes);
 
   /// The options that the allocator was made with, but with its current limit.
@@ -87,38 +99,51 @@ class DeviceAllocator {
     return now;
   }
 
-  /// For twice a second. See `Reclaimer::release_unused_cache`.
+  /// The device thread calls this twice a second. See `Reclaimer::release_unused_cache`.
   void release_cache_if_unused(ShouldContinue should_continue);
 
-  /// If this is true, a native request may go straight to the driver and be counted afterwards. If
-  /// it isn't, or the driver has refused, it goes to one of the next two.
+  /// If `can_skip_budget` is true, a native request may go straight to the driver, and be passed to
+  /// `count` afterwards. If it is false, or if the driver is out of memory, the request goes to one
+  /// of the two `allocate` functions, which count it themselves.
   bool can_skip_budget() const noexcept { return parts_.budget.can_skip_budget(); }
   Outcome allocate_native(NativeSource& source, const NativeCall& call);
   Outcome allocate_stream_ordered(StreamOrderedSource& source, const NativeCall& call);
 
+  /// Adds a native block to the statistics and the budget.
   void count(NativeBlock& block);
+
+  /// Removes a native block from both. `leaked` says that it was still live when its context was
+  /// destroyed.
   void discount(const NativeBlock& block, bool leaked);
 
-  /// For the request that has made stacks start, and so was served without a site. If the host has
-  /// no memory for the site's figures, the block stays without one.
+  /// Charges a live block to `site`. This is for the request that has turned on the recording of
+  /// stacks, and so was itself served without a site. If the host has no memory for the site's
+  /// figures, the block stays without a site.
   void attribute(Address address, SiteId site) noexcept;
   void attribute(NativeBlock& block, SiteId site) noexcept;
 
-  /// Whether the live blocks and one of `request` bytes would fit if nothing were pooled.
+  /// Whether the live blocks and a further one of `request` bytes would fit if nothing were pooled.
+  /// If so, only the gaps between pooled blocks have made the device short.
   bool is_short_only_by_stranding(size_t request);
 
-  /// `wanted_account` is listed however many streams there are.
+  /// Returns all of the device's figures. The account with the id `wanted_account` gets an entry of
+  /// its own, even if there are too many accounts to list each.
   DeviceUsage usage(std::uint64_t wanted_account = 0);
 
   size_t bytes_in_use();
 
-  /// Without its lists and pools, so that it holds up no request.
+  /// Returns only the totals, without the lists and the pools' figures, so that the lock is held
+  /// very briefly.
   DeviceUsage totals();
 
  private:
-  /// Empty if the free has to wait after all.
+  /// Queues a free behind a fence. Returns nothing if that isn't possible, and the free has to wait
+  /// after all.
   std::optional<Status> free_deferred(const FreeRequest& request, PendingFrees::Mark before);
-  Status free_unwaited(const FreeRequest& request, Status why);
+
+  /// Finishes a free whose wait has failed with `why`. During a capture the block becomes a pending
+  /// free.
+  Status free_after_failed_wait(const FreeRequest& request, Status why);
 
   Policies parts_;
 };

@@ -1,4 +1,6 @@
-// One context's blocks from its device's async pool.
+// The backend for SPILLWAY_POOL=async. It gets one context's segments from the private
+// stream-ordered pool (`AsyncPool`) that all contexts of the device share. The driver's pool caches
+// freed memory by itself, so this backend is also a `BackendCache`.
 #pragma once
 
 #include "interpose/backends/async_pool.h"
@@ -37,7 +39,7 @@ class AsyncBackend final : public Backend, public BackendCache {
     const RelaxedCaptureMode relaxed;
     pool_.free(extent.base);
     if (!pool_.releases_by_itself()) return;
-    stream_.wait();  // The driver applies its threshold at a wait.
+    stream_.wait();  // The driver applies a pool's release threshold only at a synchronization.
     pool_.refresh();
   }
 
@@ -50,7 +52,9 @@ class AsyncBackend final : public Backend, public BackendCache {
   size_t held() const noexcept override { return pool_.held(); }
   void refresh() noexcept override { pool_.refresh(); }
 
-  /// Needs `context_lifetimes` exclusively.
+  /// Frees all of the context's blocks after the context has been destroyed. The driver would keep
+  /// them, but the program expects `cuMemAlloc` memory to end with its context. The caller must
+  /// hold `context_lifetimes` exclusively.
   void end() noexcept {
     if (!stream_.exists()) return;
     stream_.end();
@@ -63,7 +67,9 @@ class AsyncBackend final : public Backend, public BackendCache {
   CudaContext& context_;
   AsyncPool& pool_;
   OwnStream stream_;
-  std::atomic<std::uint64_t> used_in_{unlimited};  ///< The context's lifetime at `acquire`.
+
+  /// The context's lifetime at the latest `acquire`.
+  std::atomic<std::uint64_t> used_in_{unlimited};
 };
 
 }  // namespace spillway

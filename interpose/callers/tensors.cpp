@@ -24,7 +24,9 @@ void Tensors::remove_pieces(Address base, size_t size) {
   auto each = pieces_.lower_bound(base);
   for (; each != pieces_.end() && each->first - base < size; each = pieces_.erase(each)) {
     ledger_->reserved_changed(each->second.size, 0);
-    reserved_seen_ = unlimited;  // A new piece may bring the cache back to the same size.
+    // Make the next `add` search for pieces, even if a new piece has brought the cache back to the
+    // size that was last seen.
+    reserved_seen_ = unlimited;
   }
 }
 
@@ -40,10 +42,11 @@ void Tensors::log(const UseEvent& event) {
 
 void Tensors::log_all_if_due() {
   const std::uint64_t epoch = log_.tensor_epoch();
-  if (std::exchange(logged_in_, epoch) == epoch) return;
+  if (std::exchange(logged_epoch_, epoch) == epoch) return;
   size_t count = 0;
   ledger_->for_each([&](Address address, size_t bytes) {
-    if (++count > UseLog::most_events / 2) return;  // More would fill the log, and start it again.
+    // Log only so many. More would fill the log, which would then ask for all tensors again.
+    if (++count > UseLog::most_events / 2) return;
     log_.add({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
   });
 }
@@ -55,6 +58,7 @@ std::optional<TensorUsage> Tensors::describe() {
   usage.bytes_gradients = backward_.bytes_of_gradients();
   usage.bytes_gradients_at_peak = backward_.bytes_at_peak();
   usage.bytes_beside_at_peak = bytes_beside_at_peak_;
+  // Find the pieces that no live tensor overlaps. PyTorch could give those back to the driver.
   std::map<Address, Piece> unused = pieces_;
   ledger_->for_each([&](Address address, size_t bytes) {
     auto first = unused.upper_bound(address);

@@ -1,5 +1,6 @@
-// PyTorch's tensors on one device, and the cache that they lie in. Reports list them as a layer of
-// their own, and placement by use takes their extents.
+// Tracks PyTorch's tensors on one device, and the cache that PyTorch allocates them from. Reports
+// list tensors apart from the driver's allocations. The use log also gets their address ranges,
+// which tell SPILLWAY_PLACEMENT=use exactly how far a kernel's pointer reaches.
 #pragma once
 
 #include <map>
@@ -13,13 +14,15 @@ namespace spillway {
 
 class Tensors {
  public:
-  /// What PyTorch has from the driver and can give back: a segment, or one mapping of an expandable
-  /// one.
+  /// A unit of PyTorch's cache that PyTorch can give back to the driver: one `cudaMalloc` block, or
+  /// one mapping of an expandable segment.
   struct Piece {
     Address base = 0;
     size_t size = 0;
     bool is_mapping = false;
   };
+
+  /// Returns the piece that contains an address, or a piece of size 0 if there is none.
   using FindPiece = Piece (*)(Address inside);
 
   explicit Tensors(UseLog& log) : log_(log) {}
@@ -27,8 +30,9 @@ class Tensors {
   /// Whether any device has had a tensor.
   static bool any() noexcept { return any_.load(std::memory_order_relaxed); }
 
-  /// `reserved` is the size of PyTorch's cache. If it has changed, the tensor lies in new pieces.
-  /// Returns whether the live tensors have reached a new peak.
+  /// Records a new tensor, and returns whether the live tensors have reached a new peak. `reserved`
+  /// is the current size of PyTorch's cache. If that size has changed, the tensor may lie in new
+  /// pieces, which are looked up with `find`.
   bool add(Address address, size_t bytes, SiteId site, size_t reserved, FindPiece find) {
     if (reserved != reserved_seen_.load(std::memory_order_relaxed)) [[unlikely]] {
       add_pieces(address, bytes, reserved, find);
@@ -53,16 +57,19 @@ class Tensors {
     if (log_.is_watching()) log({.kind = UseEvent::Kind::tensor_freed, .address = address});
   }
 
-  /// For a new peak: what the device has live outside PyTorch's cache.
+  /// Records how many bytes are live on the device outside PyTorch's cache. Call this when `add`
+  /// has reported a new peak.
   void note_bytes_beside(size_t bytes) noexcept { bytes_beside_at_peak_ = bytes; }
 
-  /// For memory that is about to go back to the driver.
+  /// Forgets the pieces that start in a range. Call this before the range goes back to the driver.
   void remove_pieces(Address base, size_t size);
 
-  /// Tensors are logged only while launches are watched, so those from before must follow.
+  /// Adds all live tensors to the use log if the log lacks them. Tensors are logged only while
+  /// launches are being watched, so those that were allocated before watching began have to be
+  /// added later. The device thread calls this whenever it wakes.
   void keep_log_whole();
 
-  /// Empty if the device has had no tensor.
+  /// Returns the figures for a report, or nothing if the device has never had a tensor.
   std::optional<TensorUsage> describe();
 
  private:
@@ -73,13 +80,15 @@ class Tensors {
   static inline std::atomic<bool> any_{false};
 
   UseLog& log_;
-  std::atomic<size_t> reserved_seen_{unlimited};
+  std::atomic<size_t> reserved_seen_{unlimited};  ///< The cache's size at the last `add_pieces`.
   std::atomic<size_t> bytes_beside_at_peak_{0};
   SpinLock lock_;
   BackwardPasses backward_ GUARDED_BY(lock_);
   std::unique_ptr<Ledger> ledger_ GUARDED_BY(lock_);
   std::map<Address, Piece> pieces_ GUARDED_BY(lock_);
-  std::uint64_t logged_in_ GUARDED_BY(lock_) = 0;  ///< An epoch of the log's.
+
+  /// The value of `UseLog::tensor_epoch` when all live tensors were last logged.
+  std::uint64_t logged_epoch_ GUARDED_BY(lock_) = 0;
 };
 
 }  // namespace spillway

@@ -38,6 +38,7 @@ Status HandleSource::spill(size_t& device_bytes, std::string& why_not) {
   return Status::ok;
 }
 
+/// Returns why this request can't spill, or an empty string if nothing is known against it.
 std::string HandleSource::obstacle() {
   if (is_tile_pool()) return "the tiles of a sparse array have to stay on the device";
   std::string why = host_.obstacle(request_.has_context);
@@ -49,12 +50,15 @@ std::string HandleSource::obstacle() {
          "; without expandable_segments in PYTORCH_CUDA_ALLOC_CONF, tensors spill in another way";
 }
 
-/// The program may map the new handle beside one of its others.
+/// Tests whether the driver can copy across a seam between device and host memory, using one of the
+/// program's existing device allocations. The new handle will lie wholly on the host, but the
+/// program may map it next to such an allocation.
 void HandleSource::probe_seams_with_older_memory() {
   if (!request_.has_context || !host_.are_seams_untried()) return;
   const auto [base, size, older] = others_.any_on(memory_.device());
   if (older == nullptr) return;
   if (base == 0) return host_.probe_seams(older->handle, older->bytes, false);
+  // The program may have released its handle after mapping it, so get a reference from the mapping.
   Handle retained = 0;
   if (driver().cuMemRetainAllocationHandle(&retained, reinterpret_cast<void*>(base)) !=
       CUDA_SUCCESS)
@@ -63,7 +67,8 @@ void HandleSource::probe_seams_with_older_memory() {
   if (retained == older->handle) host_.probe_seams(retained, older->bytes, false);
 }
 
-/// A split handle can't be exported, and PyTorch's are too small to be worth that.
+/// Split memory can't be exported, so nothing is split in a process that has exported a handle.
+/// PyTorch's handles are too small for a split to be worth that loss.
 Handle HandleSource::create_device_part(size_t& bytes) {
   if (!request_.has_context || request_.is_pytorch || request_.may_be_exported ||
       host_.do_seams_fail()) {
@@ -82,8 +87,8 @@ Handle HandleSource::create_device_part(size_t& bytes) {
   return host_.do_seams_work() ? std::exchange(handle, 0) : 0;
 }
 
-/// The probe has passed, so any error but a lack of memory is the request's own, as a wrong size
-/// is.
+/// Host handles have passed their probe by now. So any error other than a lack of memory is the
+/// request's own fault, such as an invalid size, and goes back to the program.
 Status HandleSource::create_host_part(Handle& handle, size_t bytes, std::string& why_not) {
   if (!budget_.reserve(bytes, why_not)) return Status::out_of_memory;
   memory_.host_bytes = bytes;

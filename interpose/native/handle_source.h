@@ -1,4 +1,5 @@
-// One `cuMemCreate`: on the device, on the host, or split between them.
+// Serves one `cuMemCreate` request for the allocator's slow path: on the device, on the host, or
+// split between the two.
 #pragma once
 
 #include "interpose/native/physical_memory.h"
@@ -9,9 +10,9 @@ class HandleSource final : public NativeSource {
  public:
   struct Circumstances {
     unsigned long long flags = 0;
-    bool has_context = false;  ///< The current one is on the device, so probes can run.
-    bool is_pytorch = false;   ///< It maps many small handles side by side.
-    bool may_be_exported = false;
+    bool has_context = false;      ///< The current context is on this device, so probes can run.
+    bool is_pytorch = false;       ///< PyTorch maps many small handles side by side.
+    bool may_be_exported = false;  ///< The process has already tried to export a handle.
   };
 
   HandleSource(PhysicalAllocation& memory, const Circumstances& request, HostHandles& host,
@@ -32,7 +33,8 @@ class HandleSource final : public NativeSource {
   std::string obstacle();
   void probe_seams_with_older_memory();
 
-  /// Returns 0 if the memory can't be split, and goes to the host whole.
+  /// Creates the device part of split memory, after rounding `bytes` down to the granularity.
+  /// Returns 0 if the memory can't be split, and so has to go to the host whole.
   Handle create_device_part(size_t& bytes);
   Status create_host_part(Handle& handle, size_t bytes, std::string& why_not);
 

@@ -2,7 +2,9 @@
 
 namespace spillway {
 
-/// With `extra` the parameters come packed in one buffer.
+/// Appends to `found` each word of a launch's parameters that may be a pointer into `addresses`. A
+/// launch passes its parameters either as an array of pointers, or packed in one buffer through
+/// `extra`.
 static void scan(const KernelLayouts::Layout* layout, void** parameters, void** extra,
                  const WatchedAddresses& addresses, std::vector<Address>& found) {
   if (layout == nullptr) return;
@@ -28,7 +30,7 @@ void LaunchReader::see_launch(UseLog& log, CUfunction function, void** parameter
     scan(layout, parameters, extra, addresses, found);
   });
 } catch (const std::exception&) {
-  // The launch has succeeded all the same.
+  // The launch has succeeded, and a failure to log it must not fail the call.
 }
 
 void LaunchReader::read_graph(CUgraphExec instance, CUgraph graph,

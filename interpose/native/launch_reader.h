@@ -1,4 +1,5 @@
-// Finds the pointers among a launch's parameters, and among those of a graph's kernels.
+// Finds the device pointers among the parameters of a kernel launch or of a graph's kernels, and
+// adds them to the use log. That is how Spillway learns which memory the GPU uses.
 #pragma once
 
 #include <map>
@@ -11,12 +12,15 @@ namespace spillway {
 
 class LaunchReader {
  public:
-  /// For a launch that the driver has accepted. `function` may be a `CUkernel`.
+  /// Logs a launch that the driver has accepted. `function` may also be a `CUkernel`.
   void see_launch(UseLog& log, CUfunction function, void** parameters, void** extra) noexcept;
 
+  /// Drops the cached layouts of kernels' parameters. Call this when kernel handles may be reused.
   void forget_layouts() noexcept { layouts_.forget(); }
 
-  /// A graph is read once, when it is instantiated or updated, and counted at each launch.
+  /// `read_graph` records the pointers of a graph's kernels when the graph is instantiated or
+  /// updated. `see_launch` then logs them at each launch, and does nothing for a graph that was
+  /// never read.
   void read_graph(CUgraphExec instance, CUgraph graph, const WatchedAddresses& addresses);
   void see_launch(UseLog& log, CUgraphExec instance);
   void forget(CUgraphExec instance);

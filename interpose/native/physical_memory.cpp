@@ -3,6 +3,7 @@
 namespace spillway {
 
 PhysicalAllocation::~PhysicalAllocation() {
+  // The program has released the handle that it knows. Only Spillway knows the host part's handle.
   if (is_split()) retry_once(driver().cuMemRelease, host_part);
   if (host_budget != nullptr) host_budget->removed(on_host());
 }
@@ -61,6 +62,7 @@ std::vector<PhysicalMemory::Run> PhysicalMemory::runs_in(Address base, size_t si
     if (runs.empty() || runs.back().is_on_host != on_host) runs.push_back({from, 0, on_host});
     runs.back().size += bytes;
   };
+  // The end of the mappings that cover the range from `base` without a gap, or 0 after a gap.
   Address tiled_to = base;
   const LockGuard locked(lock_);
   auto each = mappings_.upper_bound(base);

@@ -1,4 +1,5 @@
-// The program's memory from `cuMemCreate`, with its handles and mappings.
+// Tracks the physical memory that the program has created with `cuMemCreate`, with its handles and
+// mappings.
 #pragma once
 
 #include <map>
@@ -11,10 +12,12 @@
 
 namespace spillway {
 
-/// What one `cuMemCreate` has made. It lives until its last handle and mapping have gone.
+/// The memory of one `cuMemCreate` call. Like the driver's allocation, this record lives until its
+/// last handle has been released and its last mapping unmapped.
 ///
-/// The program's handle is always one of the driver's. If the memory is split, that is the part on
-/// the device, and the part on the host is mapped behind it wherever the program maps it.
+/// The program always gets a real handle of the driver's. If the memory is split between the device
+/// and the host, that is the handle of the device part. Wherever the program maps it, Spillway maps
+/// the host part directly after it.
 struct PhysicalAllocation {
   PhysicalAllocation(size_t bytes, const CUmemAllocationProp& properties)
       : bytes(bytes), properties(properties) {}
@@ -25,15 +28,16 @@ struct PhysicalAllocation {
   size_t device_bytes() const noexcept { return bytes - host_bytes; }
   bool is_split() const noexcept { return host_part != 0; }
 
-  /// For the host's budget, which knows memory by an address.
+  /// Describes the host part for `HostBudget`, which identifies memory by an address. A handle has
+  /// no address, so this record's own address is used.
   Extent on_host() const noexcept { return {reinterpret_cast<Address>(this), host_bytes}; }
 
   const size_t bytes;
-  const CUmemAllocationProp properties;  ///< As the program has asked.
-  Handle handle = 0;
-  Handle host_part = 0;
+  const CUmemAllocationProp properties;  ///< As the program passed them.
+  Handle handle = 0;                     ///< The handle that the program has.
+  Handle host_part = 0;                  ///< Nonzero only if the memory is split.
   size_t host_bytes = 0;
-  HostBudget* host_budget = nullptr;  ///< Set while it counts there.
+  HostBudget* host_budget = nullptr;  ///< Set while that budget counts the host part.
   CountedBlock counted;
 };
 
@@ -44,49 +48,57 @@ class PhysicalMemory {
   struct Mapping {
     Address base = 0;
     size_t size = 0;
-    Memory memory;  ///< Null if it was imported, or if the program has put it on the host.
+
+    /// Null if the memory was imported, or if the program itself created it on the host.
+    Memory memory;
   };
 
-  /// Neighbouring mappings that all lie on one side.
+  /// A contiguous range that lies wholly on the device or wholly on the host.
   struct Run {
     Address base = 0;
     size_t size = 0;
     bool is_on_host = false;
   };
 
-  /// For each reference that the program has to the handle.
+  /// Records one reference to the handle. Call this for each create, retain or import.
   void add_handle(const Memory& memory);
   void add_mapping(const Mapping& mapping);
 
-  /// These find nothing for memory that Spillway doesn't know.
+  /// These return the memory of a handle, and the mapping that contains an address. The result is
+  /// null or empty if Spillway doesn't know the memory.
   Memory behind(Handle handle);
   Mapping mapping_around(Address address);
 
-  /// Some memory that lies wholly on the device. `base` is 0 if the program has a handle to it.
+  /// Returns any one allocation that lies wholly on `device`, or an empty result. A mapping is
+  /// preferred. Otherwise `base` is 0, and the program still holds the allocation's handle.
   Mapping any_on(CUdevice device);
 
-  /// Whether a mapping that is partly on the host has ever been made.
+  /// Whether the program has ever mapped memory that has spilled, wholly or in part.
   bool has_spilled() const noexcept { return has_spilled_; }
 
+  /// Returns the base of each mapping that starts in the range.
   std::vector<Address> bases_in(Address base, size_t size);
 
-  /// Cuts a range at each seam. It is empty if the range has a seam or a split mapping in it, and
-  /// isn't made of whole mappings.
+  /// Splits a range into runs at each seam, where device memory meets host memory. A range without
+  /// a seam is returned as it is. The result is empty if the mappings that the range touches have a
+  /// seam, and the range doesn't consist exactly of whole mappings.
   std::vector<Run> runs_in(Address base, size_t size);
 
-  /// `call` has the driver let go of the handle, or of the range's mappings. The records are taken
-  /// out first, since the driver may give their numbers to another thread at once.
-  CUresult release(Handle handle, auto call) { return let_go(handles_, handle, 0, call); }
+  /// `call` makes the driver release the handle, or unmap the range. The records are removed before
+  /// the call, because the driver may give the same handle or addresses to another thread at once.
+  /// They are put back if the call fails.
+  CUresult release(Handle handle, auto call) { return release_records(handles_, handle, 0, call); }
   CUresult unmap(Address base, size_t size, auto call) {
-    return let_go(mappings_, base, size, call);
+    return release_records(mappings_, base, size, call);
   }
 
+  /// Whether the program has ever called `cuMemExportToShareableHandle`.
   std::atomic<bool> has_exported{false};
 
  private:
   using Table = std::multimap<std::uint64_t, Mapping>;
 
-  CUresult let_go(Table& table, std::uint64_t key, size_t span, auto call) {
+  CUresult release_records(Table& table, std::uint64_t key, size_t span, auto call) {
     Table taken = take(table, key, span);
     const CUresult result = call();
     if (result == CUDA_SUCCESS) return result;
@@ -95,13 +107,14 @@ class PhysicalMemory {
     return result;
   }
 
-  /// Those in the `span` from `key`, or with no span one at `key`.
+  /// Removes and returns the entries whose keys lie in [`key`, `key + span`). For the table of
+  /// handles a `span` of 0 removes one entry at `key`, which is one reference.
   Table take(Table& table, std::uint64_t key, size_t span);
 
   std::atomic<bool> has_spilled_{false};
-  SpinLock lock_;  ///< Guards both tables.
-  Table handles_;
-  Table mappings_;
+  SpinLock lock_;   ///< Guards both tables.
+  Table handles_;   ///< By handle, with one entry for each reference.
+  Table mappings_;  ///< By base address.
 };
 
 }  // namespace spillway

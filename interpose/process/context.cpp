@@ -43,7 +43,8 @@ CUresult Context::grant_access(CUdevice peer) {
   return async_ ? device_.async_pool()->grant_access(peer) : CUDA_SUCCESS;
 }
 
-/// Under placement by use no pooled block can be exported, so its page doesn't matter.
+/// Tells the allocator whether large blocks need segments of their own, so that they can be
+/// exported by IPC. Under SPILLWAY_PLACEMENT=use no pooled block can be exported, so none does.
 void Context::follow_exporters() {
   const std::uint64_t changes = Exporters::changes;
   const Exporters::Evidence evidence = exporters_.evidence();
@@ -52,7 +53,7 @@ void Context::follow_exporters() {
   exporters_seen_ = changes;
 }
 
-/// The fault may have been another context's, so the driver is asked.
+/// `faults_seen` counts the faults of all contexts, so the driver is asked about this context.
 CUresult Context::sticky_error() {
   const std::uint64_t seen = faults_seen;
   if (seen == faults_ruled_out_) return CUDA_SUCCESS;
@@ -79,7 +80,8 @@ CUresult Context::allocate_with_options(Account& account, size_t bytes, bool has
   request.options.in_headroom = memory_in_headroom(evidence_of_exports_, request.options.unpooled);
   const bool may_be_a_retry = request.options.refusal != Refusal::never;
   if (Captures::any()) {
-    // Only the driver knows whether this thread may allocate now, and no caller can free its cache.
+    // During a capture only the driver knows whether this thread may allocate, so the cache is
+    // bypassed. A first refusal is useless too, as a framework can't empty its own cache now.
     request.options.unpooled = request.options.during_capture = true;
     request.options.refusal = Refusal::never;
   }
@@ -90,6 +92,7 @@ CUresult Context::allocate_with_options(Account& account, size_t bytes, bool has
     callers_.first_refusals().note(device_.ordinal(), bytes, outcome.refused_first);
   }
   if (was_cached) return CUDA_SUCCESS;
+  // If this request has turned on the recording of stacks, its block was counted without a site.
   if (const SiteId first = device_.oom_reporter().start_stacks_if_short(outcome, request.options)) {
     if (outcome.address != 0) allocator_.attribute(outcome.address, first);
   }

@@ -1,4 +1,5 @@
-// One context's memory: its heap in the device's allocator, and the backends behind that.
+// Spillway's state for one CUDA context: the context's heap in its device's allocator, and the
+// backends that the heap gets its segments from.
 #pragma once
 
 #include "interpose/backends/async_backend.h"
@@ -14,20 +15,23 @@
 
 namespace spillway {
 
-/// Never destroyed, as other threads may be using it when the context ends. It is emptied instead,
-/// and serves the next context that gets the same handle on the same device.
+/// This object is never destroyed, because other threads may still be using it when the CUDA
+/// context is destroyed. It is emptied instead, and serves the next context that gets the same
+/// handle on the same device.
 class Context {
  public:
   Context(CUcontext handle, Device& device, HostBudget& budget, Callers& callers,
           Exporters& exporters, EventCaches& events, const Settings& settings);
 
+  /// Serves `cuMemAlloc`. In the common case, where no setting or state needs attention, a cached
+  /// block is returned without a driver call or a stack walk.
   CUresult allocate(Account& account, size_t bytes, CUdeviceptr& pointer) {
-    const bool is_plain = !Captures::any() && !mode_scopes.any() && !callers_.needs_caller() &&
-                          !call_sites_.is_recording() && !may_exporters_have_changed() &&
-                          faults_seen.load(std::memory_order_relaxed) == 0;
-    Address address = is_plain ? allocator_.allocate_cached(heap_, account, bytes) : 0;
+    const bool is_fast_path = !Captures::any() && !mode_scopes.any() && !callers_.needs_caller() &&
+                              !call_sites_.is_recording() && !may_exporters_have_changed() &&
+                              faults_seen.load(std::memory_order_relaxed) == 0;
+    Address address = is_fast_path ? allocator_.allocate_cached(heap_, account, bytes) : 0;
     if (address == 0) [[unlikely]] {
-      if (const CUresult result = allocate_with_options(account, bytes, is_plain, address))
+      if (const CUresult result = allocate_with_options(account, bytes, is_fast_path, address))
         return result;
     }
     if (fill_ != Fill::off) [[unlikely]] {
@@ -37,19 +41,26 @@ class Context {
     return CUDA_SUCCESS;
   }
 
+  /// Sets `bytes` to the free memory that `cuMemGetInfo` should report.
   CUresult quote_free_bytes(size_t& bytes) {
     callers_.note_free_memory_query();
     return to_result(
         allocator_.quote_free_bytes(heap_, bytes, device_.reported_capacity().on_host));
   }
 
-  /// Brings the device's figure of what others use up to date. It must be the current context.
+  /// Asks the driver how much of the device is used outside Spillway's pools, and returns whether
+  /// that worked. This context must be current.
   bool observe() { return allocator_.observe(heap_) == Status::ok; }
 
   void finish_deferred_frees() { allocator_.finish_deferred_frees(heap_); }
+
+  /// Drops the context's memory after the driver has destroyed the context. The caller must hold
+  /// `context_lifetimes` exclusively.
   void end();
 
-  /// Peer access covers neither async nor mapped memory by itself. Needs `context_lifetimes`.
+  /// Lets the device `peer` access this context's memory. `cuCtxEnablePeerAccess` doesn't cover the
+  /// memory of SPILLWAY_POOL=async or mapped, and managed segments need advice for the peer. The
+  /// caller must hold `context_lifetimes`.
   CUresult grant_access(CUdevice peer);
 
   Device& device() const noexcept { return device_; }
@@ -63,12 +74,15 @@ class Context {
   }
   void follow_exporters();
 
-  /// The error that a kernel's fault has left in the context, if Spillway has seen one anywhere.
+  /// Returns the sticky error that a kernel's fault has left in this context, or CUDA_SUCCESS. It
+  /// calls the driver only if Spillway has seen a fault since this context last proved healthy.
   CUresult sticky_error();
 
+  /// Serves every request that `allocate` can't serve at once. `has_missed` says that the cache has
+  /// already been tried.
   CUresult allocate_with_options(Account& account, size_t bytes, bool has_missed, Address& address);
 
-  /// For SPILLWAY_FILL. It frees the block if it fails.
+  /// Fills a new block as SPILLWAY_FILL asks, and waits for that. On failure it frees the block.
   CUresult fill(Address address, size_t bytes);
 
   Device& device_;
@@ -76,9 +90,12 @@ class Context {
   CallSites& call_sites_;
   Callers& callers_;
   Exporters& exporters_;
-  std::atomic<std::uint64_t> exporters_seen_{0};  ///< A value of `Exporters::changes`.
+  std::atomic<std::uint64_t> exporters_seen_{0};  ///< `Exporters::changes` when last followed.
   std::atomic<Exporters::Evidence> evidence_of_exports_;
-  std::atomic<std::uint64_t> faults_ruled_out_{0};  ///< A value of `faults_seen`.
+
+  /// The value of `faults_seen` when this context last proved to have no sticky error.
+  std::atomic<std::uint64_t> faults_ruled_out_{0};
+
   Fill fill_;
   OwnStream fill_stream_;
   CudaContext cuda_;

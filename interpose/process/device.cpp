@@ -9,13 +9,15 @@
 namespace spillway {
 namespace {
 
+/// Returns null without SPILLWAY_TRACE. `further_device` is the ordinal of any device but the first
+/// that the process uses.
 std::unique_ptr<TraceFile> open_trace(const Settings& settings, const Process& process,
                                       std::optional<int> further_device) {
   if (!settings.trace) return nullptr;
   return std::make_unique<TraceFile>(*settings.trace, process, further_device);
 }
 
-/// As nvidia-smi prints it.
+/// Returns the device's UUID as nvidia-smi prints it, or an empty string on an error.
 std::string uuid_of(CUdevice device) {
   CUuuid uuid{};
   if (driver().cuDeviceGetUuid_v2(&uuid, device) != CUDA_SUCCESS) return {};
@@ -24,7 +26,7 @@ std::string uuid_of(CUdevice device) {
   return "GPU-" + text;
 }
 
-/// Empty if there is none.
+/// Returns why the device can't use SPILLWAY_PLACEMENT=use, or an empty string if it can.
 std::string obstacle_to_placing(CUdevice device, const Settings& settings) {
   if (driver().cuFuncGetParamInfo.address == nullptr) {
     return "this driver lacks cuFuncGetParamInfo, which came with CUDA 12.4";

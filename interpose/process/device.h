@@ -1,4 +1,5 @@
-// One device, from the first time that the program allocates on it or asks about its memory.
+// Spillway's state for one GPU. It is created when the program first allocates on the device or
+// asks about its memory, and is never destroyed.
 #pragma once
 
 #include "interpose/backends/async_pool.h"
@@ -42,26 +43,33 @@ class Device {
   /// Devices form a list that only grows at its head, so that it can be walked without a lock.
   Device* next() const noexcept { return next_; }
 
-  /// Whether it holds pools or memory of the driver's that outlive every context.
+  /// Whether Spillway holds pools or memory of the driver's for this device. Those may outlive
+  /// every context.
   bool needs_the_driver() {
     const DeviceUsage usage = allocator_.totals();
     return async_pool_ != nullptr || managed_pool_.exists() ||
            usage.bytes_reserved.now + usage.bytes_spilled.now > 0;
   }
 
+  /// Returns the figures for a report. See `DeviceAllocator::usage` for `wanted_account`.
   DeviceSnapshot snapshot(Detail detail, std::uint64_t wanted_account);
+
+  /// Returns only the totals, which are cheap enough to gather for the live page.
   DeviceSnapshot totals() {
     return {.identity = identity_, .bytes_limit = allocator_.limit(), .usage = allocator_.totals()};
   }
 
-  /// For the end of the process: says so if SPILLWAY_PLACEMENT=use would have done much better.
+  /// Called at exit. Tells the user if SPILLWAY_PLACEMENT=use would have spared much of the traffic
+  /// to the host.
   void suggest_placement();
   void finish_trace() noexcept {
     if (trace_) trace_->finish();
   }
 
  private:
-  /// Makes the async pool, if that is wanted. A device that can't do as asked pools adaptively.
+  /// Returns the allocator's options, and creates `async_pool_` if SPILLWAY_POOL=async asks for it.
+  /// If the device can't support a setting, this warns and falls back to the `adaptive` pool or to
+  /// placement by `order`.
   AllocatorOptions choose_options(CUdevice ordinal, size_t total_bytes, const Settings& settings);
 
   std::unique_ptr<TraceFile> trace_;
@@ -69,7 +77,7 @@ class Device {
   AllocatorOptions options_;
   ReportedCapacity reported_capacity_;
   DevicePools program_pools_;
-  Alarm alarm_;  ///< Wakes the device's thread.
+  Alarm alarm_;  ///< Wakes the device thread.
   UseTracker uses_{alarm_};
   Tensors tensors_;
   DeviceAllocator allocator_;

@@ -19,21 +19,24 @@
 namespace spillway {
 namespace {
 
-/// A cancelled thread unwinds through the hooks with the program's unwinder, which then calls our
-/// own copy of it. That copy aborts unless it has been used before.
+/// Initialises the copy of the unwinder that is linked into Spillway. A cancelled thread unwinds
+/// through the hooks with the program's unwinder, which then calls into Spillway's copy. That copy
+/// aborts unless it has been used before.
 void prepare_own_unwinder() {
   _Unwind_Backtrace([](_Unwind_Context*, void*) { return _URC_END_OF_STACK; }, nullptr);
 }
 
-/// True only in a signal handler that has interrupted Spillway. A report would wait for that lock.
+/// Whether this thread holds one of Spillway's locks. At the end of a process, that happens only in
+/// a signal handler that has interrupted Spillway. Writing a report would then deadlock.
 bool holds_a_lock() noexcept {
   return locks_held_by_this_thread > 0 || any_device([](Device& device) {
            return device.allocator().arena().is_locked_by_this_thread();
          });
 }
 
-/// Other libraries' destructors may still be to come, and what they free is no leak. A handler
-/// that is registered now runs after all of them.
+/// Arranges for the final report. Other libraries' destructors may run after this one, and what
+/// they free must not be reported as leaked. An exit handler that is registered now runs after all
+/// of them.
 [[gnu::destructor]] void report_after_other_destructors() {
   if (Library::running() == nullptr) return;
   const auto report = [](int status, void* /*argument*/) {
@@ -77,7 +80,8 @@ Library::Library()
 
 Library* Library::start() {
   if (running() != nullptr || is_disabled()) return running();
-  // These take the loader's locks, which a thread that is waiting for ours may hold.
+  // These two calls take the dynamic loader's locks, so they come before Spillway's own lock. A
+  // thread that is waiting for Spillway's lock may hold the loader's.
   if (Settings::read(environ).stacks > 0) StackWalker::load_libunwind();
   SiteStats::is_interpreter_running = running_python::find_is_initialized();
   static constinit std::atomic<bool> watches_forks{false};
@@ -92,7 +96,7 @@ Library* Library::start() {
 
 void Library::begin_reporting() {
   if (reporting_.exchange(true)) return;
-  // Even with no report to write, the signal mustn't start to kill the program.
+  // Install the handler even if there is no report to write, or the signal would kill the program.
   if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
   report_on_request(reporter_);
   publish_live_page(reporter_.process(), [] {
@@ -125,7 +129,7 @@ void Library::report_at_exit() noexcept {
     try {
       for_each_device([](Device& device) { device.suggest_placement(); });
     } catch (const std::bad_alloc&) {
-      // The report has the same figures.
+      // The suggestion can be skipped, as the report has the same figures.
     }
   } else if (settings_.report) {
     log(LogLevel::warn,
@@ -183,7 +187,8 @@ void Library::add_notes(Snapshot& snapshot) {
                              "' of SPILLWAY_RULES");
   }
   if (!call_sites().is_recording()) return;
-  // Under its async backend PyTorch has no cache, and each tensor is a request of its own.
+  // PyTorch's sites are exact if PyTorch reports its tensors. They are also exact under its
+  // `cudaMallocAsync` backend, where it has no cache and each tensor is a request of its own.
   const bool sees_tensors =
       Tensors::any() || std::ranges::none_of(snapshot.devices, [](const DeviceSnapshot& device) {
         const PerCall& calls = device.usage.calls;
@@ -204,11 +209,13 @@ void Library::add_notes(Snapshot& snapshot) {
   }
 }
 
-/// A child of a process that hasn't started CUDA can use it, and starts a library of its own.
+/// Runs in the child after `fork`. If the parent hadn't started CUDA, the child can still use CUDA,
+/// and starts a new `Library` when it does. Otherwise Spillway is disabled in the child, and closes
+/// the descriptors that it has inherited.
 void Library::forget_in_child() noexcept {
   const bool has_devices = any_device([](Device& /*device*/) { return true; });
-  const Library* parents = running_.exchange(nullptr);
-  if (parents == nullptr || !(parents->reporting_ || has_devices)) return;
+  const Library* parent_library = running_.exchange(nullptr);
+  if (parent_library == nullptr || !(parent_library->reporting_ || has_devices)) return;
   is_disabled_ = true;
   HostClaims::close_all_in_child();
   ++Registry::epoch;

@@ -1,4 +1,5 @@
-// Spillway's state in a process, from its first CUDA call to its very end.
+// `Library` owns all of Spillway's state in a process, from the first CUDA call until the process
+// ends.
 #pragma once
 
 #include <atomic>
@@ -18,27 +19,32 @@
 
 namespace spillway {
 
-/// Never destroyed: destructors and other threads go on calling CUDA while the process exits.
+/// The one instance is never destroyed, because destructors and other threads go on calling CUDA
+/// while the process exits.
 class Library {
  public:
-  /// Reads the settings at the first call. Null in the child of a process that had used CUDA, where
-  /// the driver is unusable and our locks may be held for good.
+  /// Returns the library. The first call creates it and reads the settings. Returns null in the
+  /// forked child of a process that had used CUDA, where the driver is unusable and Spillway's
+  /// locks may never be released.
   static Library* start();
 
-  /// As `start`, but null if nothing has started it.
+  /// Returns the library, or null if it hasn't been started.
   static Library* running() noexcept { return running_.load(std::memory_order_acquire); }
 
-  /// Whether this is such a child.
+  /// Whether this process is the forked child of a process that had used CUDA.
   static bool is_disabled() noexcept { return is_disabled_; }
 
-  /// Turns on every kind of report, once the driver is known to work.
+  /// Turns on every kind of report. Call this once the driver is known to work. Later calls do
+  /// nothing.
   void begin_reporting();
   void report_at_exit() noexcept;
 
-  /// Drops all that belonged to a destroyed context. Needs `context_lifetimes` exclusively.
+  /// Drops everything that belonged to a destroyed context and to its green contexts. The caller
+  /// must hold `context_lifetimes` exclusively.
   void forget(CUcontext ended);
 
-  /// For memory that is about to go back to the driver, and may have been PyTorch's.
+  /// Tells each device's `Tensors` that a range is about to go back to the driver, in case it was
+  /// part of PyTorch's cache.
   void forget_cache_of_tensors(Address base, size_t size);
 
   const Settings& settings() const noexcept { return settings_; }
@@ -59,7 +65,11 @@ class Library {
 
  private:
   Library();
+
+  /// Writes the process's final report and finishes the traces. Returns the report's path, if it
+  /// wrote one.
   std::string report_ending(const Ending& ending) noexcept;
+
   void describe(Snapshot& snapshot);
   void add_notes(Snapshot& snapshot);
   static void forget_in_child() noexcept;
@@ -84,7 +94,7 @@ class Library {
   std::atomic<bool> reporting_{false};
 };
 
-/// Asks each device in use until `ask` returns true, and says whether it did.
+/// Calls `ask` with each device in use until it returns true, and returns whether it did.
 template <class Ask>
 bool any_device(Ask ask) {
   Library* library = Library::running();
@@ -99,7 +109,8 @@ void for_each_device(Visit visit) {
   });
 }
 
-/// Visits the log of each device that is so full that its uses are being counted.
+/// Calls `visit` with the use log of each device that is so full that its launches are being
+/// watched.
 template <class Visit>
 void for_each_watching_log(Visit visit) {
   for_each_device([&](Device& device) {

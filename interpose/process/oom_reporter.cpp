@@ -24,7 +24,7 @@ SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& 
     reporter_.call_sites().start_if_automatic();
     return options.site = reporter_.call_sites().here();
   } catch (const std::exception&) {
-    return no_site;  // The request's own answer matters more than its stack.
+    return no_site;  // A failure to record the stack must not fail the request.
   }
 }
 
@@ -61,7 +61,7 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
       report_first_demotion({bytes, outcome.demoted}, options.site, request_of(oom, options.call));
     }
   } catch (const std::exception&) {
-    // The request's own answer matters more than the message.
+    // A failure to report must not change the request's result.
   }
 }
 
@@ -103,6 +103,7 @@ void OomReporter::report_refusal(const OomEvent& oom, const AllocOptions& option
   const SiteId site = options.site;
   const std::string what = request_of(oom, options.call) + " can't spill: " + why_not_spilled;
   const std::string full = "device " + std::to_string(device_) + " is out of memory";
+  // Beyond the quota, a refusal is only recorded as an event, with no message and no report file.
   if (const LockGuard locked(quota_mutex_); !quota_.admits(reporter_.process().seconds()))
     return reporter_.record(event("refusal", oom.request, site, full + ", and " + what));
 
@@ -117,10 +118,11 @@ void OomReporter::report_failed_call(const std::string& message, bool observed) 
   reporter_.call_sites().start_if_automatic();
   const DeviceUsage usage = allocator_.usage();
   AllocatorOptions options = allocator_.options();
-  options.limit = unlimited;  // Neither it nor the headroom holds such a call back.
+  options.limit = unlimited;  // The limit and the headroom don't apply to such a call.
   options.headroom = 0;
   Event failure = event("oom", 0, reporter_.call_sites().here(), message);
-  // The call doesn't say how much it wanted. Stranded space matters only on a nearly full device.
+  // The call doesn't say how much memory it wanted. So gaps in the pools are blamed only if the
+  // device is nearly full, and the call is then taken to have wanted one granule.
   const bool is_full = observed && usage.bytes_free < usage.bytes_total / 20;
   add_figures(failure, Shortage::of({}, usage, tensors_.describe(), options),
               is_full ? sizing::granule : unlimited);

@@ -1,4 +1,5 @@
-// Tells the user when a device runs short: on stderr, in an event, and by a report.
+// Tells the user when a device runs short of memory, which means its first spill or a refused
+// request. It prints to stderr, records an event and writes a report.
 #pragma once
 
 #include <atomic>
@@ -20,17 +21,21 @@ class OomReporter {
         tiers_(tiers),
         reporter_(reporter) {}
 
-  /// Under SPILLWAY_STACKS=auto, starts stacks if the request has spilled or failed. It then gives
-  /// the request its site, and returns that. Otherwise it returns `no_site`.
+  /// Under SPILLWAY_STACKS=auto, turns on the recording of stacks if this request has spilled or
+  /// failed. It then stores the request's call site in `options`, and returns the site. Otherwise
+  /// it returns `no_site`.
   SiteId start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept;
 
-  /// Reports a first spill, a refusal, or an initial pool that didn't fit.
+  /// Call this after each request that took the slow path. Reports a first spill, a refusal, or a
+  /// SPILLWAY_INITIAL_POOL_SIZE that didn't fit.
   void report(const Outcome& outcome, size_t bytes, const AllocOptions& options) noexcept;
 
-  /// For after `DeviceAllocator::make_room`, which may have made the first spill.
+  /// Call this after `DeviceAllocator::make_room` has run for the driver function `call`. Reports
+  /// the device's first spill, if making room has caused it.
   void report_room_made_for(const char* call);
 
-  /// For a call that no pool serves. `observed` is whether the figure of what others use is fresh.
+  /// Reports that a call such as a module load or a launch has run out of memory. `observed` says
+  /// whether the figure of the memory used outside the pools is up to date.
   void report_failed_call(const std::string& message, bool observed);
 
  private:
@@ -39,10 +44,14 @@ class OomReporter {
   void report_refusal(const OomEvent& oom, const AllocOptions& options,
                       const std::string& why_not_spilled);
 
-  /// It also notes the one case in which a program that fits without Spillway doesn't fit with it.
+  /// Attaches `shortage` to the event. If `unserved_bytes` more would have fitted without pooling,
+  /// the message says so. That is the one case in which a program that fits without Spillway
+  /// doesn't fit with it.
   void add_figures(Event& event, Shortage shortage, size_t unserved_bytes);
   Event event(const char* kind, size_t bytes, SiteId site, std::string message);
   void publish_failure(const Event& event);
+
+  /// Returns a short text that says how the device's memory is used.
   std::string state(const DeviceUsage& usage) const;
 
   int device_;

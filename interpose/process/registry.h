@@ -1,4 +1,5 @@
-// The devices and contexts that the program has used.
+// The registry of the devices and contexts that the program has used. It creates Spillway's
+// `Device` and `Context` objects on first use.
 #pragma once
 
 #include <atomic>
@@ -14,17 +15,19 @@ class Registry {
  public:
   Registry(const Settings& settings, Reporter& reporter, Callers& callers);
 
-  /// Changes before any context can end. What a thread remembers under an older value is void.
+  /// Incremented before any context may be destroyed. A thread must discard what it has cached
+  /// about contexts under an older value.
   static inline std::atomic<std::uint64_t> epoch{1};
 
-  /// The context that owns what is allocated under `handle`. Null if the driver doesn't know the
-  /// handle as a context. Needs `context_lifetimes`.
+  /// Returns the context that owns the memory allocated while `handle` is current, or null if the
+  /// driver doesn't know the handle as a context. The caller must hold `context_lifetimes`.
   Context* context_for(CUcontext handle);
 
-  /// Null if the driver has no such device.
+  /// Returns the device, or null if the driver has no such device. The first call for a device
+  /// creates it and starts its device thread.
   Device* device_for(CUdevice ordinal);
 
-  /// Asks each device in use until `ask` returns true. Gives that device, or null. Takes no lock.
+  /// Returns the first device in use for which `ask` returns true, or null. Takes no lock.
   template <class Ask>
   Device* find_device(Ask ask) const {
     Device* device = first_device_.load(std::memory_order_acquire);
@@ -32,7 +35,8 @@ class Registry {
     return device;
   }
 
-  /// A green context has no memory of its own. It uses that of its device's primary context.
+  /// A green context (`cuGreenCtxCreate`) has no memory of its own. It uses the memory of its
+  /// device's primary context.
   struct Green {
     CUcontext handle = nullptr;
     CUcontext primary = nullptr;
@@ -43,20 +47,22 @@ class Registry {
   void remove_green(CUgreenCtx context);
   std::vector<CUcontext> greens_of(CUcontext primary);
 
-  /// The handle itself, unless it is that of a green context.
+  /// Returns the primary context if `handle` is a green context, and otherwise `handle` itself.
   CUcontext owner_of(CUcontext handle);
 
-  /// For when a context's memory is about to go out of its peers' reach. A program counts on its
-  /// frees having waited for their work.
+  /// Waits for the context's deferred frees (SPILLWAY_FREE=deferred). Call this before the context
+  /// is destroyed or a peer loses access to it, because the program assumes that its frees have
+  /// waited for the work that used the memory.
   void finish_deferred_frees(CUcontext handle);
 
   HostBudget& host_budget() noexcept { return budget_; }
   EventCaches& events() noexcept { return events_; }
 
-  /// Whether Spillway holds anything of the driver's, and so may call it at any time.
+  /// Whether Spillway holds any resource of the driver's, and so may call the driver at any time.
   bool needs_the_driver();
 
-  /// For a context that has ended. Needs `context_lifetimes` exclusively.
+  /// Drops the memory and events of a destroyed context. The caller must hold `context_lifetimes`
+  /// exclusively.
   void forget(CUcontext handle);
 
  private:

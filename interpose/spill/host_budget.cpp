@@ -25,11 +25,15 @@ bool HostBudget::reserve(size_t bytes, std::string& why_not) {
                 " past SPILLWAY_SPILL_LIMIT, which is " + readable_size(limit);
       return false;
     }
-    // A CUDA error beats the kernel's OOM killer. Looking at the pages is slow, so it comes second.
+    // Check that the host really has the memory, as a CUDA error is better than the kernel's OOM
+    // killer. Reading the page tables is slow, so that is done only if the first check fails.
     size_t others = 0;
-    if (claim(bytes, host, others) || (look_at_pages() && claim(bytes, host, others))) return true;
+    if (claim(bytes, host, others) || (recount_untouched() && claim(bytes, host, others)))
+      return true;
 
-    // Pages that another process has just touched count twice until its next refresh.
+    // Pages that another process has just touched count twice, in the kernel's figures and in that
+    // process's claim, until it refreshes the claim. So if only such claims are in the way, sleep
+    // and try again, but at most once in ten seconds.
     if (others == 0 || Clock::now() < next_wait_for_others_) {
       why_not = "it would leave under 5% of the host's " + readable_size(host.total) + " available";
       if (others > 0)
@@ -41,6 +45,7 @@ bool HostBudget::reserve(size_t bytes, std::string& why_not) {
 }
 
 bool HostBudget::claim(size_t bytes, const HostMemory& host, size_t& claimed_by_others) {
+  // The lock on the first limit's file lets only one process at a time check and claim memory.
   std::unique_lock<HostClaims> deciding;
   std::map<std::string, size_t> others;
   for (const HostMemory::Limit& limit : host.limits) {
@@ -48,12 +53,13 @@ bool HostBudget::claim(size_t bytes, const HostMemory& host, size_t& claimed_by_
     if (!deciding) deciding = std::unique_lock(claims);
     others[limit.file] = claims.of_others();
   }
-  // Read after the claims, or a page that is touched in between would be in neither figure.
+  // Read the kernel's figures after the claims. In the other order, a page that another process
+  // touches in between would be in neither figure.
   const HostMemory now = read_host_();
   const size_t wanted = now.total / 20 + bytes;
   claimed_by_others = 0;
   if (now.is_incomplete || wanted + untouched_ > now.available) return false;
-  if (!now.limits.empty()) machines_file_ = now.limits.front().file;
+  if (!now.limits.empty()) machine_limit_file_ = now.limits.front().file;
   for (const HostMemory::Limit& limit : now.limits) {
     const size_t needed = wanted + uncounted_by(limit.file);
     if (needed > limit.available) {
@@ -118,16 +124,17 @@ void HostBudget::moved(const Extent& extent, size_t taken, size_t freed) noexcep
   publish();
 }
 
-/// Memory that stays untouched is looked at ever less often, down to every 32nd time.
+/// Reading the page tables is slow, so while nothing changes it is done ever less often, down to
+/// every 32nd call.
 void HostBudget::refresh() noexcept {
   const LockGuard locked(mutex_);
   const unsigned count = ++refreshes_without_change_;
-  if (untouched_ > 0 && (std::has_single_bit(count) || count % 32 == 0) && look_at_pages()) {
+  if (untouched_ > 0 && (std::has_single_bit(count) || count % 32 == 0) && recount_untouched()) {
     refreshes_without_change_ = 0;
   }
 }
 
-bool HostBudget::look_at_pages() noexcept {
+bool HostBudget::recount_untouched() noexcept {
   const size_t before = untouched_;
   const PageTables page_tables;
   for (auto& [base, placed] : extents_) {
@@ -139,7 +146,8 @@ bool HostBudget::look_at_pages() noexcept {
   return untouched_ != before;
 }
 
-/// Host memory that is held for granules which are still on their way there counts as untouched.
+/// Returns how much of an extent's host memory has no physical page yet. Memory that is held for
+/// granules which are still moving to the host counts as untouched.
 size_t HostBudget::untouched_in(const Placed& placed, const PageTables& page_tables) noexcept {
   const Extent& extent = placed.extent;
   if (placed.granules == nullptr) return page_tables.untouched_bytes(extent.base, extent.size);
@@ -161,7 +169,7 @@ void HostBudget::publish() noexcept {
 }
 
 size_t HostBudget::uncounted_by(const std::string& file) const noexcept {
-  return untouched_ + (file == machines_file_ ? 0 : outside_cgroup_);
+  return untouched_ + (file == machine_limit_file_ ? 0 : outside_cgroup_);
 }
 
 void HostBudget::change_held(size_t taken, size_t freed) noexcept {

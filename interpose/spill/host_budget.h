@@ -1,4 +1,9 @@
-// Decides whether the host can take a spill. All of a process's devices share one budget.
+// Decides whether the host has memory for a spill. A spill must stay within SPILLWAY_SPILL_LIMIT,
+// and must leave 5% of the host's memory available, under the machine's size and under each cgroup
+// limit. All of a process's devices share one budget.
+//
+// The kernel counts some memory only once it has been touched, so the budget tracks the untouched
+// bytes itself, and publishes them to other processes (host_claims.h).
 #pragma once
 
 #include <atomic>
@@ -18,37 +23,47 @@ class HostBudget {
  public:
   /// When the kernel's figures start to count an extent's memory.
   enum class Backing : std::uint8_t {
-    on_first_touch,
-    populated,      ///< At once, as for pinned memory and for managed memory that is prefetched.
-    outside_cgroup  ///< At once for the machine, and never for a cgroup: a handle of `cuMemCreate`.
+    on_first_touch,  ///< Page by page, as the memory is touched.
+    populated,       ///< At once: pinned memory, and managed memory that is prefetched.
+
+    /// At once for the machine, but never for a cgroup. This is a host handle of `cuMemCreate`.
+    outside_cgroup
   };
 
   HostBudget(Size limit, std::uint64_t ranks, std::function<HostMemory()> read_host)
       : limit_(limit), ranks_(ranks), read_host_(std::move(read_host)) {}
 
+  /// Returns SPILLWAY_SPILL_LIMIT in bytes. A percentage is of this rank's share of the host.
   size_t limit_on(const HostMemory& host) const { return limit_.of(host.total / ranks_); }
 
-  /// Sets `bytes` aside, or says why it can't. `placed` or `cancel` must follow a success.
+  /// Reserves `bytes` of host memory, or returns false and sets `why_not`. It may sleep while other
+  /// processes' claims are in the way. After a success, the caller must call `placed`, `moved` or
+  /// `cancel`.
   bool reserve(size_t bytes, std::string& why_not);
   void cancel(size_t bytes) noexcept;
 
-  /// Counts the host's part of a new extent. Without a map of its granules, that is all of it.
+  /// Turns a reservation into the host part of a new extent. Without a map of its granules, the
+  /// whole extent counts as lying on the host.
   void placed(const Extent& extent, Backing backing = Backing::on_first_touch,
               std::shared_ptr<const GranuleMap> granules = nullptr);
 
   /// Whether the extent has been placed and not yet removed, as it must be for `moved`.
   bool holds(const Extent& extent) noexcept;
 
-  /// Counts the host memory that a move takes, which must have been reserved, or that it frees.
+  /// Records a move within an extent. The move has `taken` host memory, which must have been
+  /// reserved, or has `freed` some.
   void moved(const Extent& extent, size_t taken, size_t freed) noexcept;
 
-  /// Comes before the extent is unmapped, since its address may be used again at once.
+  /// Stops counting an extent. Call this before the extent is unmapped, because its address may be
+  /// reused at once.
   void removed(const Extent& extent) noexcept;
 
-  /// Lowers what other processes see as claimed by what has been touched since. For once a second.
+  /// Lowers this process's published claim by the pages that have been touched since the last
+  /// check. Call this once a second.
   void refresh() noexcept;
 
-  /// The host memory that the placed extents hold. It waits for nothing, so a report can ask.
+  /// Returns the host memory that the placed extents hold. It takes no lock, so a report can call
+  /// it at any time.
   Gauge held() const noexcept { return {held_, std::max<size_t>(held_, most_held_)}; }
 
  private:
@@ -57,35 +72,48 @@ class HostBudget {
   struct Placed {
     Extent extent;
     Backing backing{};
-    size_t held = 0;  ///< Its host memory. Managed memory keeps that after it has left the host.
-    size_t untouched = 0;  ///< Of its host bytes, at the last look.
+
+    /// The extent's host memory. A managed page keeps its host memory after it has moved to the
+    /// device.
+    size_t held = 0;
+
+    size_t untouched = 0;  ///< The part of `held` that was untouched at the last check.
     std::shared_ptr<const GranuleMap> granules;
   };
 
-  /// Says whether the kernel has room for `bytes`, and if so claims them.
+  /// Reserves `bytes` if every limit has room for them, and returns whether it did.
+  /// `claimed_by_others` is set above 0 only if other processes' claims alone are in the way.
   bool claim(size_t bytes, const HostMemory& host, size_t& claimed_by_others) REQUIRES(mutex_);
 
-  /// Asks the kernel which pages have been touched. Returns whether any more have.
-  bool look_at_pages() noexcept REQUIRES(mutex_);
+  /// Reads the page tables to update the untouched bytes, and returns whether their total has
+  /// changed.
+  bool recount_untouched() noexcept REQUIRES(mutex_);
   static size_t untouched_in(const Placed& placed, const PageTables& page_tables) noexcept;
   void change_held(size_t taken, size_t freed) noexcept REQUIRES(mutex_);
   void publish() noexcept REQUIRES(mutex_);
 
-  /// What the process has taken of a limit without the kernel counting it there.
+  /// Returns the bytes that this process has taken but that the kernel doesn't count against the
+  /// limit that `file` states.
   size_t uncounted_by(const std::string& file) const noexcept REQUIRES(mutex_);
 
   Size limit_;
-  std::uint64_t ranks_;
+  std::uint64_t ranks_;  ///< How many processes of the job share this host.
   std::function<HostMemory()> read_host_;
 
   std::atomic<size_t> held_{0};
   std::atomic<size_t> most_held_{0};
 
   Mutex mutex_;
-  size_t reserved_ GUARDED_BY(mutex_) = 0;
-  size_t untouched_ GUARDED_BY(mutex_) = 0;  ///< The part that the kernel may not count yet.
+  size_t reserved_ GUARDED_BY(mutex_) = 0;  ///< `held_`, plus the open reservations.
+
+  /// The part of `reserved_` that the kernel may not count yet.
+  size_t untouched_ GUARDED_BY(mutex_) = 0;
+
   size_t outside_cgroup_ GUARDED_BY(mutex_) = 0;
-  std::string machines_file_ GUARDED_BY(mutex_);  ///< That of the one limit which is no cgroup's.
+
+  /// The file that states the machine's own memory. Every other limit is a cgroup's.
+  std::string machine_limit_file_ GUARDED_BY(mutex_);
+
   std::map<Address, Placed> extents_ GUARDED_BY(mutex_);
   std::map<std::string, HostClaims> claims_ GUARDED_BY(mutex_);  ///< By the file of each limit.
   unsigned refreshes_without_change_ GUARDED_BY(mutex_) = 0;

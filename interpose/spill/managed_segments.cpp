@@ -7,14 +7,16 @@ namespace {
 
 using sizing::granule;
 
-/// The driver takes 64 granules of the device at a time, and keeps the rest for later pages. It
-/// takes them singly where the GPU's memory is a NUMA node (`alloc_root_chunk`).
+/// Returns the most device memory that the driver may hold in advance for managed pages. The driver
+/// takes 64 granules at a time, and keeps those that it doesn't need yet. Where the GPU's memory is
+/// a NUMA node it takes them singly. See `alloc_root_chunk` in NVIDIA's UVM kernel module.
 size_t most_spare_bytes_on(CUdevice device) {
   const int numa = device_attribute(device, CU_DEVICE_ATTRIBUTE_NUMA_CONFIG);
   return numa == CU_DEVICE_NUMA_CONFIG_NUMA_NODE ? 0 : 63 * granule;
 }
 
-/// If this fails, the peer still reads the right bytes, though on the host.
+/// Lets `peer` access a range in place. A failure is ignored: the peer still reads the right bytes,
+/// although its access moves them to the host.
 void map_for_peer(Address base, size_t bytes, CUdevice peer) {
   retry_once(driver().cuMemAdvise, base, bytes, CU_MEM_ADVISE_SET_ACCESSED_BY, peer);
 }
@@ -40,6 +42,7 @@ void ManagedSegments::remove(const Extent& extent) noexcept {
 
 void ManagedSegments::moved(const Transfer& transfer) noexcept {
   const size_t returning = transfer.run.bytes - transfer.bytes_on_first_visit;
+  // For a move to the device the change is negative, and relies on unsigned wrap-around.
   const size_t change = transfer.to_host ? transfer.run.bytes : -returning;
   const LockGuard locked(mutex_);
   segments_.find(transfer.segment.base)->second.vacated_bytes += change;

@@ -23,7 +23,8 @@ const char* sam_obstacle(CUdevice device, bool chosen) {
   return nullptr;
 }
 
-/// Only private anonymous mappings migrate. They are cut to the device's 2 MiB pages.
+/// Maps private anonymous memory, which is the only kind that can migrate to the device. The
+/// mapping is aligned to the device's 2 MiB pages.
 CUresult sam_map(Extent& extent) {
   static_assert(huge_page == sizing::granule);
   extent.base = reinterpret_cast<Address>(map_huge_pages(extent.size));
@@ -50,7 +51,7 @@ const char* pinned_obstacle(CUdevice device, bool /*chosen*/) {
   return "the device has no unified addressing";
 }
 
-/// With unified addressing, the host's pointer is the device's too.
+/// With unified addressing, the host pointer is also valid on the device.
 CUresult pinned_map(Extent& extent) {
   void* base = nullptr;
   const CUresult result = driver().cuMemHostAlloc(
@@ -73,7 +74,7 @@ CUresult advise_split(CUdevice device, Address base, Split split) {
   const Address rest = base + split.device;
   if (const CUresult result = advise(base, split.device, prefer, device)) return result;
   if (const CUresult result = advise(rest, split.host, prefer, CU_DEVICE_CPU)) return result;
-  // Without this the device faults on the host's part, rather than reading it in place.
+  // Without this advice the device would fault on the host part, instead of reading it in place.
   return advise(rest, split.host, CU_MEM_ADVISE_SET_ACCESSED_BY, device);
 }
 
@@ -98,8 +99,9 @@ CUresult SpillTier::place(CUdevice device, Extent& extent) const {
 
 CUresult SpillTier::adopt(CUdevice device, Extent& extent, size_t host_bytes) const {
   extent.tier = static_cast<std::uint8_t>(std::ranges::find(all_tiers, this) - all_tiers.begin());
-  // Managed memory prefers the host wherever it lies, as a prefetched page stays on the device all
-  // the same. If it preferred the device, an evicted page would fault back and evict another.
+  // All managed memory gets the host as its preferred location, because a prefetched page stays on
+  // the device regardless. If a page preferred the device, it would fault back after an eviction
+  // and evict another page.
   const size_t advised = this == &managed_tier ? extent.size : host_bytes;
   return splits ? advise_split(device, extent.base, {extent.size - advised, advised})
                 : CUDA_SUCCESS;
@@ -119,8 +121,8 @@ CUresult SpillTier::move(CUdevice device, Address base, size_t bytes, bool to_ho
   return result;
 }
 
-/// The driver holds the process's mmap lock for the whole of one call, which stalls every thread
-/// that maps or unmaps memory meanwhile. So a long range goes in pieces.
+/// The driver holds the process's mmap lock throughout one prefetch call, which stalls every thread
+/// that maps or unmaps memory meanwhile. So a long range is prefetched in pieces.
 CUresult prefetch(Address base, size_t bytes, CUdevice where, CUstream stream) {
   constexpr size_t largest_piece = 64 * MiB;
   for (size_t done = 0; done < bytes; done += largest_piece) {

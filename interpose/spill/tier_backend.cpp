@@ -8,8 +8,9 @@ namespace spillway {
 
 static bool is_managed(const Extent& extent) { return &tier_of(extent) == &managed_tier; }
 
-/// The program may still use a stand-in that has ended with its context. That must fail, and never
-/// reach a later block, so its addresses are taken out of use for good.
+/// Takes an extent's addresses out of use for good. The program may still use a stand-in whose
+/// memory was freed with its context. That use must fail, and must never reach a later block at the
+/// same address.
 static void retire_addresses(const Extent& extent) noexcept {
   CUdeviceptr base = 0;
   if (retry_once(driver().cuMemAddressReserve, &base, extent.size, 0, extent.base, 0) ==
@@ -17,7 +18,8 @@ static void retire_addresses(const Extent& extent) noexcept {
     if (base == extent.base) return;
     retry_once(driver().cuMemAddressFree, base, extent.size);
   }
-  // The driver can't hand out an address that the host has mapped for something else.
+  // The driver won't reserve the range, so map it on the host instead. The driver can't hand out an
+  // address that the host has mapped for something else.
   void* wanted = reinterpret_cast<void*>(extent.base);
   void* mapped =
       mmap(wanted, extent.size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -35,7 +37,8 @@ Status TierBackend::acquire(GrowthPlan& plan) {
       plan.evictable ? tiers_.evictable(may_wait) : tiers_.choose(plan.why_not, may_wait);
   if (tier == nullptr) return Status::out_of_memory;
 
-  // A full device may have no room for a stream, and only a prefetch puts managed memory there.
+  // A full device may have no room to create a stream. Managed memory then has to stay on the host,
+  // because only a prefetch puts it on the device.
   const bool has_stream = tier->splits && find_stream();
   const bool can_use_device = tier == &managed_tier ? has_stream : tier->splits;
   if (plan.evictable && !can_use_device) return Status::out_of_memory;
@@ -108,14 +111,17 @@ CUresult TierBackend::populate(const Extent& extent, Split split) noexcept {
   if (stream == nullptr) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
   if (split.device > 0) managed_.note_prefetch_to_device();
   CUresult result = prefetch(extent.base, split.device, tiers_.device(), stream);
-  // SAM's device part prefers the device, so without the prefetch it still arrives, by faults.
+  // A failure doesn't matter for system-allocated memory. Its device part prefers the device, so it
+  // still arrives there through page faults.
   if (!is_managed(extent)) return CUDA_SUCCESS;
 
-  // This makes a shortage on the host show at the request, and not inside a kernel.
+  // Populating the host part now makes a shortage of host memory fail the request, and not a
+  // kernel.
   if (result == CUDA_SUCCESS) {
     result = prefetch(extent.base + split.device, split.host, CU_DEVICE_CPU, stream);
   }
-  // A page that the program touched before its prefetch had run would take host memory for good.
+  // Wait for the prefetches. If the program touched a page before its prefetch had run, the page
+  // would take host memory until the segment is freed.
   const CUresult waited = retry_once(driver().cuStreamSynchronize, stream);
   if (result == CUDA_SUCCESS) result = waited;
   return result;
@@ -135,15 +141,17 @@ void TierBackend::release(const Extent& extent) noexcept {
     budget_.removed(extent);
     managed_.remove(extent);
   }
-  const bool is_the_hosts = tier_of(extent).outlives_context;
+  // System-allocated memory belongs to the process, so it must be unmapped even if its context has
+  // been destroyed. The driver has freed any other memory of a destroyed context.
+  const bool is_system_allocated = tier_of(extent).outlives_context;
   if (!context_.still_owns(extent)) {
-    if (is_the_hosts) return unmap(extent);
+    if (is_system_allocated) return unmap(extent);
     if (pool_ != nullptr) retire_addresses(extent);
     return;
   }
   const RelaxedCaptureMode relaxed;
-  context_.synchronize_own_stream();  // It may still be moving.
-  if (is_the_hosts || !context_.is_live()) return unmap(extent);
+  context_.synchronize_own_stream();  // A prefetch of the extent may still be running.
+  if (is_system_allocated || !context_.is_live()) return unmap(extent);
   in_context(context_.handle(), [&] {
     unmap(extent);
     return CUDA_SUCCESS;
@@ -163,7 +171,8 @@ bool TierBackend::start_move(const Transfer& transfer) noexcept try {
   const LockGuard locked(moving_);
   if (!context_.is_live() || !context_.still_owns(extent) || !budget_.holds(extent)) return false;
 
-  // A managed page keeps its host memory while it is on the device. A SAM page gives it up.
+  // A managed page keeps its host memory while it is on the device, so only its first move to the
+  // host takes any. A system-allocated page gives its host memory up.
   const size_t taken = !to_host ? 0 : is_managed(extent) ? bytes_on_first_visit : run.bytes;
   const size_t freed = to_host || is_managed(extent) ? 0 : run.bytes;
   if (std::string why_not; !budget_.reserve(taken, why_not)) return false;
@@ -193,7 +202,8 @@ CUresult TierBackend::prefetch_run(const Transfer& transfer) noexcept {
 
 std::unique_ptr<Fence> TierBackend::fence_moves() noexcept {
   const RelaxedCaptureMode relaxed;
-  std::unique_ptr<EventFence> fence;  // Destroying it takes the next lock, so it is declared first.
+  // The fence's destructor takes `context_lifetimes`, so it is declared before the lock.
+  std::unique_ptr<EventFence> fence;
   const std::shared_lock alive(context_lifetimes);
   CUstream stream = context_.own_stream();
   if (stream == nullptr) return nullptr;  // The context has ended, and its moves with it.
@@ -201,7 +211,7 @@ std::unique_ptr<Fence> TierBackend::fence_moves() noexcept {
     fence = std::make_unique<EventFence>(events_.of(context_.handle()));
     if (fence->record(stream) == CUDA_SUCCESS) return fence;
   } catch (const std::exception&) {
-    // The wait below does as well.
+    // Without a fence, the synchronization below serves the same purpose.
   }
   context_.synchronize_own_stream();
   return nullptr;

@@ -1,4 +1,5 @@
-// One context's spilled segments: from its device's tier, within the host's budget.
+// The spill backend of one context. It allocates segments from the device's spill tier within the
+// host's budget, and moves their granules between the host and the device.
 #pragma once
 
 #include "interpose/backends/cuda_context.h"
@@ -11,7 +12,8 @@ namespace spillway {
 
 class TierBackend final : public SpillBackend {
  public:
-  /// With `pool`, the segments are for stand-ins, and outlive the context where the tier allows.
+  /// Pass `pool` for the backend of stand-ins, the blocks that Spillway serves in place of a
+  /// stream-ordered pool's. Their segments outlive the context where the tier allows that.
   TierBackend(CudaContext& context, TierChoice& tiers, ManagedSegments& managed, HostBudget& budget,
               EventCaches& events, ManagedPool* pool = nullptr)
       : context_(context),
@@ -31,19 +33,21 @@ class TierBackend final : public SpillBackend {
   std::unique_ptr<Fence> fence_moves() noexcept override;
 
  private:
-  /// Whether the context has a stream for prefetches, or can make one.
+  /// Whether Spillway's own stream for prefetches exists in this context, or can be created.
   bool find_stream() noexcept;
 
-  /// Maps a new extent, and sets its base. After a failure that is 0.
+  /// Allocates a new extent, advises it and populates it. Sets its base, which is 0 after a
+  /// failure.
   CUresult place(const SpillTier& tier, Extent& extent, size_t host_bytes, bool has_stream);
 
   CUresult map(const SpillTier& tier, Extent& extent, bool has_stream);
   void unmap(const Extent& extent) noexcept;
 
-  /// Brings the parts of a new extent to where they belong.
+  /// Prefetches a new extent's device part to the device. For managed memory it also prefetches the
+  /// host part to the host, and waits for both.
   CUresult populate(const Extent& extent, Split split) noexcept;
 
-  /// Needs `context_lifetimes`.
+  /// Queues the prefetch of one move. The caller must hold `context_lifetimes`.
   CUresult prefetch_run(const Transfer& transfer) noexcept;
 
   CudaContext& context_;
@@ -52,7 +56,7 @@ class TierBackend final : public SpillBackend {
   HostBudget& budget_;
   EventCaches& events_;
   ManagedPool* pool_;
-  Mutex moving_;  ///< So that no extent starts to move once its release has begun.
+  Mutex moving_;  ///< Keeps an extent from starting to move once its release has begun.
 };
 
 }  // namespace spillway

@@ -11,7 +11,7 @@
 namespace spillway {
 namespace {
 
-constexpr size_t row = 512;  // also the pitch, so that every call covers the same bytes
+constexpr size_t row = 512;  // Also the pitch, so that every call covers the same bytes.
 constexpr size_t rows = 2;
 constexpr size_t length = row * rows;
 
@@ -35,7 +35,8 @@ CUDA_MEMCPY2D rectangle(CUdeviceptr to, CUmemorytype to_type, CUdeviceptr from,
   return copy;
 }
 
-/// They use the default stream, which would invalidate a capture.
+/// Clears the calls that take no stream, so that the probe skips them. They use the default stream,
+/// which would invalidate a capture and wait for the program's work.
 void remove_plain_calls(Driver& calls) {
   const auto remove = [](auto&... call) { ((call.address = nullptr), ...); };
   remove(calls.cuMemcpy, calls.cuMemcpyHtoD_v2, calls.cuMemcpyDtoH_v2, calls.cuMemcpyDtoD_v2,
@@ -48,7 +49,8 @@ class Probe {
   Probe(const SpillTier& tier, CUdevice device, bool may_wait, bool has_limit)
       : may_wait_(may_wait && no_capture_), tier_(tier) {
     if (!may_wait_) remove_plain_calls(real_);
-    // On a full device these two may fail. The default stream and the tier's own memory stand in.
+    // On a full device the next two calls may fail. The probe then uses the default stream, and
+    // copies only within the tier's own memory.
     if (real_.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) != CUDA_SUCCESS) stream_ = nullptr;
     if (may_wait && !has_limit && real_.cuMemAlloc_v2(&on_device_, length) != CUDA_SUCCESS)
       on_device_ = 0;
@@ -128,7 +130,7 @@ class Probe {
     try_general_copies(via, CU_MEMORYTYPE_DEVICE);
   }
 
-  /// The calls that take either kind of memory.
+  /// Tries the copy calls that accept both host and device memory.
   void try_general_copies(CUdeviceptr via, CUmemorytype via_type) {
     const auto type = [&](CUdeviceptr end) { return end == via ? via_type : CU_MEMORYTYPE_DEVICE; };
     round_trip("cuMemcpy", via,
@@ -157,7 +159,8 @@ class Probe {
     });
   }
 
-  /// The call must make the target equal the source. One that the driver lacks, no program makes.
+  /// Runs `call`, which must make the target's bytes equal the source's. A call that this driver
+  /// lacks is skipped, because the program can't make it either.
   template <class Call>
   void check(const char* name, Call call) {
     std::ranges::fill(bytes_at(target()), 0);
@@ -167,7 +170,8 @@ class Probe {
     outcome_.failure.assign(name).append(" gave the wrong bytes");
   }
 
-  /// Sets and copies within the device may return before they have run, even the plain ones.
+  /// Waits for the probe's work. Sets and device-to-device copies may return before they have run,
+  /// even those without "Async" in their names.
   CUresult finish() const {
     const CUresult result = retry_once(real_.cuStreamSynchronize, stream_);
     if (result != CUDA_SUCCESS || !may_wait_) return result;
@@ -195,11 +199,12 @@ class Probe {
 }  // namespace
 
 ProbeResult probe_tier(const SpillTier& tier, CUdevice device, bool may_wait, bool has_limit) {
-  // A long wait comes first and alone, since a capture doesn't hold off for the whole of one.
+  // Wait for the program's queued work first, under a guard of its own. A new capture waits for a
+  // guard for only a second, which a long wait inside the probe's guard would use up.
   if (const NoCaptureGuard no_capture; no_capture && may_wait)
     driver().cuStreamSynchronize(nullptr);
-  return std::make_unique<Probe>(tier, device, may_wait, has_limit)
-      ->run();  // Too large for a stack.
+  // A `Probe` is too large for a thread with a small stack.
+  return std::make_unique<Probe>(tier, device, may_wait, has_limit)->run();
 }
 
 }  // namespace spillway

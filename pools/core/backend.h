@@ -1,4 +1,6 @@
-// The interfaces through which the allocator reaches the driver. Nothing in pools/ knows CUDA.
+// The interfaces through which the allocator reaches the driver. A backend is one kind of memory
+// that segments come from. Nothing in pools/ includes CUDA: interpose/ implements these interfaces
+// with the driver, and tests and replays implement them with models.
 #pragma once
 
 #include <array>
@@ -14,13 +16,14 @@
 
 namespace spillway {
 
-/// Any other value is the driver's own error, and reaches the program unchanged.
+/// The result of an allocator's or a backend's call. Any value that isn't listed is a `CUresult`
+/// from the driver, and reaches the program unchanged.
 enum class Status : int {
   ok = 0,
   out_of_memory = 2,
   cannot_wait = -1,    ///< See `DriverContext::wait`.
-  no_such_block = -2,  ///< The address is in one of our segments, but no live block starts there.
-  not_ours = -3        ///< The address is in none of our segments.
+  no_such_block = -2,  ///< The address is in a segment, but no live block starts there.
+  not_ours = -3        ///< The address is in none of Spillway's segments.
 };
 
 /// The family of driver calls by which the program has asked for memory.
@@ -38,19 +41,25 @@ inline constexpr SiteId no_site = 0;  ///< No stack was recorded.
 struct Extent {
   Address base = 0;
   size_t size = 0;
-  std::uint64_t lifetime = 0;     ///< `DriverContext::lifetime` when it was allocated.
-  std::uint64_t serial = 0;       ///< Tells a movable extent from a later one at the same address.
-  std::uint8_t tier = 0;          ///< Which kind of host memory the spill backend used.
-  bool outlives_context = false;  ///< As the blocks of a stream-ordered pool must.
+  std::uint64_t lifetime = 0;  ///< `DriverContext::lifetime` when it was allocated.
+  std::uint64_t serial = 0;    ///< Tells a movable extent from a later one at the same address.
+  std::uint8_t tier = 0;       ///< The spill tier that the memory came from, if any.
+
+  /// The memory stays valid after its context is destroyed, as a stream-ordered pool's blocks must.
+  bool outlives_context = false;
 
   Address end() const { return base + size; }
 };
 
-/// Tells one CUDA stream from the others. Work in a stream ends in the order in which it was
-/// queued.
+/// Identifies a CUDA stream. A stream's work completes in the order in which it was queued, so a
+/// block that was freed in a stream can serve the same stream again at once.
 struct StreamKey {
-  std::uint64_t id = 0;  ///< Its `Account::id`, or 0 if the program hasn't allocated in it.
-  Address place = 0;     ///< With an id, its context. Without one, its handle.
+  /// The id of the stream's `Account`, or 0 if the program hasn't allocated in the stream.
+  std::uint64_t id = 0;
+
+  /// The stream's context, if the stream has an id or is a default stream. Otherwise the stream's
+  /// handle.
+  Address place = 0;
 
   bool operator==(const StreamKey&) const = default;
   bool operator<(const StreamKey& other) const {
@@ -67,41 +76,49 @@ class Fence {
   virtual bool passed() noexcept ARENA_UNLOCKED = 0;
   virtual bool wait() noexcept ARENA_UNLOCKED = 0;
 
-  /// Has the driver free a plain allocation once that work has finished. False if it can't.
+  /// Asks the driver to free a `cuMemAlloc` extent once that work has finished, without blocking.
+  /// Returns false if that isn't possible.
   virtual bool release_behind(const Extent& /*extent*/) noexcept ARENA_UNLOCKED { return false; }
 };
 
+/// A fence with no work before it.
 struct PassedFence final : Fence {
   bool passed() noexcept override { return true; }
   bool wait() noexcept override { return true; }
 };
 
-/// What the allocator asks of one CUDA context, apart from memory.
+/// The operations on one CUDA context that the allocator needs, other than allocating and freeing.
 class DriverContext {
  public:
   virtual ~DriverContext() = default;
 
-  /// Goes up when the context is destroyed. The driver may reuse its handle and addresses.
+  /// Returns a number that increases each time the context is destroyed. The driver may reuse a
+  /// destroyed context's handle and addresses, so this number tells the old context from the new.
   virtual std::uint64_t lifetime() const noexcept = 0;
+
+  /// Whether the extent's memory still exists, and hasn't been freed with a destroyed context.
   bool still_owns(const Extent& extent) const noexcept {
     return extent.outlives_context || extent.lifetime == lifetime();
   }
 
-  /// False from the context's end until its handle is used again. Nothing can move meanwhile.
+  /// Returns false from the context's destruction until a new context gets its handle. No memory
+  /// can be moved meanwhile.
   virtual bool is_live() const noexcept { return true; }
 
-  /// Waits for all queued work that could touch this context's memory. During a stream capture,
-  /// which that would invalidate, it returns `cannot_wait` instead.
+  /// Waits for all queued work that could touch this context's memory. The wait would invalidate a
+  /// stream capture, so during a capture this returns `Status::cannot_wait` instead.
   virtual Status wait() ARENA_UNLOCKED = 0;
 
-  /// Allocates and frees one byte. Only the driver knows whether a capture forbids this thread to.
+  /// Allocates and frees one byte, to learn whether this thread may allocate now. A capture may
+  /// forbid that, and only the driver knows whether it does.
   virtual Status probe_alloc_allowed() ARENA_UNLOCKED = 0;
 
-  /// Marks the end of the work that `wait` would wait for. Returns null if that isn't possible now,
-  /// or if `lifetime` is over.
+  /// Returns a fence behind the work that `wait` would wait for. Returns null if a fence can't be
+  /// set now, or if the context of that `lifetime` has been destroyed.
   virtual std::unique_ptr<Fence> fence(std::uint64_t lifetime) noexcept ARENA_UNLOCKED = 0;
 
-  /// Whether no work is queued. Even on an idle GPU a new fence takes a moment to pass.
+  /// Whether the context has no queued work. Even on an idle GPU a new fence takes a moment to
+  /// pass, so this polls for up to 100 microseconds.
   bool is_idle(std::uint64_t lifetime) noexcept ARENA_UNLOCKED {
     const std::unique_ptr<Fence> mark = fence(lifetime);
     if (mark == nullptr) return false;
@@ -112,15 +129,17 @@ class DriverContext {
     return true;
   }
 
-  /// The device's free memory. A thread in which the context may not be current passes the
-  /// `lifetime` that it means, and gets an error if that is over.
+  /// Sets `bytes` to the device's free memory, as the driver reports it. Without `lifetime` the
+  /// context must be current. Any other thread passes the lifetime that it expects, and gets an
+  /// error if that context has been destroyed.
   virtual Status free_bytes(size_t& bytes,
                             std::optional<std::uint64_t> lifetime) ARENA_UNLOCKED = 0;
 };
 
-/// All that a policy may know about a kind of memory.
+/// The properties of a kind of memory that policies may depend on.
 struct BackendTraits {
-  /// It may lie on the host. The driver counts its device part only once that has migrated.
+  /// The memory can lie on the host, wholly or in part. The driver counts its device part as used
+  /// only once that part has migrated there.
   bool movable = false;
   bool exportable = false;     ///< `cuIpcGetMemHandle` and GPUDirect work on it.
   bool cacheable = false;      ///< An idle segment is worth keeping.
@@ -135,7 +154,7 @@ inline constexpr BackendTraits plain_traits{
     .exportable = true, .cacheable = true, .release_waits = true};
 inline constexpr BackendTraits virtual_memory_traits{.cacheable = true};
 
-/// The segments that a pool asks its backend for: all of them, or none.
+/// A pool's request to its backend for new segments. The backend provides all of them or none.
 struct GrowthPlan {
   size_t bytes() const noexcept {
     size_t sum = 0;
@@ -146,31 +165,41 @@ struct GrowthPlan {
   /// The backend fills in each `base` and `lifetime`, unless the pool has picked the addresses.
   std::vector<Extent> extents;
 
-  /// For a movable backend, which gets one extent: where its granules should start. The backend
-  /// changes that if it can't put any on the device.
+  /// Only for a movable backend, whose plan has one extent: which granules should start on the
+  /// device, and which on the host. The backend changes the map if it can't put any on the device.
   std::shared_ptr<GranuleMap> granules;
-  Address block = 0;             ///< Where the request will start, if the pool has picked that.
-  size_t addresses_needed = 0;   ///< A range of this size has to be reserved first.
+  Address block = 0;  ///< Where the request's block will start, if that is known.
+
+  /// If not 0, an address range of this size has to be reserved before the pool can grow.
+  size_t addresses_needed = 0;
+
   size_t most_held = unlimited;  ///< The most that a backend's own cache may grow to.
-  bool evictable = false;        ///< For movable memory that starts on the device, and is no spill.
-  Call call = Call::plain;       ///< For `async` the backend must not wait for the program's work.
+
+  /// Asks for movable memory that starts wholly on the device, and so is not a spill. It can be
+  /// sent to the host later, to make room for something else.
+  bool evictable = false;
+
+  Call call = Call::plain;  ///< For `async` the backend must not wait for the program's work.
   SiteId site = no_site;
   std::string why_not;  ///< The spill backend's reason for a refusal.
 };
 
-/// What a backend holds from the driver, if it keeps released segments for reuse until it is
-/// trimmed. A device's contexts share one such cache. Releasing a segment into it never waits.
+/// The cache of a backend that keeps released segments for reuse until it is trimmed, as a
+/// stream-ordered pool does. All contexts of a device share one such cache. Releasing a segment
+/// into the cache never waits for the program's work.
 class BackendCache {
  public:
   virtual ~BackendCache() = default;
 
-  /// May wait for the GPU. How far it gets depends on where the live blocks lie.
+  /// Tries to shrink what the backend holds to `bytes`, and may wait for the GPU. Live blocks can
+  /// keep the memory around them from being released.
   virtual void trim_to(size_t bytes) noexcept ARENA_UNLOCKED = 0;
 
   /// Whether a trim would find no work to wait for.
   virtual bool is_idle() noexcept ARENA_UNLOCKED = 0;
 
-  /// The bytes held, in use or not, as of the last call to the driver. `refresh` makes such a call.
+  /// Returns the bytes that the backend holds, in use or not, as of its last call to the driver.
+  /// `refresh` asks the driver again.
   virtual size_t held() const noexcept = 0;
   virtual void refresh() noexcept ARENA_UNLOCKED = 0;
 };
@@ -181,16 +210,20 @@ class Backend {
   explicit Backend(BackendTraits traits) : traits(traits) {}
   virtual ~Backend() = default;
 
-  /// May round each size up to what it costs the device.
+  /// Allocates the plan's extents. It may round each size up to what the extent really takes from
+  /// the device.
   virtual Status acquire(GrowthPlan& plan) ARENA_UNLOCKED = 0;
 
-  /// May wait for the GPU. It also gets the extents of a context that has been destroyed.
+  /// Frees an extent, and may wait for the GPU. It is also called for the extents of a destroyed
+  /// context, whose memory the driver may have freed already.
   virtual void release(const Extent& extent) noexcept ARENA_UNLOCKED = 0;
 
-  /// For an idle extent, in a request that must not wait for the program's work.
+  /// Frees an extent that no work uses, without waiting for the program's other work if the backend
+  /// can avoid that. Stream-ordered requests use this, as they must not wait.
   virtual void release_at_once(const Extent& extent) noexcept ARENA_UNLOCKED { release(extent); }
 
-  /// For a pool that picks its own addresses. They have no memory behind them until `acquire`.
+  /// Reserves an address range for a pool that picks its own addresses. The range has no memory
+  /// behind it until `acquire` maps some.
   virtual Status reserve_addresses(size_t /*bytes*/, Extent& /*range*/) ARENA_UNLOCKED {
     return Status::out_of_memory;
   }
@@ -200,41 +233,47 @@ class Backend {
   const BackendTraits traits;
 };
 
-/// One move, as the backend needs to know it.
+/// A run of one segment's granules that is to move between the device and the host.
 struct Transfer {
   Extent segment;
   GranuleMap::Run run;
   bool to_host = false;
   size_t bytes_on_first_visit = 0;  ///< See `GranuleMap::bytes_on_first_visit`.
-  bool is_urgent = false;  ///< A request is waiting for it, so it runs during a capture too.
+
+  /// A request is waiting for the move, so it may run even during a capture.
+  bool is_urgent = false;
 };
 
-/// Memory that the GPU can address while it lies on the host, wholly or in part.
+/// The backend of spilled memory, which the GPU can address while it lies wholly or partly on the
+/// host.
 class SpillBackend : public Backend {
  public:
   SpillBackend() : Backend({.movable = true}) {}
 
-  /// False once it is known that nothing can spill. Neither of these calls the driver.
+  /// These return false once it is known that nothing can spill, or that spilled memory can't move.
+  /// Neither calls the driver.
   virtual bool may_spill() const noexcept = 0;
   virtual bool can_move() const noexcept = 0;
 
-  /// The most device memory that the driver may be keeping for this kind of memory, on the whole
-  /// device, with no page in it. Its free figure counts that as used, though any request gets it.
+  /// Returns an upper bound on the whole device's "leftovers": device memory that the driver keeps
+  /// for this kind of memory although no page lies in it. `cuMemGetInfo` counts leftovers as used,
+  /// but the driver gives them up to any request.
   virtual size_t leftover_bytes() const noexcept { return 0; }
 
-  /// Waits for what is migrating to the device. Returns whether all of it is known to be there.
+  /// Waits for the prefetches to the device. Returns whether they are all known to have finished.
   virtual bool finish_prefetches() noexcept ARENA_UNLOCKED = 0;
 
   /// Starts a move, and doesn't wait for it. It fails if the segment has been released meanwhile,
   /// or if the host has no room. Only the `Mover` calls this.
   virtual bool start_move(const Transfer& transfer) noexcept ARENA_UNLOCKED = 0;
 
-  /// A fence behind all the moves that have been started. If the backend can't set one, it waits
-  /// for the moves instead, and returns null.
+  /// Returns a fence behind all the moves that have been started. If the backend can't set a fence,
+  /// it waits for the moves instead, and returns null.
   virtual std::unique_ptr<Fence> fence_moves() noexcept ARENA_UNLOCKED { return nullptr; }
 };
 
-/// For SPILLWAY_PLACEMENT=use: the spill backend's memory, which starts on the device.
+/// The backend of the ordinary pools under SPILLWAY_PLACEMENT=use. It takes memory from the spill
+/// backend, so that the memory can move later, but starts it wholly on the device.
 class MovableBackend final : public Backend {
  public:
   explicit MovableBackend(SpillBackend& spill)
@@ -243,7 +282,7 @@ class MovableBackend final : public Backend {
   Status acquire(GrowthPlan& plan) override {
     plan.evictable = true;
     const Status status = spill_.acquire(plan);
-    plan.evictable = false;  // It is an ordinary segment of its pool.
+    plan.evictable = false;  // The heap must treat the result as an ordinary segment of its pool.
     return status;
   }
   void release(const Extent& extent) noexcept override { spill_.release(extent); }
@@ -257,25 +296,26 @@ class ProgramPools {
  public:
   virtual ~ProgramPools() = default;
 
-  /// Whether any has been used. It calls no driver.
+  /// Whether the program has allocated from any of the pools. Makes no driver call.
   virtual bool in_use() const noexcept = 0;
 
-  /// Their live blocks and their caches, by the driver. Neither of these waits for the GPU.
+  /// `held` asks the driver how much the pools hold, in live blocks and in their caches. `trim`
+  /// makes the pools release their caches. Neither waits for the GPU.
   virtual size_t held() noexcept ARENA_UNLOCKED = 0;
   virtual void trim() noexcept ARENA_UNLOCKED = 0;
 };
 
 /// One context's backends. The last three exist only under the settings that use them.
 struct Backends {
-  /// For requests that have no need of plain memory.
+  /// Returns the backend for requests that don't require `cuMemAlloc` memory.
   Backend& ordinary() const noexcept { return movable != nullptr ? *movable : plain; }
 
   DriverContext& context;
   Backend& plain;  ///< `cuMemAlloc`.
   SpillBackend& spill;
-  Backend* virtual_memory = nullptr;
-  Backend* driver_pool = nullptr;
-  Backend* movable = nullptr;  ///< A `MovableBackend`.
+  Backend* virtual_memory = nullptr;  ///< For SPILLWAY_POOL=mapped.
+  Backend* driver_pool = nullptr;     ///< For SPILLWAY_POOL=async.
+  Backend* movable = nullptr;         ///< A `MovableBackend`, for SPILLWAY_PLACEMENT=use.
 };
 
 }  // namespace spillway

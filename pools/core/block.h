@@ -1,4 +1,5 @@
-// The host's records of device memory: segments, which come from a backend, and the blocks in them.
+// The allocator's records of device memory, which are kept on the host. A segment is one allocation
+// from a backend. A block is a range of a segment that is free or serves one request.
 #pragma once
 
 #include <array>
@@ -50,18 +51,25 @@ struct Segment {
   Heap* heap = nullptr;
   Pool* pool = nullptr;
   PoolKind listed_as = PoolKind::small;
-  Call call = Call::plain;       ///< Of the request that it was made for.
-  bool cached = true;            ///< Whether it is worth keeping once it is idle.
+  Call call = Call::plain;       ///< The call of the request that the segment was made for.
+  bool cached = true;            ///< Whether to keep it for reuse once it has no block in use.
   bool evictable = false;        ///< See `GrowthPlan::evictable`.
   bool handle_exported = false;  ///< Its IPC handle has been given out for one of its blocks.
   Block* first = nullptr;        ///< The lowest block that starts in it.
-  Segment* next = nullptr;       ///< In a pool whose blocks span segments, the one just above.
-  size_t blocks_in_use = 0;
-  std::uint64_t idle_since = 0;        ///< In sweeps.
-  std::list<Segment>::iterator place;  ///< In one of its heap's lists.
+
+  /// The adjacent segment above this one. Set only in a pool whose blocks can span segments.
+  Segment* next = nullptr;
+
+  size_t blocks_in_use = 0;  ///< Live and pending blocks. The segment is idle if this is 0.
+
+  /// The value of `Occupancy::sweeps` when the segment last became idle.
+  std::uint64_t idle_since = 0;
+
+  std::list<Segment>::iterator place;  ///< Its position in one of its heap's lists.
 };
 
-/// One cache line, since among very many blocks every line that is touched is a cache miss.
+/// A block's record fills exactly one cache line. With very many blocks, every line that a request
+/// touches is a cache miss.
 struct alignas(64) Block {
   enum class State : std::uint8_t {
     free,
@@ -85,25 +93,28 @@ struct alignas(64) Block {
   };
   union {
     Block* next_free = nullptr;
-    std::uint64_t id;  ///< Never reused on its device, unlike the address and the record.
+    std::uint64_t id;  ///< Unique on the device, unlike the address and the record.
   };
-  std::uint32_t padding = 0;
+  std::uint32_t padding = 0;  ///< The size less the requested bytes.
   union {
-    std::uint16_t size_class = 0;  ///< Of its free list.
+    std::uint16_t size_class = 0;  ///< Which free list the block is in.
     SiteId site;
   };
   State state = State::free;
-  bool synchronous : 1 = false;     ///< CU_POINTER_ATTRIBUTE_SYNC_MEMOPS.
-  bool stream_ordered : 1 = false;  ///< It stands in for a block of one of the `ProgramPools`.
+  bool synchronous : 1 = false;  ///< CU_POINTER_ATTRIBUTE_SYNC_MEMOPS.
+
+  /// The block is a stand-in: it serves a request to one of the `ProgramPools`.
+  bool stream_ordered : 1 = false;
 };
 static_assert(sizeof(Block) == 64);
 
-/// A weak reference to a block. Its context may be destroyed while the lock is released.
+/// A weak reference to a live or pending block. While the arena's lock is released, the block's
+/// context may be destroyed and its record reused.
 class BlockRef {
  public:
   explicit BlockRef(Block& block) noexcept : record_(&block), id_(block.id) {}
 
-  /// Null if the block has gone.
+  /// Returns the block, or null if it has been released.
   Block* get() const noexcept ARENA_LOCKED {
     return record_->state != Block::State::free && record_->id == id_ ? record_ : nullptr;
   }

@@ -1,4 +1,5 @@
-// One device's heaps and figures, under one lock. A warm allocation or free needs nothing else.
+// The arena holds one device's heaps and statistics under one lock. An allocation from the cache
+// needs nothing else. The policies run under this lock too, and release it around driver calls.
 #pragma once
 
 #include <functional>
@@ -18,11 +19,12 @@ struct Request {
   AllocOptions options;
 };
 
-/// A free that has found its heap. The block is looked up again under the lock, after the wait.
+/// A free whose heap has been found. The free waits for the GPU without the lock, so the block is
+/// looked up again under the lock afterwards.
 struct FreeRequest {
   Heap* heap = nullptr;
   Address address = 0;
-  std::uint64_t lifetime = 0;  ///< The heap's, when the free began.
+  std::uint64_t lifetime = 0;  ///< The heap's lifetime when the free began.
 };
 
 class Arena {
@@ -35,20 +37,22 @@ class Arena {
 
   explicit Arena(TraceSink* trace = nullptr) : stats(trace) {}
 
-  /// Releases the lock for the length of `call`. Every driver call is made this way, so any state
-  /// may have changed afterwards.
+  /// Runs `call` with the lock released, and returns its result. Every driver call is made this
+  /// way. Other threads may have changed any of the arena's state by the time it returns.
   auto unlocked(auto call) ARENA_LOCKED {
     lock_.unlock();
     const ScopeExit relock([this] { lock_.lock(); });
     return call();
   }
 
-  /// Gives other threads a moment with the lock, for one that waits for them.
+  /// Sleeps briefly with the lock released. A thread that waits for other threads' progress calls
+  /// this in a loop.
   void nap() ARENA_LOCKED {
     unlocked([] { std::this_thread::sleep_for(std::chrono::microseconds(50)); });
   }
 
-  /// True only in a signal handler that has interrupted the allocator.
+  /// Lets a signal handler find out whether it has interrupted the allocator, and so must not take
+  /// the lock.
   bool is_locked_by_this_thread() const noexcept { return lock_.held_by_this_thread(); }
   void yield_to_waiters() const ARENA_UNLOCKED { lock_.yield_to_waiters(); }
 
@@ -60,7 +64,8 @@ class Arena {
     return heap;
   }
 
-  /// Serves a request with the block that `take()` finds in its heap's pools. 0 if it finds none.
+  /// Serves a request with the block that `take()` finds in the heap's pools. Returns the block's
+  /// address, or 0 if `take()` finds none.
   Address allocate(Heap& heap, Account& account, size_t bytes, SiteId site,
                    auto take) ARENA_LOCKED {
     prepare(heap, site);
@@ -70,7 +75,9 @@ class Arena {
     return hand_out(heap, *block, account, bytes, site);
   }
 
-  /// The two halves of `allocate`, for a block that is occupied already. Only the first can throw.
+  /// `prepare` and `hand_out` are the two halves of `allocate`, for a caller whose block already
+  /// counts as occupied. `prepare` allocates the host memory that the records need, so that
+  /// `hand_out` can't throw.
   void prepare(Heap& heap, SiteId site) ARENA_LOCKED {
     store.prepare();
     heap.blocks.prepare();
@@ -92,7 +99,8 @@ class Arena {
     return block.address;
   }
 
-  /// Finds the heap of a live block, or says why there is none. As a rule it takes no lock.
+  /// Finds the heap of the live block at `address`, and fills in `request`. Returns `no_such_block`
+  /// or `not_ours` if there is no such block. In the common case it takes no lock.
   Status begin_free(Address address, FreeRequest& request) ARENA_UNLOCKED {
     for (Heap* heap = newest_heap_; heap != nullptr; heap = heap->older) {
       request = {heap, address, heap->lifetime};
@@ -101,8 +109,9 @@ class Arena {
     return segments.may_contain(address) ? begin_free_locked(address, request) : Status::not_ours;
   }
 
-  /// Takes a block back from the program. The caller releases it, or marks it as pending. Returns
-  /// null if its context has been destroyed or another thread has freed it: see `why_gone`.
+  /// Takes a block back from the program. The caller must then release the block, or mark it as
+  /// pending. Returns null if the block's context has been destroyed or another thread has freed
+  /// the block: see `why_gone`.
   Block* take_back(const FreeRequest& request) noexcept ARENA_LOCKED {
     Heap& heap = *request.heap;
     Block* block = heap.lifetime == request.lifetime ? heap.blocks.take(request.address) : nullptr;
@@ -116,13 +125,17 @@ class Arena {
     return block;
   }
 
-  /// The driver must not see an address in our segments: if it were a base, it would free them.
+  /// Returns the status of a free for which `take_back` has found no block. The free succeeds if
+  /// the block was destroyed with its context. An address inside a segment must not give
+  /// `not_ours`: the hook would pass it to the driver, which would free the segment if that is its
+  /// base.
   Status why_gone(const FreeRequest& request) const noexcept ARENA_LOCKED {
     if (request.heap->lifetime != request.lifetime) return Status::ok;
     return segments.find(request.address) != nullptr ? Status::no_such_block : Status::not_ours;
   }
 
-  /// The program has been told what is free. For a while the pools take no more than it asks for.
+  /// Records that the program has called `cuMemGetInfo`, and may now allocate all the free memory.
+  /// For a while the pools then take as little as they can beyond each request.
   void start_quote() noexcept ARENA_LOCKED {
     pressure.quoted = true;
     frees_until_quote_ends_ = sizing::frees_that_end_a_quote;
@@ -133,8 +146,8 @@ class Arena {
   SegmentMap segments;
   BlockStore store ARENA_GUARDED;
   Occupancy occupancy ARENA_GUARDED;
-  sizing::Pressure pressure ARENA_GUARDED;  ///< `Budget` keeps it up to date.
-  std::uint64_t allocations ARENA_GUARDED = 0;
+  sizing::Pressure pressure ARENA_GUARDED;      ///< `Budget` keeps it up to date.
+  std::uint64_t allocations ARENA_GUARDED = 0;  ///< Blocks handed out so far.
   Stats stats ARENA_GUARDED;
 
  private:

@@ -4,6 +4,7 @@ namespace spillway {
 
 Segment& Heap::add(Pool& pool, const Extent& extent, const GrowthPlan& plan) {
   const bool evictable = plan.evictable;
+  // The record starts in a list of its own, so that nothing has changed if an allocation throws.
   Segments arriving{{.extent = extent,
                      .granules = plan.granules,
                      .heap = this,
@@ -20,7 +21,8 @@ Segment& Heap::add(Pool& pool, const Extent& extent, const GrowthPlan& plan) {
   pool.add(segment);
   pool.bytes_held += extent.size;
   has_had_shared_evictable |= evictable && pool.traits.shared;
-  // The peaks rise only while it is there, so that it neither displaces the cache nor enlarges it.
+  // Raise the peaks by a one-off segment's size, until `remove` lowers them again. The segment then
+  // neither pushes cached segments out nor enlarges the cache for the rest of the run.
   if (pool.traits.one_off) {
     occupancy_.busy.peak += extent.size;
     occupancy_.live.peak += extent.size;

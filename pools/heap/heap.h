@@ -1,4 +1,5 @@
-// One context's memory: its pools, its live blocks, and which of its segments are idle.
+// A heap holds one context's memory: its pools, its live blocks and its segments. A segment is busy
+// while it has a live or pending block, and idle otherwise.
 #pragma once
 
 #include <atomic>
@@ -14,13 +15,13 @@ namespace spillway {
 struct Occupancy {
   Gauge busy;                ///< Device bytes in segments that have a block in use.
   Gauge live;                ///< Requested bytes in live blocks.
-  size_t footprints = 0;     ///< What those blocks would take if each came from the driver.
+  size_t footprints = 0;     ///< What those blocks would take as separate driver allocations.
   size_t idle = 0;           ///< Device bytes in idle segments.
   size_t reserved_idle = 0;  ///< The part of `idle` that is in `PoolTraits::reserved` pools.
-  std::uint64_t sweeps = 0;  ///< The clock by which idle segments age.
+  std::uint64_t sweeps = 0;  ///< Counts the sweeps. Idle segments age by this clock.
 };
 
-/// The arena's lock guards it, except for `backends`, `lifetime` and `blocks.probably_holds`.
+/// The arena's lock guards a heap, except for `backends`, `lifetime` and `blocks.probably_holds`.
 class Heap {
  public:
   using Segments = std::list<Segment>;
@@ -35,10 +36,12 @@ class Heap {
   /// Adds an idle segment. Changes nothing if it throws.
   Segment& add(Pool& pool, const Extent& extent, const GrowthPlan& plan) ARENA_LOCKED;
 
-  /// Forgets a segment and its blocks. The record moves to `leaving`, until the memory is released.
+  /// Forgets a segment and its blocks. The segment's record moves to `leaving`, where the caller
+  /// keeps it until the memory has been released.
   void remove(Segment& segment, Segments& leaving) noexcept ARENA_LOCKED;
 
-  /// Marks the segments of a block from one of the pools as busy.
+  /// Marks the segments of a block as busy, after a pool has given the block out. In a mapped pool
+  /// a block can span several segments.
   void occupy(const Block& block) noexcept ARENA_LOCKED {
     Segment* segment = block.segment;
     do {
@@ -57,9 +60,12 @@ class Heap {
     first.pool->release(block);
   }
 
-  /// Calls `change()`, which changes the segment's granule map, and keeps the occupancy right.
+  /// Calls `change()`, which moves some of the segment's granules between the device and the host,
+  /// and updates the occupancy to match.
   void change_split(Segment& segment, auto change) noexcept ARENA_LOCKED {
-    const bool is_idle = segment.blocks_in_use == 0;  // Which list it is in depends on its split.
+    // An idle segment's list depends on how much of it is on the device, so take it out and list it
+    // anew.
+    const bool is_idle = segment.blocks_in_use == 0;
     if (is_idle) make_busy(segment);
     const size_t before = segment.device_bytes();
     change();
@@ -70,26 +76,31 @@ class Heap {
   const Backends backends;
   PoolSet pools ARENA_GUARDED;
   BackendCache* const backend_cache;  ///< Null unless the backend of its pools keeps a cache.
-  AddressTable blocks;
+  AddressTable blocks;                ///< The live blocks, by address.
   PackedSegments packed ARENA_GUARDED;
 
-  /// In the order of release: those that aren't cached, and then the longest idle.
+  /// The idle segments, in the order in which to release them: first those that aren't worth
+  /// caching, and then the longest idle. Segments of `PoolTraits::reserved` pools have a list of
+  /// their own.
   Segments idle ARENA_GUARDED;
   Segments idle_reserved ARENA_GUARDED;
 
-  /// Idle segments for small spills. They are all on the host, so releasing them makes no room.
+  /// The idle segments that small spilled blocks have shared. They lie wholly on the host, so
+  /// releasing them makes no room on the device.
   Segments idle_on_host ARENA_GUARDED;
 
+  /// Whether small blocks have ever shared an evictable segment. See `Budget::may_overcommit`.
   bool has_had_shared_evictable ARENA_GUARDED = false;
 
-  /// The context's lifetime that the segments belong to.
+  /// The value of `DriverContext::lifetime` that the segments belong to.
   std::atomic<std::uint64_t> lifetime{backends.context.lifetime()};
-  /// A second heap of the same context, for blocks that stand in for those of a stream-ordered
-  /// pool. They have to outlive the context, so they share no segment with other blocks. It may be
-  /// null.
+  /// The same context's second heap, or null. It holds the stand-ins: blocks that Spillway serves
+  /// in place of a stream-ordered pool's. They have to outlive the context, so they share no
+  /// segment with other blocks.
   Heap* stand_ins = nullptr;
 
-  Heap* older = nullptr;  ///< Links a device's heaps, so that a free can search them unlocked.
+  /// Links a device's heaps, so that a free can search them without the lock.
+  Heap* older = nullptr;
 
  private:
   static BackendCache* cache_behind(const PoolSet& pools) noexcept {
@@ -119,6 +130,7 @@ class Heap {
     count_idle(segment, segment.device_bytes());
   }
 
+  /// A decrease is passed as a negated `change`, which relies on unsigned wrap-around.
   void count_idle(const Segment& segment, size_t change) noexcept ARENA_LOCKED {
     occupancy_.idle += change;
     if (segment.pool->traits.reserved) occupancy_.reserved_idle += change;

@@ -5,8 +5,9 @@
 namespace spillway {
 namespace {
 
-/// Walking up the segment is quick among large blocks, and stepping down from the address is quick
-/// among small ones, so the two take turns.
+/// Returns the live block whose requested bytes contain `address`, or null. Two searches take
+/// turns. Walking up the segment's blocks is quick if the blocks are large. Looking up each aligned
+/// address below `address` in the table of live blocks is quick if they are small.
 const Block* live_block_around(const Segment& segment, Address address) {
   const Block* block = segment.pool->block_up_to(segment, address);
   for (Address step = round_down(address, sizing::small_alignment); address >= block->end();
@@ -21,6 +22,7 @@ const Block* live_block_around(const Segment& segment, Address address) {
   return is_live && address - block->address < block->requested() ? block : nullptr;
 }
 
+/// Returns the block that `location` describes, or null if that block has been freed since.
 Block* still_live(const Arena& arena, const Location& location) ARENA_LOCKED {
   const Segment* segment = arena.segments.find(location.base);
   Block* block = segment != nullptr ? segment->heap->blocks.find(location.base) : nullptr;

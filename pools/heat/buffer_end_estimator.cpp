@@ -1,7 +1,9 @@
-// Without a tensor, a buffer's end is a guess among a few places: the next pointer in use above it,
-// and each length that `KnownLengths` hints at. The odds below were fitted to recorded jobs
-// (docs/placement.md). They are relative to 1 for the next pointer. A mark is a pointer in use, or
-// the region's end.
+// Unless a framework has reported a tensor there, a buffer's end is a guess among a few candidates:
+// the "marks" above the pointer, and each length that `KnownLengths` hints at. A mark is another
+// pointer that is in use, or the end of the region.
+//
+// Each candidate gets odds, relative to 1 for the next pointer in use. The constants below were
+// fitted to recorded jobs (docs/placement.md).
 #include "pools/heat/buffer_end_estimator.h"
 
 #include <utility>
@@ -9,35 +11,41 @@
 namespace spillway {
 namespace {
 
-/// That a buffer at a region's base fills the region, if no other pointer was ever seen in it, and
-/// if one was.
+/// The odds that a buffer at a region's base fills the whole region. The second value applies once
+/// another pointer has been seen inside the region.
 constexpr float odds_of_whole_region = 10;
 constexpr float odds_of_whole_split_region = 1.25F;
 
-/// That a buffer further in, with no pointer above it, has a length that nothing hints at.
+/// The odds that a buffer above the region's base, with no pointer above it, has a length that no
+/// hint suggests.
 constexpr float odds_of_unknown_length = 0.1F;
 
-/// For a sure hint that leads to a mark. One that takes a buffer from further in to just the
-/// region's end is less likely to do so by chance.
+/// The odds of a hint of full confidence that ends at a mark. The second constant multiplies them
+/// if the hint takes a buffer from above the region's base exactly to the region's end, which is
+/// unlikely to happen by chance.
 constexpr float odds_of_hint = 40;
 constexpr float hint_that_fills_region = 15;
 
 /// Lengths count as equal if they differ by no more than this share.
 constexpr float tolerance = 0.015F;
 
-/// An end that nothing marks was taken from other hints, so it says little itself. If it
-/// counted in full, such guesses would keep each other alive.
+/// Scales the confidence of an end that lies at no mark. Such an end was derived from other hints,
+/// so it is little evidence itself. If it counted in full, such guesses would keep confirming each
+/// other.
 constexpr float confidence_if_unmarked = 0.04F;
 
-/// That a buffer ends in the gap before the next mark. It is likelier the more of the way it fills.
+/// Returns the chance that a buffer ends short of the next mark, after `share_filled` of the
+/// distance to it. `is_last` says that the mark is the region's end.
 float chance_of_gap(float share_filled, bool is_last) {
-  // Before a region's end it falls faster: about as the power 1.5, which would need libm.
+  // Before a region's end the chance falls faster. This approximates the power 1.5 without libm.
   if (is_last) share_filled *= 3 * share_filled / (1 + 2 * share_filled);
   return 0.07F * std::max(share_filled, 0.003F);
 }
 
-/// That a pointer which is still in use lies inside a buffer below it, as the two use the same
-/// memory at different times. That is impossible in one launch, and less likely if they alternate.
+/// Returns the chance that a buffer extends past a pointer that is still in use, because the two
+/// use the same memory at different times. `idle` is the time since that pointer's last use, and
+/// `gap_of_buffer` the time between the buffer's own last two uses. An overlap is impossible within
+/// one launch, and less likely if the two are used in turn.
 float chance_to_be_covered(BufferEndEstimator::Time idle, BufferEndEstimator::Time gap_of_buffer) {
   if (idle == 0) return 0;
   if (idle <= 3) return 0.33F;
@@ -60,6 +68,8 @@ std::span<const BufferEndEstimator::Stretch> BufferEndEstimator::follow(Address 
 
   float all_odds = 0;
   for (const End& end : ends_) all_odds += end.odds;
+  // Each stretch runs from one candidate end to the next. Its chance is that the buffer hasn't
+  // ended at any lower candidate.
   LengthHint likeliest;
   Stretch stretch{.to = pointer};
   for (const End& end : ends_) {
@@ -84,11 +94,13 @@ Address BufferEndEstimator::end_of_tensor(Address pointer) const noexcept {
   return pointer < end ? end : 0;
 }
 
-/// Fills `ends_` in rising order, from `hints_` and the marks above the pointer.
+/// Fills `ends_` with the candidate ends in rising order, from `hints_` and the marks above the
+/// pointer.
 void BufferEndEstimator::find_ends(Address pointer, const Region& region, Time now) {
   constexpr size_t most_marks = 16;
   const Address region_end = region.base + region.size;
-  // A pointer just above another is mostly a view of the same buffer, such as its second column.
+  // Skip marks that are very close. A pointer just above another is usually a view of the same
+  // buffer, such as its second column.
   const size_t least_distance = std::clamp<size_t>(region.size / 256, 1, 128 * KiB);
   const Time own_gap = history_.last_gap(pointer, now);
   const bool is_base = pointer == region.base;
@@ -115,7 +127,8 @@ void BufferEndEstimator::find_ends(Address pointer, const Region& region, Time n
       const bool is_split = history_.has_any(pointer + least_distance, region_end);
       odds += is_split ? odds_of_whole_split_region : odds_of_whole_region;
     } else if (is_last && passed == 0) {
-      // The rest of a large region is mostly empty. A buffer is seldom longer than all below it.
+      // The rest of a large region is usually empty, so assume that the buffer is no longer than
+      // the part of the region below it, or than 32 MiB if that is more.
       const Address end = std::min(pointer + std::max(pointer - region.base, 32 * MiB), region_end);
       ends_.push_back({end, odds_of_unknown_length, end == region_end});
     } else if (passed == 0) {
@@ -128,7 +141,7 @@ void BufferEndEstimator::find_ends(Address pointer, const Region& region, Time n
   merge_close_ends(pointer);
 }
 
-/// Ends that are equal within the tolerance become the highest of them, with all their odds.
+/// Sorts `ends_`. Among ends that are equal within the tolerance, the highest gets all their odds.
 void BufferEndEstimator::merge_close_ends(Address pointer) {
   std::ranges::sort(ends_, {}, &End::address);
   for (size_t at = 1; at < ends_.size(); ++at) {

@@ -1,4 +1,5 @@
-// How far the memory behind a pointer reaches. A launch shows only where each operand starts.
+// Estimates where the buffer behind a kernel's pointer ends. A launch shows only where each operand
+// starts, but `HeatMap` has to know which granules the kernel uses.
 #pragma once
 
 #include <span>
@@ -16,15 +17,16 @@ class BufferEndEstimator {
   struct Stretch {
     Address from = 0;
     Address to = 0;
-    float chance = 1;  ///< That the buffer covers it.
+    float chance = 1;  ///< The probability that the buffer covers this stretch.
   };
 
-  /// A framework's own word on its tensors, which makes an extent exact.
+  /// These record the tensors that a framework reports. A pointer into a tensor needs no guess.
   void add_tensor(Address base, size_t bytes) { tensors_[base] = base + bytes; }
   void remove_tensor(Address base) noexcept { tensors_.erase(base); }
   void forget_tensors() noexcept { tensors_.clear(); }
 
-  /// For every pointer of a launch, before any is followed.
+  /// Records that a pointer is in use. Call this for all pointers of a launch before calling
+  /// `follow` for any, as each may mark the end of another's buffer.
   void note(Address pointer, Time now) {
     if (end_of_tensor(pointer) == 0) history_.note(pointer, now);
   }
@@ -32,8 +34,9 @@ class BufferEndEstimator {
   void set_step(Time step) noexcept { history_.set_step(step); }
   void forget(Address from, Address to) noexcept { history_.forget(from, to); }
 
-  /// The stretches that the pointer may reach, from the pointer up. They last until the next call.
-  /// A guess ends inside the region. A tensor may run on into the next region.
+  /// Returns the stretches that the pointer's buffer may cover, in rising order from the pointer.
+  /// The result is valid until the next call. A guess ends inside the region, but a tensor may
+  /// continue into the next region.
   std::span<const Stretch> follow(Address pointer, OperandRole role, const Region& region,
                                   Time now);
 
@@ -42,18 +45,20 @@ class BufferEndEstimator {
   struct End {
     Address address = 0;
     float odds = 0;
-    bool is_marked = false;  ///< By another pointer, or by the region's end.
+    bool is_marked = false;  ///< Another pointer in use, or the region's end, lies here.
   };
 
+  /// Returns the end of the tensor that contains `pointer`, or 0 if there is none.
   Address end_of_tensor(Address pointer) const noexcept;
+
   void find_ends(Address pointer, const Region& region, Time now);
   void merge_close_ends(Address pointer);
 
-  std::map<Address, Address> tensors_;  ///< From the base to the end.
+  std::map<Address, Address> tensors_;  ///< Maps each tensor's base to its end.
   PointerHistory history_;
   KnownLengths lengths_;
 
-  // These three are of the pointer that is being followed, and are members to keep their memory.
+  // Scratch space for one call of `follow`. These are members so that their memory is reused.
   std::vector<LengthHint> hints_;
   std::vector<End> ends_;
   std::vector<Stretch> stretches_;

@@ -35,9 +35,9 @@ void HeatMap::note_move(Address start, size_t bytes, bool to_host) {
   Watched* region = region_around(start);
   if (region == nullptr || bytes > region->end() - start) return;
   // The estimate of the traffic to the host should describe the job as it runs now, so the
-  // granules' past uses are counted again where they now lie. They count only in part, as the move
-  // was chosen by these very uses, and later ones will differ. They don't count at all if the job's
-  // steps vary, or if it has just freed memory, as it does at its end.
+  // granules' past uses are recounted on the side where they now lie. They count only in part,
+  // because the move was chosen for these very uses, and later uses will differ. They aren't
+  // recounted if the job's steps vary, or if it has just freed memory, as it does at its end.
   const double change = last_removal_ == now_ || repetition_.steps_vary(step_or_epoch()) ? 0
                         : to_host                                                        ? 0.7
                                                                                          : -0.95;
@@ -66,7 +66,7 @@ void HeatMap::follow(std::uint64_t signature, auto cover_all) {
 }
 
 void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
-  // A launch that uses only another device's memory is not one of this device's.
+  // Ignore a launch that uses none of this device's memory, as it is probably another device's.
   if (std::ranges::none_of(pointers, [this](Address each) { return region_around(each); })) return;
   ++now_;
   for (const Address pointer : pointers) {
@@ -79,7 +79,7 @@ void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
     Watched* region = region_around(pointer);
     if (region == nullptr) continue;
     has_kernels_ = true;
-    kernel = mix(kernel, 1);  // The next parameter.
+    kernel = mix(kernel, 1);  // Give each pointer of the launch its own signature and role.
     role = mix(role, 1);
     follow(mix(kernel, pointer), [&] {
       for (const auto& each : buffer_ends.follow(pointer, role, *region, now_)) cover(each);
@@ -171,21 +171,24 @@ void HeatMap::end_launch() {
     step_ = steps_.length(static_cast<double>(watched_bytes_) / granule * share_that_makes_a_step,
                           now_);
     buffer_ends.set_step(step_);
+    // The epochs so far have been much shorter than the step, so their heat is misleading.
     if (step_ > before + before / 2) return end_epoch(true);
   }
   if (now_ - epoch_start_ >= epoch_length()) return end_epoch(false);
-  // A short run has no whole epoch, and its regions may have gone by the time of its report.
+  // During the first epoch, update the estimate whenever the number of launches doubles. A short
+  // run may never finish an epoch, and may have freed its regions by the time of its report.
   if (epoch_start_ == 0 && std::has_single_bit(now_)) share_by_use_ = share_by_use();
 }
 
-/// While no step is known, epochs grow with the run, up to a few times the shortest.
+/// Returns the length of an epoch in launches: the fewest whole steps that reach the shortest
+/// epoch. While no step is known, epochs grow with the run, up to three times the shortest.
 HeatMap::Time HeatMap::epoch_length() const noexcept {
   const Time shortest = shortest_epoch_ > 0 ? std::max<Time>(shortest_epoch_, 16) : 4096;
   if (step_ == 0) return std::clamp(epoch_start_, shortest, 3 * shortest);
   return (shortest + step_ - 1) / step_ * step_;
 }
 
-/// The share of this epoch's uses that fell on other granules than the last epoch's.
+/// Returns the share of this epoch's uses that fell on other granules than the last epoch's uses.
 float HeatMap::difference_from_last_epoch() const noexcept {
   const double uses = total(&Granule::uses);
   const double latest = total(&Granule::latest);
@@ -199,9 +202,10 @@ float HeatMap::difference_from_last_epoch() const noexcept {
   return static_cast<float>(difference);
 }
 
-/// A change must show in this epoch and the last. One alone may be chance, as where batches vary in
-/// length.
-HeatMap::Change HeatMap::change_of_habits(float launches) const noexcept {
+/// Detects whether the workload has changed, by comparing recent uses with the heat. A change must
+/// show in both this epoch and the last. A single epoch may differ by chance, as when batches vary
+/// in length.
+HeatMap::Change HeatMap::detect_workload_change(float launches) const noexcept {
   const double uses = total(&Granule::uses) / launches;
   const double heat = total(&Granule::heat);
   if (uses == 0 || heat == 0) return Change::none;
@@ -218,30 +222,35 @@ HeatMap::Change HeatMap::change_of_habits(float launches) const noexcept {
   return abandoned > 0.1 ? Change::leaves_hot_memory : Change::none;
 }
 
-/// If the step has proved longer than the epochs were, they say little, and the whole run stands
-/// in.
+/// Folds this epoch's uses into the heat, and starts a new epoch. `step_has_grown` says that the
+/// step has proved longer than the epochs were. Those epochs then say little, so the heat is
+/// replaced by each region's average over its whole life.
 void HeatMap::end_epoch(bool step_has_grown) {
   constexpr unsigned longest_memory = 6;
   const Time length = now_ - std::exchange(epoch_start_, now_);
   const auto launches = static_cast<float>(length);
   const float difference = difference_from_last_epoch();
   const bool steps_vary = repetition_.steps_vary(step_or_epoch());
-  // Where steps always differ, only a large difference can be a change of habits.
-  const Change change = steps_vary && difference < 0.6F ? Change::none : change_of_habits(launches);
-  const bool is_afresh = step_has_grown || change != Change::none;
+  // If the job's steps always vary, only a large difference can mean that the workload has changed.
+  const Change change =
+      steps_vary && difference < 0.6F ? Change::none : detect_workload_change(launches);
+  const bool restarts_average = step_has_grown || change != Change::none;
+  // The weight that earlier epochs keep in the estimate of the traffic.
   const float kept = step_has_grown ? 1
                                     : std::min(change == Change::uses_cold_memory ? 0.25F : 0.6F,
                                                RepetitionDetector::weight_of_the_past(difference));
-  // An epoch that repeats the last says more than the job's start, which shouldn't linger.
+  // Once epochs repeat, average over fewer of them, so that the job's start is soon forgotten.
   const float most_averaged =
       !steps_vary && RepetitionDetector::is_repeat(difference) ? 1.5F : longest_memory;
   repetition_.note_epoch(difference, length, step_or_epoch());
   const bool was_used = use_in_epoch_.all > 0;
   for (auto& [base, region] : regions_) {
-    // Where steps vary, a new region was made for a rare large one. Its past counts as cold.
+    // If steps vary, a new region was probably made for a rare large step. Treat it as having been
+    // cold until now.
     if (steps_vary && region.epochs == 0) region.epochs = longest_memory;
-    region.epochs = is_afresh ? 1 : std::min(region.epochs + 1, longest_memory + 1);
-    // The first epoch of a habit has part of the change in it, so the second replaces it.
+    region.epochs = restarts_average ? 1 : std::min(region.epochs + 1, longest_memory + 1);
+    // The first epoch after the workload changes still holds some of the old workload, so the
+    // second epoch replaces it.
     const float averaged =
         std::min(static_cast<float>(std::max(region.epochs, 2U) - 1), most_averaged);
     const auto age = static_cast<float>(std::max<Time>(now_ - region.since, 1));
@@ -253,7 +262,7 @@ void HeatMap::end_epoch(bool step_has_grown) {
       each.heat += (rate - each.heat) / averaged;
       each.latest = step_has_grown ? rate : uses / launches;
       if (was_used) each.traffic_earlier = kept * each.traffic_earlier + uses;
-      if (is_afresh) each.moves = 0;
+      if (restarts_average) each.moves = 0;
     }
     if (step_has_grown) region.epochs = 0;
   }
@@ -267,7 +276,8 @@ void HeatMap::end_epoch(bool step_has_grown) {
   share_by_use_ = share_by_use();
 }
 
-/// The share of the uses that would go to the host if as many granules lay there, but the coldest.
+/// Returns the share of the uses that would go to the host under an ideal placement: one with as
+/// many granules on the host as now, but with the coldest movable granules there.
 double HeatMap::share_by_use() const {
   std::vector<float> movable;
   size_t spilled = 0;
@@ -276,7 +286,8 @@ double HeatMap::share_by_use() const {
   for (const auto& [base, region] : regions_) {
     for (size_t at = 0; at * granule < region.size; ++at) {
       const Granule each = region.granules.empty() ? Granule{} : region.granules[at];
-      const float heat = each.heat + each.uses;  // One of the two is 0.
+      // In the first epoch `heat` is 0, and at the end of an epoch `uses` is 0.
+      const float heat = each.heat + each.uses;
       all += heat;
       if (region.kind == Region::Kind::fixed) {
         on_host += region.is_on_host(at) ? heat : 0;

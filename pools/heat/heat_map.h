@@ -1,7 +1,8 @@
-// How much the job's launches use each granule of one device's regions.
+// Measures how much the job's launches use each granule (2 MiB) of one device's watched regions.
 //
-// Uses are counted for an epoch, which is a whole number of the job's steps. Then they go into each
-// granule's heat, a decaying average.
+// Time is counted in launches, and a copy or a set counts as a launch. Uses are added up over an
+// epoch, which is normally a whole number of the job's steps, such as training iterations. At the
+// end of an epoch they go into each granule's heat, which is a decaying average.
 #pragma once
 
 #include <array>
@@ -15,11 +16,11 @@
 
 namespace spillway {
 
-/// Estimates, as shares of the bytes that one device's recent launches have used. A granule that
-/// has been swapped since counts mostly where it lies now.
+/// Estimates of how much of a device's recent memory traffic went to the host, as shares of the
+/// bytes that its launches used. A granule that has moved since counts mostly where it lies now.
 struct Traffic {
   double on_host = 0;
-  double on_host_by_use = 0;  ///< If as many bytes had spilled, but the coldest.
+  double on_host_by_use = 0;  ///< What `on_host` would be if the coldest memory had spilled.
   std::map<SiteId, double> on_host_by_site;
 };
 
@@ -28,41 +29,44 @@ class HeatMap {
   using Time = StepLength::Time;
 
   struct Granule {
-    float heat = 0;             ///< Uses for each launch. A use of half of it counts as half.
-    float latest = 0;           ///< The same, in the last epoch alone.
-    float uses = 0;             ///< In this epoch.
-    float earlier = 0;          ///< In all before.
-    float traffic_earlier = 0;  ///< Its part of `earlier_use_`.
+    float heat = 0;             ///< Average uses per launch. Using half of the granule counts 0.5.
+    float latest = 0;           ///< Uses per launch in the last epoch alone.
+    float uses = 0;             ///< Uses in the current epoch.
+    float earlier = 0;          ///< Uses in all earlier epochs.
+    float traffic_earlier = 0;  ///< This granule's part of `earlier_use_`.
     std::uint32_t last_use = 0;
-    std::uint8_t moves = 0;  ///< Since the job last changed its habits.
+    std::uint8_t moves = 0;  ///< Moves since the workload last changed.
   };
 
   struct Watched : Region {
-    Time since = 0;
-    unsigned epochs = 0;            ///< Since the job last changed its habits.
+    Time since = 0;                 ///< When the region was added.
+    unsigned epochs = 0;            ///< Epochs since the workload last changed.
     std::vector<Granule> granules;  ///< Empty until the region is used or moved.
   };
 
-  /// It replaces any region that it overlaps, whose end must have gone unseen.
+  /// Starts to watch a region. Any region that overlaps it is removed, as that region must have
+  /// been freed without the log recording it.
   void add(const Region& region);
   void remove(Address base, std::uint64_t serial) noexcept;
 
-  /// For a run of granules that SPILLWAY_PLACEMENT=use has started to move.
+  /// Records that SPILLWAY_PLACEMENT=use has started to move a run of granules.
   void note_move(Address start, size_t bytes, bool to_host);
 
-  /// A kernel, with those words of its parameters that may be pointers.
+  /// Counts a launch. `pointers` are those words of the kernel's parameters that may be pointers.
   void launch(std::uint64_t kernel, std::span<const Address> pointers);
 
-  /// A copy or a set.
+  /// Counts a copy or a set, whose range is known exactly.
   void use_range(Address start, size_t bytes);
 
-  /// For a stretch of the job in which it hasn't paused. That sets the shortest epoch.
+  /// Records that the job has made `launches` in `seconds` without a pause. That determines how
+  /// many launches make the shortest epoch, which lasts about a quarter of a second.
   void note_pace(Time launches, double seconds) noexcept;
 
   Time now() const noexcept { return now_; }
   bool is_steady() const noexcept { return repetition_.is_steady(); }
 
-  /// Its heat, or more if this epoch has had more uses already.
+  /// Returns the granule's heat, or more if its uses so far in this epoch already show that it is
+  /// much hotter.
   float least_heat(const Granule& granule) const noexcept {
     return std::max(granule.heat, granule.uses / static_cast<float>(epoch_length()) / 2);
   }
@@ -70,10 +74,11 @@ class HeatMap {
   /// How many granules have been visited so far, as a measure of the work done.
   std::uint64_t visits() const noexcept { return visits_; }
 
-  /// The heat of a region's granules. It is empty if they have never been used.
+  /// Returns the figures of a region's granules. The result is empty if the region is unknown, or
+  /// has never been used or moved.
   std::span<const Granule> granules_of(Address base, std::uint64_t serial) const noexcept;
 
-  /// Empty until a kernel has been seen to use the device.
+  /// Returns nothing until a kernel has been seen to use the device's memory.
   std::optional<Traffic> traffic() const;
 
   BufferEndEstimator buffer_ends;
@@ -81,6 +86,7 @@ class HeatMap {
  private:
   enum class Change : std::uint8_t { none, uses_cold_memory, leaves_hot_memory };
 
+  /// A sum of uses, in granules, and the part of it that fell on the host for each call site.
   struct Used {
     double all = 0;
     std::map<SiteId, double> on_host;
@@ -93,12 +99,16 @@ class HeatMap {
   /// Counts a use of the stretch, which may run on from one region into the next.
   void cover(const BufferEndEstimator::Stretch& stretch);
   void cover_within(Watched& region, const BufferEndEstimator::Stretch& stretch);
+
+  /// Runs `cover_all`, which counts the uses of one operand. If the operand's `signature` has been
+  /// seen before, the time since then gets a vote as the length of the job's step.
   void follow(std::uint64_t signature, auto cover_all);
+
   void end_launch();
   Time epoch_length() const noexcept;
   Time step_or_epoch() const noexcept { return step_ > 0 ? step_ : epoch_length(); }
   float difference_from_last_epoch() const noexcept;
-  Change change_of_habits(float launches) const noexcept;
+  Change detect_workload_change(float launches) const noexcept;
   void end_epoch(bool step_has_grown);
   double share_by_use() const;
 
@@ -108,17 +118,23 @@ class HeatMap {
   double share_by_use_ = 0;
   bool has_kernels_ = false;
   size_t watched_bytes_ = 0;
-  std::array<std::uint64_t, 12>
-      last_kernels_{};  ///< They set an operand's `OperandRole`. Newest last.
+
+  /// The most recent kernels, newest last. They determine an operand's `OperandRole`.
+  std::array<std::uint64_t, 12> last_kernels_{};
+
   StepLength steps_;
   RepetitionDetector repetition_;
   Time now_ = 0;
   Time last_removal_ = 0;
   Time epoch_start_ = 0;
-  Time step_ = 0;  ///< 0 while it is unknown.
+  Time step_ = 0;  ///< The length of the job's step, or 0 while it is unknown.
   Time shortest_epoch_ = 0;
-  Time recurrence_ = 0;  ///< These two are of the pointer that is being followed.
+
+  // These two describe the operand in `follow`: the time since its signature was last seen, and how
+  // many of its granules have been idle for at least half of that time.
+  Time recurrence_ = 0;
   double reawakened_ = 0;
+
   bool has_new_votes_ = false;
   std::uint64_t visits_ = 0;
 };

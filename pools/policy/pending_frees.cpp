@@ -3,7 +3,7 @@
 namespace spillway {
 
 Block* PendingFrees::enqueue(Queue& queue, const FreeRequest& request) {
-  Queue entry(1);  // First, since it may throw.
+  Queue entry(1);  // Allocate the entry first, so that nothing has changed if that throws.
   Block* block = arena_.take_back(request);
   if (block == nullptr) return nullptr;
   block->state = Block::State::pending;
@@ -17,7 +17,9 @@ Status PendingFrees::free_behind(const FreeRequest& request, std::unique_ptr<Fen
   Queue& queue = stream != StreamKey() ? in_streams_[stream] : unordered_;
   const Block* block = enqueue(queue, request);
   if (block == nullptr) return arena_.why_gone(request);
-  // The driver can do the waiting for a segment that holds only this block.
+  // The block normally waits in the queue. But a `cuMemAlloc` segment that holds only this block
+  // can go back to the driver now, and the driver then does the waiting. That is done if there is
+  // no fence, or if the segment isn't worth caching.
   const Pool& pool = *block->segment->pool;
   if (!pool.backend.traits.release_waits || pool.traits.shared ||
       (fence != nullptr && block->segment->cached)) {
@@ -75,36 +77,39 @@ Status PendingFrees::defer(const FreeRequest& request, std::unique_ptr<Fence>& f
 
 bool PendingFrees::poll(Queue& queue, auto judge, Heap::Segments& leaving) {
   if (queue.empty()) return false;
-  // An entry without a fence wouldn't notice that its context has been destroyed.
+  // Drop the entries without a fence whose context has been destroyed, as nothing else would end
+  // them.
   if (&queue == &unordered_) {
     queue.remove_if([](const PendingFree& each)
                         ARENA_LOCKED { return !each.fence && each.block->get() == nullptr; });
   }
+  // Take the entries out of the queue, so that they can be judged without the arena's lock.
   Queue pending;
-  Queue over;
+  Queue finished;
   pending.swap(queue);
   arena_.unlocked([&] {
     for (auto next = pending.begin(); next != pending.end();) {
       const Verdict verdict = judge(*next);
       if (verdict == Verdict::this_and_the_rest_pending) break;
       const auto each = next++;
-      if (verdict != Verdict::over) continue;
-      each->fence.reset();  // This calls the driver.
-      over.splice(over.end(), pending, each);
+      if (verdict != Verdict::finished) continue;
+      each->fence.reset();  // Destroy the fence here, as that calls the driver.
+      finished.splice(finished.end(), pending, each);
     }
   });
   queue.splice(queue.begin(), pending);
 
-  for (const PendingFree& each : over) {
+  for (const PendingFree& each : finished) {
     Block* block = each.block->get();
     if (block == nullptr) continue;
     if (block->segment->pool->backend.traits.has_own_cache) {
-      reclaimer_.remove(*block->segment, leaving);  // Only the backend's cache can reuse it.
+      // Such a segment can be reused only through the backend's own cache, so release it there.
+      reclaimer_.remove(*block->segment, leaving);
     } else {
       each.heap->release(*block);
     }
   }
-  return !over.empty();
+  return !finished.empty();
 }
 
 bool PendingFrees::with_polling(bool may_wait, auto visit) {
@@ -119,7 +124,8 @@ bool PendingFrees::with_polling(bool may_wait, auto visit) {
   return any;
 }
 
-/// Only the thread that is polling removes a stream's queue, so its iterator stays valid.
+/// Only the thread that holds `poll_mutex_` erases a stream's queue, so the iterator stays valid
+/// while `poll` releases the arena's lock.
 void PendingFrees::poll_each_stream(auto poll, auto judge) {
   for (auto each = in_streams_.begin(); each != in_streams_.end();) {
     poll(each->second, judge);
@@ -132,13 +138,13 @@ void PendingFrees::collect(const Heap* waited_for, Mark before_wait) {
   with_polling(false, [&](auto poll) ARENA_LOCKED {
     is_collecting_ = true;
     poll(unordered_, [&](const PendingFree& each) {
-      const bool is_over = each.fence != nullptr
-                               ? each.fence->passed()
-                               : each.heap == waited_for && each.number <= before_wait;
-      return is_over ? Verdict::over : Verdict::pending;
+      const bool is_finished = each.fence != nullptr
+                                   ? each.fence->passed()
+                                   : each.heap == waited_for && each.number <= before_wait;
+      return is_finished ? Verdict::finished : Verdict::pending;
     });
     poll_each_stream(poll, [](const PendingFree& each) {
-      return each.fence->passed() ? Verdict::over : Verdict::this_and_the_rest_pending;
+      return each.fence->passed() ? Verdict::finished : Verdict::this_and_the_rest_pending;
     });
     is_collecting_ = false;
   });
@@ -153,7 +159,7 @@ bool PendingFrees::collect_deferred(Heap& heap) {
     poll(found->second, [&](const PendingFree& each) {
       all = each.fence->passed();
       if (all) before_wait = each.before_fence;
-      return all ? Verdict::over : Verdict::this_and_the_rest_pending;
+      return all ? Verdict::finished : Verdict::this_and_the_rest_pending;
     });
   });
   if (any) collect(&heap, before_wait);
@@ -173,7 +179,7 @@ void PendingFrees::collect_if_idle(Heap& heap) {
 }
 
 PendingFrees::Verdict PendingFrees::wait_for_fence(const PendingFree& free) noexcept {
-  return free.fence->wait() ? Verdict::over : Verdict::pending;
+  return free.fence->wait() ? Verdict::finished : Verdict::pending;
 }
 
 bool PendingFrees::finish_deferred(Heap& heap) {
@@ -193,7 +199,7 @@ bool PendingFrees::finish_all() {
       if (each.heap != waited_for && each.heap->backends.context.wait() == Status::ok) {
         waited_for = each.heap;
       }
-      return each.heap == waited_for ? Verdict::over : Verdict::pending;
+      return each.heap == waited_for ? Verdict::finished : Verdict::pending;
     });
   });
   return any;

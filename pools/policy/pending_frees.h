@@ -1,5 +1,7 @@
-// Frees that couldn't wait for the GPU: stream-ordered ones, deferred ones, and those during a
-// capture. Each block stays out of use until no queued work can touch it.
+// Pending frees: blocks that the program has freed, but that queued GPU work may still use. They
+// come from frees that don't wait for the GPU: `cuMemFreeAsync`, frees under
+// SPILLWAY_FREE=deferred, and frees during a stream capture. Each block stays out of use until no
+// queued work can touch it.
 #pragma once
 
 #include "pools/policy/reclaimer.h"
@@ -8,8 +10,8 @@ namespace spillway {
 
 class PendingFrees {
  public:
-  /// Pending frees are numbered. A wait for a heap ends those that it has up to the `mark` from
-  /// before the wait began.
+  /// Pending frees are numbered in order. A caller reads `mark()` before it synchronizes a heap's
+  /// context. That heap's frees up to the mark are then known to be safe, even without a fence.
   using Mark = std::uint64_t;
 
   PendingFrees(Arena& arena, Budget& budget, Reclaimer& reclaimer, const AllocatorOptions& options)
@@ -18,33 +20,44 @@ class PendingFrees {
   Mark mark() const noexcept { return last_number_.load(std::memory_order_acquire); }
   bool empty() const noexcept ARENA_LOCKED { return unordered_.empty() && in_streams_.empty(); }
 
-  /// The fence is a stream's, or null during a capture. It is moved from only if it is kept.
+  /// Frees a block behind `fence`, which was recorded in `stream`, or is null for a free during a
+  /// capture. The fence is moved from only if it is kept, so that the caller can otherwise destroy
+  /// it without the arena's lock.
   Status free_behind(const FreeRequest& request, std::unique_ptr<Fence>& fence,
                      StreamKey stream = {}) ARENA_LOCKED;
 
   struct Reuse {
     Block* block = nullptr;
-    std::unique_ptr<Fence> fence;  ///< The caller destroys it without the lock.
-    size_t outgrown = 0;           ///< Without a block, the size of the largest that was too small.
+    std::unique_ptr<Fence> fence;  ///< The caller must destroy this without the arena's lock.
+
+    /// If no block was found, the size of the largest block that was too small.
+    size_t outgrown = 0;
   };
 
-  /// Looks for a block that was freed in `stream`, and so is ready for that stream's later work.
+  /// Takes a block that was freed in `stream` and suits a request of `bytes`. The stream can use
+  /// the block at once, because its later work runs after the work that used the block.
   Reuse take_from_stream(const Heap& heap, StreamKey stream, size_t bytes) noexcept ARENA_LOCKED;
 
-  /// Another thread's `collect` hides the pending blocks while it asks after their fences. This
-  /// waits for that, and never for the GPU, so that `take_from_stream` finds them.
+  /// Waits until no other thread is in `collect`, which takes the entries out of their queues while
+  /// it polls their fences. Call this before `take_from_stream`, which would miss those blocks. It
+  /// never waits for the GPU.
   void wait_for_collection() ARENA_LOCKED;
 
-  /// For a fence of the whole context, which was set after `before`.
+  /// Frees a block under SPILLWAY_FREE=deferred. `fence` covers all of the context's work, and
+  /// `before` is the value of `mark()` from before the fence was set.
   Status defer(const FreeRequest& request, std::unique_ptr<Fence>& fence, Mark before) ARENA_LOCKED;
 
-  /// Releases the blocks that are known to be safe, other than deferred ones. It never waits.
+  /// Releases the pending blocks that are known to be safe, other than deferred ones, without
+  /// waiting. A caller that has just synchronized a heap's context passes that heap, and the mark
+  /// from before its wait.
   void collect(const Heap* waited_for = nullptr, Mark before_wait = 0) ARENA_LOCKED;
 
-  /// The same for a heap's deferred frees. Returns whether the last of them has just ended.
+  /// Releases a heap's deferred blocks whose fences have passed, without waiting. Returns true if
+  /// it has released any, and has found none still pending.
   bool collect_deferred(Heap& heap) ARENA_LOCKED;
 
-  /// For blocks without a fence, in case no later free comes to wait for the heap.
+  /// Releases a heap's pending blocks that have no fence, if the heap's context is idle. Such
+  /// blocks normally end at the next free's wait, but that free may never come.
   void collect_if_idle(Heap& heap) ARENA_LOCKED;
 
   /// These wait for the GPU, and return whether they released any block.
@@ -57,17 +70,23 @@ class PendingFrees {
     Heap* heap = nullptr;
     std::unique_ptr<Fence> fence;
     Mark number = 0;
-    Mark before_fence = 0;  ///< A fence of the whole context is as good as a wait.
+
+    /// For a deferred free, the mark from before its fence was set. That fence covers the whole
+    /// context, so its passing is as good as a wait.
+    Mark before_fence = 0;
   };
   using Queue = std::list<PendingFree>;
-  enum class Verdict : std::uint8_t { over, pending, this_and_the_rest_pending };
+  enum class Verdict : std::uint8_t { finished, pending, this_and_the_rest_pending };
 
-  /// Takes the block back, into the entry at the end of `queue`. Null if it has gone.
+  /// Takes the block back from the program, and appends an entry for it to `queue`. Returns null if
+  /// the block no longer exists.
   Block* enqueue(Queue& queue, const FreeRequest& request) ARENA_LOCKED;
 
-  /// Calls `visit(poll)`, unless another thread is polling and this one may not wait for that.
-  /// `poll(queue, judge)` releases the blocks that `judge`, which runs unlocked, calls over.
-  /// Returns whether there were any.
+  /// Calls `visit(poll)` with `poll_mutex_` held, and returns whether any block was released. If
+  /// another thread holds the mutex, it does nothing unless `may_wait` is set.
+  ///
+  /// `poll(queue, judge)` calls `judge` for the queue's entries without the arena's lock, and
+  /// releases each block for which it returns `Verdict::finished`.
   bool with_polling(bool may_wait, auto visit) ARENA_LOCKED;
   bool poll(Queue& queue, auto judge, Heap::Segments& leaving) ARENA_LOCKED;
   void poll_each_stream(auto poll, auto judge) ARENA_LOCKED;
@@ -83,9 +102,12 @@ class PendingFrees {
   std::map<const Heap*, Queue> deferred_ ARENA_GUARDED;  ///< Their fences pass in order.
 
   bool is_collecting_ ARENA_GUARDED = false;
-  unsigned waiting_for_collection_ ARENA_GUARDED = 0;  ///< No other begins until they have gone.
 
-  /// Held while a queue's entries are out of it, so that a thread which must wait misses none.
+  /// The threads in `wait_for_collection`. No new collection begins while there are any.
+  unsigned waiting_for_collection_ ARENA_GUARDED = 0;
+
+  /// Held while a queue's entries are taken out for polling. A thread that must wait for all
+  /// pending frees takes it too, and so misses none.
   Mutex poll_mutex_;
 };
 

@@ -56,7 +56,7 @@ void Reclaimer::release_each(const Heap::Segments& leaving, auto release_one) {
   }
 }
 
-/// Managed memory can be freed only by a call that waits.
+/// Movable segments are skipped, because managed memory can be freed only by a call that waits.
 void Reclaimer::release_idle_at_once() {
   least_kept = 0;
   Heap::Segments leaving;
@@ -82,6 +82,7 @@ void Reclaimer::drop(Heap& heap) {
       has_survivors = true;
       continue;
     }
+    // Free neighbours merge, so the first block in use is the segment's first or second block.
     while (segment->blocks_in_use > 0) {
       Block* block = segment->first;
       if (block->state == Block::State::free) block = block->above;
@@ -93,7 +94,8 @@ void Reclaimer::drop(Heap& heap) {
     remove(*segment, leaving);
   }
   for (Pool* pool : heap.pools.routed()) pool->forget_addresses();
-  // A new lifetime would void the frees of surviving blocks that other threads have begun.
+  // Keep the old lifetime if any blocks survive. Other threads may have begun to free those blocks,
+  // and under a new lifetime their frees would be dropped.
   if (!has_survivors) heap.lifetime = heap.backends.context.lifetime();
   budget_.follow_backend_cache(heap);
   if (initial_heap == &heap) {
@@ -146,8 +148,9 @@ void Reclaimer::release_unused_cache(ShouldContinue should_continue) {
   }
 }
 
-/// While the device stays full one segment is kept on the host, or each small temporary would make
-/// a new one.
+/// Returns an idle segment to release while something has spilled: a spare segment on the host, or
+/// a device segment whose room is wanted for spilled memory. While the device stays full, one idle
+/// segment is kept on the host, or each small temporary would need a new one.
 Segment* Reclaimer::surplus_while_spilled(Heap& heap) const noexcept {
   const bool is_full = budget_.room(budget_.headroom(), budget_.idle()) < sizing::granule;
   if (heap.idle_on_host.size() > (is_full ? 1 : 0)) return &heap.idle_on_host.front();
@@ -155,7 +158,8 @@ Segment* Reclaimer::surplus_while_spilled(Heap& heap) const noexcept {
   return !idle.empty() && residency_.room_wanted(heap) > 0 ? &idle.front() : nullptr;
 }
 
-/// A release threshold that is a size has been given to the driver, which keeps to it by itself.
+/// Returns how many bytes to trim from the backend's own cache. If SPILLWAY_RELEASE_THRESHOLD is a
+/// size, the driver has been given it and enforces it by itself.
 size_t Reclaimer::backend_cache_surplus(const Heap& heap) const noexcept {
   const Occupancy& use = arena_.occupancy;
   const size_t held = use.busy.now + use.idle + budget_.backend_cache.spare();
@@ -164,6 +168,8 @@ size_t Reclaimer::backend_cache_surplus(const Heap& heap) const noexcept {
   return budget_.backend_cache.is_worth_trimming(wanted) ? wanted : 0;
 }
 
+/// Returns how much of `spare` can be trimmed without taking the backend's cache below
+/// `least_kept`.
 size_t Reclaimer::beyond_least_kept(size_t spare) const noexcept {
   return std::min(spare, saturating_sub(budget_.backend_cache.held(), least_kept));
 }

@@ -5,7 +5,8 @@
 namespace spillway {
 namespace {
 
-/// As the driver does, it packs small allocations into granules. Unlike it, it leaves no gaps.
+/// A device that only counts bytes. Like the driver, it packs small allocations into granules.
+/// Unlike the driver, it leaves no gaps between them.
 class ModelDevice final : public DriverContext {
  public:
   explicit ModelDevice(size_t capacity) : capacity_(capacity) {}
@@ -62,7 +63,8 @@ struct ModelBackend final : Backend {
   ModelDevice& device;
 };
 
-/// It serves evictable memory, and notes any attempt to spill.
+/// Always serves evictable memory, and serves a spill only if `spills` is set. Any attempt to spill
+/// clears `WhatIf::fits`.
 struct ModelSpillBackend final : SpillBackend {
   ModelSpillBackend(ModelDevice& device, bool spills) : device(device), spills(spills) {}
 

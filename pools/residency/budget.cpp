@@ -42,6 +42,7 @@ void Budget::end_release(const Segment* segment) noexcept {
   }
 }
 
+/// Runs `change`, which changes `natives_`, and adjusts `outside_` by the same amount.
 void Budget::change_natives(auto change) noexcept {
   const size_t before = natives_.held();
   change();
@@ -50,6 +51,8 @@ void Budget::change_natives(auto change) noexcept {
   publish();
 }
 
+/// Whether the use log tracks a native block. Only stream-ordered blocks have an address here, and
+/// small ones are left out.
 static bool is_watched(const NativeBlock& block) {
   return block.address != 0 && block.bytes > sizing::largest_small;
 }
@@ -75,7 +78,7 @@ void Budget::follow_program_pools() {
   if (program_pools_ == nullptr || !program_pools_->in_use()) return;
   const std::uint64_t query = ++pool_queries_;
   const size_t held = arena_.unlocked([this] { return program_pools_->held(); });
-  if (query < latest_pool_answer_) return;  // Another thread has asked since.
+  if (query < latest_pool_answer_) return;  // Another thread has a newer answer.
   latest_pool_answer_ = query;
   change_natives([&]() ARENA_LOCKED { natives_.pools_held = held; });
 }
@@ -95,7 +98,8 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   follow_program_pools();
   const std::uint64_t releases_before = releases_;
   const size_t finished_before = ever_reserved_ - in_reservations_;
-  // Until something has spilled, a request's fate may hang on the last granule.
+  // Until something has spilled, the last granule may decide whether a request fits. So wait for
+  // the prefetches to the device, which the driver's figure then includes.
   const bool must_be_exact = may_use_headroom() && movable_device_bytes_ > 0;
   const size_t ours_before = held_.now + heap.backends.spill.leftover_bytes();
   bool has_all_migrated = false;
@@ -106,18 +110,21 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
     return heap.backends.context.free_bytes(driver_free, lifetime);
   });
   follow_backend_cache(heap);
-  // If a segment was released meanwhile, there is no telling whether the figure counts it.
+  // If a segment was released meanwhile, the driver's figure may or may not include it. Ignore the
+  // figure.
   if (status != Status::ok || releases_under_way_ > 0 || releases_ != releases_before)
     return status;
 
-  // The figure may or may not count promised bytes and other threads' reservations, so it only
-  // brackets what others use. On a full device, what had migrated may have been evicted again.
+  // The driver's figure may or may not include the device parts of movable segments, and other
+  // threads' reservations. So it gives only a lower and an upper bound for `outside_`. On a full
+  // device even memory that has finished migrating may have been evicted again.
   const size_t in_flight = ever_reserved_ - finished_before;
   const size_t unseen =
       has_all_migrated && driver_free >= sizing::granule ? 0 : movable_device_bytes_;
   const size_t used = saturating_sub(options_.device_bytes, driver_free);
-  // Within the driver's leftovers, no neighbour is taken to have grown. Otherwise each move to the
-  // host would look like one that had, and would cause another move.
+  // Usage that the driver's leftovers could explain is not blamed on other processes. Otherwise
+  // each move to the host would look as if another process had grown, and would cause a further
+  // move.
   const size_t most_ours = std::max(ours_before, held_.now + heap.backends.spill.leftover_bytes());
   outside_ = std::clamp(outside_, saturating_sub(used, most_ours + in_flight),
                         saturating_sub(used, saturating_sub(held_.now, unseen + in_flight)));
@@ -137,7 +144,8 @@ Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
   if (const Status status = observe(heap); status != Status::ok) return status;
   size_t usable = idle();
   for (const Pool* pool : heap.pools.routed()) usable -= pool->likely_overhang(heap.idle);
-  // On a larger device the bytes that an automatic headroom has pushed to the host count as used.
+  // Under SPILLWAY_OVERSUBSCRIBE, what has spilled counts as used. An automatic headroom isn't
+  // subtracted as well, because the bytes that it has pushed to the host are among those.
   const size_t left =
       extra > 0 ? saturating_sub(room(options_.headroom.value_or(0), usable) + extra, spilled_.now)
                 : room(headroom(Headroom::required), usable);
@@ -152,21 +160,23 @@ size_t Budget::headroom(Headroom kind) const noexcept {
   if (kind == Headroom::spilling || (spilled_.now > 0 && kind != Headroom::before_spilling)) {
     return sizing::automatic_headroom(options_.device_bytes, true);
   }
-  // Where nothing can spill, no memory could be moved to make way for a module anyway. All the
-  // contexts of a device spill in the same way.
+  // Where nothing can spill, no memory could be moved to make way for a module, so there is no
+  // automatic headroom. All contexts of a device spill in the same way, so any heap can be asked.
   const bool may_spill = !arena_.heaps.empty() && arena_.heaps.front().backends.spill.may_spill();
   if (kind == Headroom::required || !may_spill) return 0;
   return sizing::automatic_headroom(options_.device_bytes, false);
 }
 
-/// With no headroom or promise to protect, the driver is the best judge of what fits.
+/// If there is no headroom to keep and no movable memory that the driver might evict, only the
+/// limit is checked. The driver is then the best judge of what fits.
 bool Budget::admits(size_t bytes, size_t cost, size_t headroom) const noexcept {
   if (!is_within_limit(bytes)) return false;
   return (headroom == 0 && movable_device_bytes_ == 0) || cost <= saturating_sub(free(), headroom);
 }
 
 bool Budget::should_refuse_first(size_t bytes, Refusal refusal) const noexcept {
-  // A request that only our own headroom holds back is one that the driver would have served.
+  // Don't refuse a request that only the automatic headroom holds back. Without Spillway the driver
+  // would have served it.
   if (spilled() > 0 && spilled() + bytes <= room(options_.headroom.value_or(0))) return false;
   return refusal == Refusal::again ||
          (refusal == Refusal::if_due &&
@@ -202,7 +212,8 @@ void Budget::describe(DeviceUsage& usage) const noexcept {
   }
 }
 
-/// `pool` is null for the spare memory of the driver's pool.
+/// Updates the totals when memory of `pool` changes from `before` to `after`. `pool` is null for
+/// the spare memory in a backend's own cache.
 void Budget::change(const Pool* pool, Split before, Split after) noexcept {
   held_.replace(before.device, after.device);
   change_spilled(before.host, after.host);
@@ -221,6 +232,8 @@ void Budget::change_spilled(size_t before, size_t after) noexcept {
   if (refusal_mark_ > spilled_.now) refusal_mark_ = spilled_.now;
 }
 
+/// Updates `slack_` after a segment has come or gone. The driver counts the slack as used, so it is
+/// a part of `outside_`.
 void Budget::follow_packing() noexcept {
   size_t slack = 0;
   for (const Heap& heap : arena_.heaps) slack += heap.packed.slack();
@@ -229,6 +242,8 @@ void Budget::follow_packing() noexcept {
   publish();
 }
 
+/// Updates what others read of the budget: whether launches are watched, `can_skip_budget`, and the
+/// arena's `pressure`.
 void Budget::publish() noexcept {
   const bool by_use = options_.placement == Placement::use;
   const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);

@@ -1,8 +1,10 @@
-// How much of one device is free, held and promised, and so whether a request may have more.
+// The budget of one device: how much of its memory is free, held by Spillway or used by others, and
+// so whether a request may have more.
 //
-// The driver's free figure isn't enough. The device part of a movable segment shows there only once
-// it has migrated, so by that figure the same bytes could be promised twice. And the driver keeps
-// device memory that managed pages have left or have yet to use, which looks like a neighbour's.
+// The driver's figure of free memory isn't enough, for two reasons. The device part of a movable
+// segment appears in that figure only once it has migrated, so the same bytes could be given to two
+// requests. And the driver keeps "leftovers", device memory that managed pages have left or have
+// yet to use, which look as if another process held them.
 #pragma once
 
 #include "pools/heap/arena.h"
@@ -25,8 +27,9 @@ enum class Headroom : std::uint8_t {
 
 class Budget {
  public:
-  /// Room that is set aside during a driver call. It goes back at the end of its scope, unless the
-  /// memory that the call brought has been committed by then.
+  /// Device memory that is set aside during a driver call, so that other threads don't count on it
+  /// while the arena's lock is released. The reservation ends with its scope. Memory that the call
+  /// has brought stays counted only if it has been passed to `commit`.
   class Reservation {
    public:
     Reservation(Budget& budget, size_t bytes) ARENA_LOCKED : budget_(budget), bytes_(bytes) {
@@ -61,59 +64,74 @@ class Budget {
     publish();
   }
 
-  /// The device's size, cut to that limit.
+  /// Returns the device's size, or the limit if that is lower.
   size_t usable_bytes() const noexcept { return std::min(options_.device_bytes, device_limit()); }
 
-  /// For a segment whose granule map has just changed.
+  /// Updates the totals after some of a segment's granules have moved. `before` is its earlier
+  /// split.
   void segment_moved(const Segment& segment, Split before) noexcept ARENA_LOCKED;
 
-  /// Requests reach the driver side by side while there is room for all of them. On a fuller device
-  /// they take turns, so that no request is refused for a reservation that then goes back.
+  /// Waits until a request for `bytes` may call the driver. Requests call it concurrently while
+  /// there is room for all of them. On a fuller device they take turns, so that no request is
+  /// refused because of a reservation that is then not used. After the wait, the caller calls
+  /// `reserve`.
   void wait_for_turn(size_t bytes, size_t headroom) ARENA_LOCKED;
   [[nodiscard]] Reservation reserve(size_t bytes) ARENA_LOCKED { return {*this, bytes}; }
   bool has_reservations() const noexcept ARENA_LOCKED { return in_reservations_ > 0; }
 
-  /// A segment counts as held until the driver has it back. A trim of the driver's pool has none.
+  /// Call the first two around a release to the driver. The segment counts as held until the driver
+  /// has it back. For a trim of one of the driver's pools, `segment` is null. `wait_for_releases`
+  /// waits until no release is under way in any thread.
   void begin_release(const Segment* segment) noexcept ARENA_LOCKED;
   void end_release(const Segment* segment) noexcept ARENA_LOCKED;
   void wait_for_releases() ARENA_LOCKED;
 
-  /// Until the next `observe`, a native block is taken to cost the device just its size.
+  /// These count a native block, which the driver has allocated for the program itself. Until the
+  /// next `observe`, the block is assumed to take exactly its own size from the device.
   void add(const NativeBlock& block) noexcept ARENA_LOCKED;
   void remove(const NativeBlock& block) noexcept ARENA_LOCKED;
 
-  /// Asks the driver what the program's pools hold.
+  /// Asks the driver how much the program's stream-ordered pools hold.
   void follow_program_pools() ARENA_LOCKED;
 
-  /// Has them give back their caches, and returns how much that was.
+  /// Makes those pools release their caches, and returns how many bytes that has freed.
   size_t trim_program_pools() ARENA_LOCKED;
 
-  /// Whether the driver alone may judge a native request: there is no limit or headroom to keep,
-  /// and no movable memory that it would evict.
+  /// Whether a native request may go to the driver unchecked: there is no limit or headroom to
+  /// keep, nothing has spilled, and there is no movable memory that the driver would evict.
   bool can_skip_budget() const noexcept { return can_skip_budget_.load(std::memory_order_relaxed); }
 
-  /// Asks the driver what is free, and so learns what others use. See `DriverContext::free_bytes`.
+  /// Asks the driver how much memory is free, and from that updates the estimate of what is used
+  /// outside the pools. See `DriverContext::free_bytes` for `lifetime`.
   Status observe(Heap& heap, std::optional<std::uint64_t> lifetime = {}) ARENA_LOCKED;
+
+  /// Updates the totals from the size of the heap's `BackendCache`, if it has one. Makes no driver
+  /// call.
   void follow_backend_cache(const Heap& heap, size_t change_in_blocks = 0) noexcept ARENA_LOCKED;
 
-  /// Answers `cuMemGetInfo`: what can be allocated without spilling, or with up to `extra` spilled.
+  /// Sets `bytes` to the free memory that `cuMemGetInfo` should report: what can be allocated
+  /// without spilling, or with up to `extra` bytes spilled. Idle segments count as free.
   Status quote(Heap& heap, size_t extra, size_t& bytes) ARENA_LOCKED;
 
-  /// The one rule for the headroom, which every family of calls and every move follows.
+  /// Returns the headroom of that kind in bytes. Every family of calls and every move gets its
+  /// headroom from here.
   size_t headroom(Headroom kind = Headroom::preferred) const noexcept ARENA_LOCKED;
 
-  /// An automatic headroom holds no request back until something has spilled.
+  /// Whether a request may take the headroom. An automatic headroom holds no request back until
+  /// something has spilled.
   bool may_use_headroom() const noexcept ARENA_LOCKED {
     return !options_.headroom && spilled_.now == 0;
   }
 
-  /// What more the process may hold with `headroom` left free, if it first released `released`.
+  /// Returns how many more bytes the pools may hold with `headroom` left free, if they first
+  /// released `released` bytes.
   size_t room(size_t headroom, size_t released = 0) const noexcept ARENA_LOCKED {
     const size_t ceiling = saturating_sub(options_.device_bytes - outside_, headroom);
     return saturating_sub(std::min(limit(), ceiling), held_.now - released);
   }
 
-  /// Whether to ask the driver for `bytes`, which take `cost` from the device's free memory.
+  /// Whether the budget allows asking the driver for `bytes`. `cost` is what they would take from
+  /// the device's free memory, which rounding or packing can make more or less than `bytes`.
   bool admits(size_t bytes, size_t cost, size_t headroom) const noexcept ARENA_LOCKED;
 
   bool is_within_limit(size_t bytes) const noexcept ARENA_LOCKED {
@@ -124,7 +142,8 @@ class Budget {
     return saturating_sub(held_.now + natives_.held(), device_limit());
   }
 
-  /// By how much the process is beyond its limit, or into `headroom`.
+  /// Returns how many bytes have to leave the device to meet the limit and to leave `headroom`
+  /// free.
   size_t excess(size_t headroom) const noexcept ARENA_LOCKED {
     return std::max(beyond_limit(), saturating_sub(headroom, free()));
   }
@@ -132,13 +151,18 @@ class Budget {
   /// Whether a request that doesn't fit should be refused before it spills. See `Refusal`.
   bool should_refuse_first(size_t bytes, Refusal refusal) const noexcept ARENA_LOCKED;
 
-  /// For a request that has put bytes on the host.
+  /// Call this after a request has spilled. If its caller had already emptied its cache, the next
+  /// first refusal is put off: see `sizing::refusal_is_due`.
   void note_spill(Refusal refusal) noexcept ARENA_LOCKED {
     if (refusal == Refusal::done) refusal_mark_ = std::max(refusal_mark_.value_or(0), spilled());
   }
 
-  /// Whether the live blocks and one more would fit if nothing were pooled, by bytes alone.
+  /// Whether the live blocks and one more request would fit if each were a driver allocation of its
+  /// own. This compares only byte counts.
   bool would_fit_unpooled(size_t request) const noexcept ARENA_LOCKED;
+
+  /// Whether a request that would fit unpooled may take the process slightly beyond the device's
+  /// capacity. See `sizing::most_overcommitted`.
   bool may_overcommit(size_t request) const noexcept ARENA_LOCKED;
 
   size_t idle() const noexcept ARENA_LOCKED { return arena_.occupancy.idle + backend_cache.idle(); }
@@ -160,7 +184,7 @@ class Budget {
   void follow_packing() noexcept ARENA_LOCKED;
   void publish() noexcept ARENA_LOCKED;
 
-  /// What native allocations leave of the device limit.
+  /// Returns how much of the device limit the native allocations leave for the pools.
   size_t limit() const noexcept ARENA_LOCKED {
     return saturating_sub(device_limit(), natives_.held());
   }
@@ -170,23 +194,35 @@ class Budget {
 
   Arena& arena_;
   const AllocatorOptions& options_;
-  ProgramPools* program_pools_;  ///< These two are null in a model of a device.
+  ProgramPools* program_pools_;  ///< Null in a model of a device, as is `uses_`.
   UseLog* uses_;
   std::atomic<size_t> device_limit_;
   std::atomic<bool> can_skip_budget_;
-  Gauge held_ ARENA_GUARDED;  ///< Device bytes, including the promised ones.
-  Gauge held_for_sizing_ ARENA_GUARDED;
-  Gauge spilled_ ARENA_GUARDED;
-  size_t spilled_natives_ ARENA_GUARDED = 0;       ///< The part of that which lies in no segment.
+
+  /// The pools' device bytes, including those of movable segments that have yet to migrate.
+  Gauge held_ ARENA_GUARDED;
+
+  Gauge held_for_sizing_ ARENA_GUARDED;       ///< `held_` without `PoolTraits::set_apart` pools.
+  Gauge spilled_ ARENA_GUARDED;               ///< Bytes on the host.
+  size_t spilled_natives_ ARENA_GUARDED = 0;  ///< The part of `spilled_` in native blocks.
   size_t movable_device_bytes_ ARENA_GUARDED = 0;  ///< The device parts of movable segments.
-  size_t outside_ ARENA_GUARDED = 0;  ///< Used by other processes and by calls that no pool serves.
-  NativeUsage natives_ ARENA_GUARDED;  ///< These two are parts of `outside_`.
+
+  /// Device memory that is used outside the pools: by other processes, contexts, modules and native
+  /// allocations. It includes `natives_` and `slack_`.
+  size_t outside_ ARENA_GUARDED = 0;
+
+  NativeUsage natives_ ARENA_GUARDED;
+
+  /// The unused parts of the granules into which the driver has packed small segments.
   size_t slack_ ARENA_GUARDED = 0;
+
   size_t in_reservations_ ARENA_GUARDED = 0;
-  size_t ever_reserved_ ARENA_GUARDED = 0;
-  size_t bytes_leaving_ ARENA_GUARDED = 0;
+  size_t ever_reserved_ ARENA_GUARDED = 0;  ///< The sum of all reservations so far.
+  size_t bytes_leaving_ ARENA_GUARDED = 0;  ///< Device bytes of segments being released.
   unsigned releases_under_way_ ARENA_GUARDED = 0;
-  std::uint64_t releases_ ARENA_GUARDED = 0;
+  std::uint64_t releases_ ARENA_GUARDED = 0;  ///< How many releases have finished.
+
+  // `follow_program_pools` numbers its queries, so that an old answer never replaces a newer one.
   std::uint64_t pool_queries_ ARENA_GUARDED = 0;
   std::uint64_t latest_pool_answer_ ARENA_GUARDED = 0;
 

@@ -1,4 +1,5 @@
-// The device memory that the program holds from the driver itself. It counts against the limit.
+// Adds up the native memory on one device: what the driver has allocated for the program itself,
+// outside Spillway's pools. It counts against the device limit.
 #pragma once
 
 #include "pools/stats/usage.h"
@@ -12,11 +13,11 @@ class NativeUsage {
 
   size_t live() const noexcept { return in_pools_ + elsewhere_; }
 
-  /// What the program's stream-ordered pools hold beyond their live blocks.
+  /// Returns what the program's stream-ordered pools hold beyond their live blocks.
   size_t spare() const noexcept { return saturating_sub(pools_held, in_pools_); }
   size_t held() const noexcept { return live() + spare(); }
 
-  size_t pools_held = 0;  ///< By the driver, when it was last asked.
+  size_t pools_held = 0;  ///< The size of those pools when the driver was last asked.
 
  private:
   size_t& part_of(const NativeBlock& block) noexcept {

@@ -12,7 +12,7 @@ char digit_for(size_t used, size_t size) {
   return used >= size ? '9' : static_cast<char>('1' + used * 8 / size);
 }
 
-/// Leaves those with the greatest `rank`.
+/// Keeps at most `most_segments` segments, those with the greatest `rank`.
 void keep_the_most(auto& segments, auto rank) {
   if (segments.size() <= FragmentationMap::most_segments) return;
   std::ranges::nth_element(segments, segments.begin() + FragmentationMap::most_segments,

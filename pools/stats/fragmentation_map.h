@@ -13,12 +13,13 @@ struct SegmentUse {
   PoolKind kind = PoolKind::small;
   size_t bytes_used = 0;  ///< In live and pending blocks, with their padding.
 
-  /// A digit for each of some equal parts of the segment: 0 if it is free, 9 if it is full, and
-  /// otherwise 1 to 8.
+  /// One digit for each equal part of the segment: 0 if the part is free, 9 if it is full, and
+  /// otherwise 1 to 8. A segment that is idle or holds only one block by design has a single digit.
   std::string map;
 };
 
-/// Segments are read first and blocks later, in batches, so the two may differ slightly.
+/// Builds the map from a list of segments, and then from their blocks. The program keeps running
+/// while those are read, so the blocks may not match the segments exactly.
 class FragmentationMap {
  public:
   static constexpr size_t most_segments = 512;
@@ -38,10 +39,11 @@ class FragmentationMap {
 
   explicit FragmentationMap(std::vector<SegmentFacts> segments);
 
-  /// Notes a block that is in use. One that lies in no shared segment is ignored.
+  /// Records a block that is in use. A block that lies in no shared segment is ignored.
   void mark(Range block) noexcept;
 
-  /// By address. If there are too many, it keeps the most stranded, and then the largest.
+  /// Returns the segments in order of address. If there are more than `most_segments`, it keeps
+  /// those with the most free space around their blocks, and then the largest.
   std::vector<SegmentUse> segments() const;
 
  private:
@@ -49,9 +51,9 @@ class FragmentationMap {
 
   static void mark(Range block, const Extent& segment, Parts& used) noexcept;
 
-  std::vector<SegmentFacts> whole_;
-  std::vector<SegmentFacts> shared_;  ///< By address.
-  std::vector<Parts> used_;           ///< The bytes in use in each part of those.
+  std::vector<SegmentFacts> whole_;   ///< Segments that are wholly free or wholly used.
+  std::vector<SegmentFacts> shared_;  ///< Busy shared segments, in order of address.
+  std::vector<Parts> used_;           ///< The bytes in use in each part of `shared_`.
 };
 
 }  // namespace spillway

@@ -26,6 +26,7 @@ void Stats::mark_stream_ordered(Block& block) noexcept {
 }
 
 void Stats::allocated(NativeBlock& block) noexcept {
+  // Make up a unique address for the trace, in a range that no real pointer can have.
   constexpr Address beyond_any_device = Address{1} << 62;
   block.in_trace = beyond_any_device + ++driver_allocs_;
   if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, {}, host_part(block));
@@ -106,6 +107,8 @@ void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t
       usage.pools[pool].blocks += account.pools[pool];
     }
   }
+  // The fast path doesn't count `cuMemAlloc` apart. Its figures are the totals less the other
+  // calls'.
   usage.calls = calls_;
   CallUsage& plain = usage.calls.front();
   plain = {usage.requests, usage.bytes_in_use.now, plain.bytes_spilled};
@@ -113,7 +116,8 @@ void Stats::describe(DeviceUsage& usage, size_t busy, size_t live, std::uint64_t
     plain.requests -= other.requests;
     plain.bytes_in_use -= other.bytes_in_use;
   }
-  // Spilled segments don't count as stranded, as they lie partly on the host.
+  // Stranded bytes are the free space in busy segments. Spilled segments are left out, as they lie
+  // partly on the host.
   const PoolUsage& spills = usage.pools.of(PoolKind::spill);
   size_t in_blocks = live - spills.blocks.bytes_in_use - spills.blocks.bytes_padding;
   for (const PoolUsage& pool : usage.pools) in_blocks += pool.blocks.bytes_padding;

@@ -1,4 +1,6 @@
-// Who holds what on one device: by stream, by pool, by call site, and over time.
+// One device's statistics: how much memory is held by each account (a host thread or a CUDA
+// stream), each pool and each call site, and how that changes over time. The arena's lock guards
+// them.
 #pragma once
 
 #include "pools/stats/accounts.h"
@@ -13,14 +15,15 @@ class Stats {
 
   Accounts& accounts() noexcept { return accounts_; }
 
-  /// Must come before a site's request is counted. Only this call can throw.
+  /// Makes room for a site's figures. Call this before a request of that site is counted. It may
+  /// throw, so that the calls which count don't have to.
   void prepare(SiteId site) {
     if (site != no_site) [[unlikely]] {
       prepare_site(site);
     }
   }
 
-  /// Gives a live block that was counted without a site to this one. It can throw.
+  /// Charges `site` with a live block that was counted without a site. It may throw.
   void attribute(size_t bytes, SiteId site);
 
   void allocated(const Block& block) noexcept {
@@ -37,13 +40,14 @@ class Stats {
     }
   }
 
-  /// For a block that has just been counted as `cuMemAlloc`'s.
+  /// Recounts a stand-in under `cuMemAllocAsync`, just after `allocated` has counted it under
+  /// `cuMemAlloc`.
   void mark_stream_ordered(Block& block) noexcept;
 
   void allocated(NativeBlock& block) noexcept;
   void freed(const NativeBlock& block) noexcept;
 
-  /// For bytes that were still live when their context was destroyed.
+  /// Records bytes that were still live when their context was destroyed.
   void leaked(SiteId site, size_t bytes) noexcept;
   void refused(Account& account, SiteId site, size_t bytes, Call call) noexcept;
   void segment_added(const Segment& segment) noexcept;
@@ -60,7 +64,7 @@ class Stats {
 
   size_t bytes_in_use() const noexcept { return timeline_.bytes_in_use().now; }
 
-  /// Only the live bytes and the counts of requests, which take no time to gather.
+  /// Fills in only the live bytes and the counts of requests, which are quick to gather.
   void describe_totals(DeviceUsage& usage) const noexcept;
 
  private:
@@ -97,9 +101,15 @@ class Stats {
     }
   }
 
-  TraceSink* trace_;            ///< Null without SPILLWAY_TRACE.
-  PerPool<PoolUsage> pools_{};  ///< Their `blocks` are summed from the streams when asked for.
-  PerCall calls_{};             ///< The requests and live bytes of `plain` are what the rest leave.
+  TraceSink* trace_;  ///< Null without SPILLWAY_TRACE.
+
+  /// Each pool's `blocks` stays empty here. `describe` sums it from the accounts.
+  PerPool<PoolUsage> pools_{};
+
+  /// The requests and live bytes of `Call::plain` aren't kept here. `describe` derives them from
+  /// the totals.
+  PerCall calls_{};
+
   size_t bytes_leaked_ = 0;
   std::uint64_t refusals_ = 0;
   std::uint64_t driver_allocs_ = 0;

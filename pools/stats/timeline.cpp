@@ -16,11 +16,13 @@ void Timeline::segment_changed(Split before, Split after) noexcept {
     gauge->peak = gauge->now;
   }
   open_.bytes_in_use_low = open_.bytes_in_use.now;
+  // Samples take more allocations as the run grows, so that reading the clock stays rare.
   due_ = open_.allocations + 1 + open_.allocations / most_samples;
 }
 
-/// Time and allocations weigh alike, so that neither a burst nor a long quiet loses all its detail.
-/// The first sample stays, as it marks the start.
+/// Merges the two neighbouring samples that together span the least of the run. Time and
+/// allocations have equal weight in that span, so that neither a burst nor a long pause loses all
+/// its detail. The first sample is never merged, as it marks the start.
 void Timeline::merge_the_closest() noexcept {
   const auto ticks = [](const Sample& from, const Sample& to) {
     return static_cast<double>((to.end - from.end).count());

@@ -12,7 +12,8 @@ class Timeline {
  public:
   static constexpr size_t most_samples = 256;
 
-  /// Reading the clock would cost a third of a request, so only one that ends a sample does.
+  /// Reading the clock would cost a third as much as a whole request, so only a request that ends a
+  /// sample reads it.
   void allocated(size_t bytes) noexcept {
     open_.bytes_in_use.add(bytes);
     open_.bytes_allocated += bytes;
@@ -28,7 +29,7 @@ class Timeline {
 
   std::uint64_t allocations() const noexcept { return open_.allocations; }
 
-  /// With the peak of the whole run.
+  /// Returns the live bytes, with their peak over the whole run.
   Gauge bytes_in_use() const noexcept {
     return {open_.bytes_in_use.now, std::max(open_.bytes_in_use.peak, earlier_peak_)};
   }
@@ -36,20 +37,24 @@ class Timeline {
   /// For a new segment `before` is empty, and for a released one `after` is.
   void segment_changed(Split before, Split after) noexcept;
 
-  /// Each sweep calls this too, so that a stretch without requests still gets samples.
+  /// Ends the open sample and starts the next. Each sweep calls this too, so that a time without
+  /// requests still gets samples.
   void end_sample(Sample::Clock::time_point now) noexcept;
 
-  /// The last one ends `now`.
+  /// Returns all samples, oldest first. The last is the open sample, which ends at `now`.
   std::vector<Sample> samples(Sample::Clock::time_point now) const;
 
  private:
   void merge_the_closest() noexcept;
 
   Sample open_;
-  std::uint64_t due_ = 1;
-  size_t earlier_peak_ = 0;
+  std::uint64_t due_ = 1;    ///< The count of allocations at which the open sample ends.
+  size_t earlier_peak_ = 0;  ///< The peak of the live bytes in the ended samples.
   size_t count_ = 0;
-  std::array<Sample, most_samples> ended_{};  ///< One is spare, for the sample that is open.
+
+  /// At most `most_samples - 1` of these stay in use, which leaves room for the open sample in a
+  /// report.
+  std::array<Sample, most_samples> ended_{};
 };
 
 }  // namespace spillway

@@ -11,7 +11,7 @@
 
 namespace spillway {
 
-/// A figure and the most that it has been.
+/// A current value and its peak.
 struct Gauge {
   size_t now = 0;
   size_t peak = 0;
@@ -28,7 +28,7 @@ struct Gauge {
   void lower_peak(size_t amount) noexcept { peak = std::max(now, saturating_sub(peak, amount)); }
 };
 
-/// Live allocations.
+/// The number and size of a set of live allocations.
 struct BlockUsage {
   void operator+=(const BlockUsage& more) noexcept {
     number_allocs += more.number_allocs;
@@ -41,13 +41,14 @@ struct BlockUsage {
   size_t bytes_padding = 0;
 };
 
-/// What one thread, or one CUDA stream, has allocated on one device.
+/// An account: what one host thread, or one CUDA stream, has allocated on one device. Reports list
+/// accounts under "streams".
 struct Account {
   bool is_cuda_stream() const noexcept { return id != 0 && thread_id == 0; }
 
-  std::uint64_t id = 0;       ///< 0 for the entry that sums the streams which aren't listed.
-  int thread_id = 0;          ///< The kernel's. 0 for a CUDA stream.
-  Address stream_handle = 0;  ///< For a CUDA stream other than the default one.
+  std::uint64_t id = 0;       ///< 0 for the entry that sums the accounts which aren't listed.
+  int thread_id = 0;          ///< The kernel's thread id, or 0 for a CUDA stream.
+  Address stream_handle = 0;  ///< Set for a CUDA stream other than the default stream.
   std::string name;
   bool ended = false;
   std::uint64_t requests = 0;
@@ -55,9 +56,10 @@ struct Account {
   PerPool<BlockUsage> pools{};
 };
 
-/// An allocation that the program has from the driver itself, and that lies in no segment.
+/// A native allocation: one that the driver has made for the program itself, and that lies in none
+/// of Spillway's segments.
 struct NativeBlock {
-  /// Managed memory is not known to be on the device.
+  /// Managed memory counts as 0, because the driver decides where its pages lie.
   size_t device_bytes() const noexcept { return call == Call::managed ? 0 : bytes - host_bytes; }
 
   Account* account = nullptr;
@@ -65,8 +67,11 @@ struct NativeBlock {
   Call call = Call::physical;
   SiteId site = no_site;
   size_t host_bytes = 0;
-  Address address = 0;   ///< Set for a stream-ordered block.
-  Address in_trace = 0;  ///< An array or a handle has no address, so `Stats` makes one up.
+  Address address = 0;  ///< Set for a stream-ordered block.
+
+  /// The block's address in the trace. An array or a handle has no address, so `Stats` makes up a
+  /// unique one for every native block.
+  Address in_trace = 0;
 };
 
 /// What one family of calls has allocated on one device.
@@ -77,12 +82,13 @@ struct CallUsage {
 };
 using PerCall = std::array<CallUsage, call_names.size()>;
 
-/// The run is cut into periods of equally many allocations, which merge in pairs at this number.
+/// The run is cut into periods with equal numbers of allocations. When there are this many periods,
+/// they merge in pairs.
 inline constexpr size_t most_periods = 32;
 
 struct Period {
   std::uint64_t allocations = 0;  ///< From the start of the run to the period's end.
-  size_t bytes_peak = 0;          ///< Of all sites together.
+  size_t bytes_peak = 0;          ///< The peak of all sites together.
   std::chrono::steady_clock::time_point end;
 };
 
@@ -94,13 +100,18 @@ struct PeriodUsage {
     bytes_at_peak += more.bytes_at_peak;
   }
 
-  size_t bytes_low = 0;
+  size_t bytes_low = 0;  ///< The least that the site held in this period.
   size_t blocks_low = 0;
-  size_t bytes_at_peak = 0;  ///< When all sites together held the most in this period.
+
+  /// What the site held when the total of all sites peaked in this period.
+  size_t bytes_at_peak = 0;
 };
 
-/// How a call site came to hold its bytes, at the last moment when the total was near its peak. A
-/// later step may be a little smaller than the first, and only a later one may have had stacks.
+/// How a call site came to hold its bytes, as of the last moment when the total was within 1% of
+/// its peak. The exact peak isn't used, because it may fall in the job's first step, and stacks may
+/// have been recorded only in later, slightly smaller steps.
+///
+/// A climb is a stretch of the run in which the site's bytes rise: see `SiteStats`.
 struct NearPeak {
   void operator+=(const NearPeak& more) noexcept {
     bytes += more.bytes;
@@ -114,11 +125,15 @@ struct NearPeak {
 
   size_t bytes = 0;
   size_t blocks = 0;
-  size_t rises = 0;  ///< The requests that have raised its bytes to a new high during its climb.
 
-  // These count the allocations of all sites, up to that moment.
-  std::uint64_t climb_length = 0;   ///< From the start of its climb.
-  std::uint64_t repeat_length = 0;  ///< From its last request but one. 0 if it hadn't made two.
+  /// How many requests have raised the site's bytes to a new high during its climb.
+  size_t rises = 0;
+
+  // These two are measured in allocations of all sites, up to that moment.
+  std::uint64_t climb_length = 0;  ///< Since the start of the site's climb.
+
+  /// Since the site's last request but one, or 0 if it hadn't made two requests.
+  std::uint64_t repeat_length = 0;
 };
 
 /// What one call site has allocated on one device.
@@ -140,48 +155,54 @@ struct SiteUsage {
   std::uint64_t requests = 0;
   size_t number_allocs = 0;
   Gauge bytes_in_use;
-  size_t bytes_at_peak = 0;        ///< When the device last had its most in use.
-  size_t bytes_leaked = 0;         ///< By contexts that have ended.
-  size_t bytes_kept = 0;           ///< What the program itself hasn't freed.
-  std::uint64_t last_request = 0;  ///< Its number among the allocations of all sites.
+  size_t bytes_at_peak = 0;  ///< What the site held at the device's latest peak.
+  size_t bytes_leaked = 0;   ///< Still live when their context was destroyed.
+  size_t bytes_kept = 0;     ///< What the program itself hasn't freed.
+
+  /// The number of the site's latest request, among the allocations of all sites.
+  std::uint64_t last_request = 0;
+
   NearPeak near_peak;
   std::array<PeriodUsage, most_periods> periods{};
 };
 
-/// A stretch of a device's run, from the end of the sample before it.
+/// One sample of the timeline. It covers the time from the end of the previous sample to `end`.
 struct Sample {
   using Clock = std::chrono::steady_clock;
 
-  Gauge bytes_in_use;  ///< At the stretch's end, and the most within it.
+  Gauge bytes_in_use;  ///< The value at the sample's end, and the peak within the sample.
   size_t bytes_in_use_low = 0;
-  std::uint64_t allocations = 0;  ///< These two count from the start of the run.
+  std::uint64_t allocations = 0;  ///< This and `bytes_allocated` count from the start of the run.
   size_t bytes_allocated = 0;
   Gauge bytes_reserved;
   Gauge bytes_spilled;
   Clock::time_point end;
 };
 
-/// Blocks that Spillway counts but doesn't serve.
+/// The figures of a `Ledger`: memory that Spillway counts but doesn't serve, such as PyTorch's
+/// tensors and pinned host memory.
 struct LedgerUsage {
   std::uint64_t requests() const noexcept { return timeline.back().allocations; }
   size_t bytes_reserved() const noexcept { return timeline.back().bytes_reserved.now; }
 
   size_t number_allocs = 0;
   Gauge bytes_in_use;
-  size_t bytes_leaked = 0;       ///< By contexts that have ended.
-  std::vector<SiteUsage> sites;  ///< Those without a stack are among them.
+  size_t bytes_leaked = 0;       ///< Still live when their context was destroyed.
+  std::vector<SiteUsage> sites;  ///< Includes an entry for the blocks that have no stack.
   std::vector<Period> periods;
   std::vector<Sample> timeline;
 };
 
 /// PyTorch's cache on one device, whose bytes are either live, cached or fragmented.
 struct TensorUsage : LedgerUsage {
-  size_t bytes_cached = 0;      ///< In segments without a tensor, which it can give back.
+  size_t bytes_cached = 0;      ///< In segments without a tensor, which PyTorch can release.
   size_t bytes_fragmented = 0;  ///< Free, but in a segment with a tensor.
   bool is_expandable = false;
-  size_t bytes_gradients = 0;  ///< What the latest backward pass made and left behind.
+  size_t bytes_gradients = 0;  ///< What the latest backward pass allocated and left live.
   size_t bytes_gradients_at_peak = 0;
-  size_t bytes_beside_at_peak = 0;  ///< The device's live bytes outside this cache, at its peak.
+
+  /// The device's live bytes outside this cache, when the tensors were at their peak.
+  size_t bytes_beside_at_peak = 0;
 };
 
 struct PoolUsage {
@@ -201,7 +222,7 @@ struct DeviceUsage {
   size_t bytes_headroom = 0;
   size_t bytes_idle = 0;
   size_t bytes_stranded = 0;
-  size_t bytes_leaked = 0;  ///< By contexts that have ended.
+  size_t bytes_leaked = 0;  ///< Still live when their context was destroyed.
   size_t bytes_promoted = 0;
   size_t bytes_demoted = 0;
   size_t largest_free_block = 0;

@@ -11,7 +11,8 @@ using enum PoolKind;
 using sizing::large_alignment, sizing::largest_small, sizing::Pressure, sizing::small_alignment;
 constexpr FreeIndex::Search thorough = FreeIndex::Search::thorough;
 
-/// Slices for small and medium requests, and a segment each for large ones.
+/// The router of SPILLWAY_POOL=adaptive. Small and medium requests get slices of shared segments,
+/// and each large request gets a segment of its own. See `sizing::route`.
 class AdaptiveRouter final : public Router {
  public:
   AdaptiveRouter(BlockStore& store, Backend& backend)
@@ -28,7 +29,7 @@ class AdaptiveRouter final : public Router {
     if (kind == exclusive) {
       if (Block* block = exclusive_.take(request, device)) return block;
     }
-    // A large request may fill a gap too, where it may share a segment.
+    // A large request may also take a gap in a shared segment, unless large blocks must not share.
     if (kind != exclusive || device.may_share_large()) {
       if (Block* block = (kind == small ? small_ : adaptive_).take(request)) return block;
     }
@@ -56,10 +57,13 @@ class AdaptiveRouter final : public Router {
   SlicePool small_;
   SlicePool adaptive_;
   ExclusivePool exclusive_;
-  SlicePool initial_;  ///< Serves every size, from one segment.
+
+  /// The one segment of SPILLWAY_INITIAL_POOL_SIZE, which serves requests of every size.
+  SlicePool initial_;
 };
 
-/// A segment for each request. Over the driver's pool, that pool does the caching and the packing.
+/// The router of SPILLWAY_POOL=exclusive and async, which gives each request a segment of its own.
+/// Under `async`, the driver's pool does the caching and packs the segments together.
 class ExclusiveRouter final : public Router {
  public:
   ExclusiveRouter(BlockStore& store, Backend& backend, PoolKind listed_as)
@@ -80,6 +84,8 @@ class ExclusiveRouter final : public Router {
   ExclusivePool pool_;
 };
 
+/// The router of SPILLWAY_POOL=mapped. Small and large requests have separate pools, each with its
+/// own range of addresses.
 class MappedRouter final : public Router {
  public:
   MappedRouter(BlockStore& store, Backend& backend, size_t device_bytes)

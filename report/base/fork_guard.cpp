@@ -13,7 +13,8 @@ namespace {
 constinit std::atomic<unsigned> guarded_threads{0};
 constinit std::atomic<unsigned> forking_threads{0};
 
-/// This thread's guards. Its own fork counts as one, so that other fork handlers don't wait for it.
+/// How many guards this thread holds. The thread's own fork counts as one, so that a guard in
+/// another fork handler doesn't wait for that fork.
 constinit thread_local unsigned depth = 0;
 
 void wait_a_second_at_most(auto is_over) noexcept {
@@ -52,8 +53,9 @@ bool try_to_enter() noexcept {
 
 ForkGuard::ForkGuard() noexcept {
   if (depth++ > 0) return;
-  // The first handler to be registered runs last before a fork. The first guard comes as the first
-  // library starts, so no other handler's locks are taken while guards are kept waiting.
+  // Before a fork, the handler that was registered first runs last. The first guard is created as
+  // Spillway starts, so this handler runs late. That keeps later handlers from taking their locks
+  // while new guards are being kept waiting.
   static constinit std::atomic<bool> is_registered{false};
   if (!is_registered && !is_registered.exchange(true)) {
     pthread_atfork(before_fork, in_parent, in_child);

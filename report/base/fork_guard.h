@@ -1,13 +1,15 @@
-// Keeps `fork` apart from code that holds a lock which the child may need.
+// Keeps `fork` from happening while another thread holds a lock that the child may need.
 //
-// The child has only the thread that forked, so a lock that another thread held stays held for
-// good. glibc resets most of its own, but not the one on its list of modules, which `dlopen` needs.
+// The child has only the thread that forked, so a lock that another thread held is never released
+// there. glibc resets most of its own locks in the child, but not the lock on its list of modules,
+// which `dlopen` needs.
 #pragma once
 
 namespace spillway {
 
-/// A fork waits for every guard to end, and a new guard waits for a fork to end. Guards nest. Each
-/// wait gives up after a second, as the program may have tied the two threads together with a lock.
+/// Hold a guard around code that takes such a lock. A fork waits until no guard exists, and a new
+/// guard waits until no fork is running. Guards nest. Each wait gives up after a second, because a
+/// lock of the program's may be making the other thread wait for this one.
 class ForkGuard {
  public:
   ForkGuard() noexcept;

@@ -22,7 +22,7 @@ using namespace std::chrono_literals;
 struct Entry {
   Task task;
   Entry* next = nullptr;
-  size_t slot = 0;  ///< Of its descriptor, among those last polled.
+  size_t slot = 0;  ///< The index of its descriptor in the last `poll`, or 0 if it had none.
 };
 
 std::atomic<Entry*> tasks{nullptr};
@@ -35,7 +35,8 @@ void* run_for_ever(void* /*argument*/) {
   is_the_thread = true;
   std::array<pollfd, 64> polled{};
   for (;;) {
-    // The program may close our descriptors. The loop then finds its work by looking often.
+    // The program may close the descriptors that `wake` uses. The loop then polls every 20 ms
+    // instead.
     const bool can_wake = wake_reader.is_still_ours() && wake_writer.is_still_ours();
     std::array<char, 256> bytes{};
     if (can_wake) recv(wake_reader.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
@@ -53,7 +54,7 @@ void* run_for_ever(void* /*argument*/) {
   }
 }
 
-/// Returns 0 or an error number.
+/// Starts the thread, and returns 0 or an `errno` value.
 int start() noexcept {
   if (std::array<int, 2> ends{};
       socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) == 0) {
@@ -91,7 +92,7 @@ bool repeat(std::chrono::milliseconds period, std::function<void()> work, const 
 
 void wake() noexcept {
   const int saved_errno = errno;
-  // `send` would be a cancellation point.
+  // Use the raw system call, because `send` is a cancellation point.
   if (wake_writer.is_still_ours()) {
     syscall(SYS_sendto, wake_writer.get(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL, nullptr, 0);
   }

@@ -1,5 +1,6 @@
-// The report thread. Its `poll` loop serves signals, intervals, requests for reports, the trace and
-// the live page. It never calls the driver, so it still answers when the driver is blocked.
+// The report thread. Its `poll` loop runs the tasks behind signals, SPILLWAY_INTERVAL, requests for
+// reports, the trace and the live page. It never calls the driver, so it still answers when the
+// driver is blocked.
 #pragma once
 
 #include <chrono>
@@ -9,21 +10,24 @@ namespace spillway::report_thread {
 
 using Clock = std::chrono::steady_clock;
 
-/// When a task wants to run next: once a descriptor is ready, or at a time.
+/// When a task wants to run next: once `descriptor` is ready for the `poll` events, or at `until`.
 struct Wait {
   int descriptor = -1;
   short events = 0;
   Clock::time_point until = Clock::time_point::max();
 };
 
-/// A task runs at every turn of the loop, and does what is due. It must not throw.
+/// Every task is called at every turn of the loop, and has to check for itself whether any work is
+/// due. It must not throw.
 using Task = std::function<Wait(bool descriptor_is_ready)>;
 
-/// Adds a task for good, and starts the thread if need be. If the thread can't start, it warns that
-/// the user must do without `loss`, and returns false.
+/// Adds a task that is never removed, and starts the thread on the first call. If the thread can't
+/// start, this prints a warning and returns false. The warning begins with `loss`, which says what
+/// the user will miss, such as "no reports at SPILLWAY_INTERVAL".
 bool add(Task task, const char* loss);
 
-/// Runs `work` again and again, with a pause of `period` before each run.
+/// Runs `work` repeatedly, with a pause of `period` before each run. See `add` for `loss` and the
+/// result.
 bool repeat(std::chrono::milliseconds period, std::function<void()> work, const char* loss);
 
 /// Makes the loop take a turn. Safe in a signal handler.
@@ -31,7 +35,7 @@ void wake() noexcept;
 
 bool is_this_thread() noexcept;
 
-/// For a forked child, which has no such thread.
+/// Closes the thread's descriptors in a forked child, which inherits them but not the thread.
 void close_descriptors() noexcept;
 
 }  // namespace spillway::report_thread

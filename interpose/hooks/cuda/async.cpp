@@ -1,4 +1,9 @@
-// Stream-ordered allocation, and the program's pools. The frees are in memory.cpp.
+// Hooks for stream-ordered allocation (`cuMemAllocAsync`, `cuMemAllocFromPoolAsync`) and for the
+// program's memory pools. `cuMemFreeAsync` is hooked in memory.cpp.
+//
+// The program's own pool normally serves a request, and Spillway only counts the block. If the pool
+// has no room, or under SPILLWAY_PLACEMENT=use, the request may get a stand-in: a block of
+// Spillway's in place of the pool's.
 #include "interpose/hooks/cuda/budgeted_call.h"
 #include "interpose/hooks/cuda/out_of_memory.h"
 
@@ -6,16 +11,17 @@ using namespace spillway;
 
 namespace {
 
-/// Where a request goes, and whom it counts for.
+/// The stream and pool of a request, with the device and the account that it is charged to.
 struct Target {
   CUstream stream = nullptr;
-  CUmemoryPool pool = nullptr;  ///< Null for the device's current one.
+  CUmemoryPool pool = nullptr;  ///< Null means the device's current pool.
   CUcontext context = nullptr;
-  std::uint64_t epoch = 0;
+  std::uint64_t epoch = 0;   ///< The value of `handle_epoch` when this was looked up.
   Device* device = nullptr;  ///< Null unless the pool is one of a device's `DevicePools`.
-  Account* usage = nullptr;
+  Account* account = nullptr;
 };
 
+/// Caches the thread's latest look-up, which saves the next request in that stream several locks.
 constinit thread_local Target last_target;
 
 Account& account_of(Library& library, CUstream stream, CUcontext context, Device& device) {
@@ -24,7 +30,9 @@ Account& account_of(Library& library, CUstream stream, CUcontext context, Device
              : library.cuda_streams().open(stream, context, device.allocator());
 }
 
-/// A pool can be of another device than the stream.
+/// Returns the device that owns `pool`, or null if the pool is unknown. A pool may belong to
+/// another device than the stream's context does. A null `pool` means the current pool of the
+/// context's device.
 Device* device_of_pool(Library& library, CUmemoryPool pool, CUcontext context) {
   const std::optional<CUdevice> ordinal = device_of(context);
   Device* nearest = ordinal ? library.registry().device_for(*ordinal) : nullptr;
@@ -34,7 +42,8 @@ Device* device_of_pool(Library& library, CUmemoryPool pool, CUcontext context) {
       [&](Device& each) { return each.program_pools().has(pool); });
 }
 
-/// It has no device if the driver doesn't know the stream.
+/// Looks up the target of a request. Its `device` is null if the driver doesn't know the stream, or
+/// if Spillway doesn't know the pool.
 const Target& target_of(Library& library, CUstream stream, CUmemoryPool pool) {
   Target target{stream, pool, nullptr, handle_epoch};
   if (retry_once(driver().cuStreamGetCtx, stream, &target.context) != CUDA_SUCCESS) {
@@ -48,12 +57,13 @@ const Target& target_of(Library& library, CUstream stream, CUmemoryPool pool) {
   target.device = device_of_pool(library, pool, target.context);
   if (target.device != nullptr) {
     target.device->program_pools().begin_use();
-    target.usage = &account_of(library, stream, target.context, *target.device);
+    target.account = &account_of(library, stream, target.context, *target.device);
   }
   return last_target = target;
 }
 
-/// For a pool that Spillway hasn't seen made. It may be of the host.
+/// Counts a block from a pool that Spillway doesn't know, by asking the driver where the pointer
+/// lies. The pool may be a host pool, whose blocks are not counted.
 void count_by_pointer(Library& library, CUdeviceptr pointer, size_t bytes, CUstream stream) {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
   unsigned type = 0;
@@ -63,19 +73,23 @@ void count_by_pointer(Library& library, CUdeviceptr pointer, size_t bytes, CUstr
   Device* device = type == CU_MEMORYTYPE_DEVICE ? library.registry().device_for(ordinal) : nullptr;
   if (device == nullptr) return;
   device->program_pools().begin_use();
-  last_target = {};  // The pool may be that device's default one.
+  // `begin_use` may just have registered this pool as the device's default pool, so the cached
+  // target may be out of date.
+  last_target = {};
   const NativeBlock block{&account_of(library, stream, context_of(stream), *device), bytes,
                           Call::async, library.call_sites().here()};
   library.natives().add(NativeAllocations::Kind::pointer, pointer,
                         {CountedBlock::count(device->allocator(), block)});
 }
 
+/// Remembers a block that the program's pool has served, so that its free can be counted.
 void record(Library& library, CUdeviceptr pointer, CountedBlock counted, DevicePools& pools) {
   pools.note_allocation(round_up(counted.block().bytes, sizing::granule));
   library.natives().add(NativeAllocations::Kind::pointer, pointer,
                         {std::move(counted), nullptr, &pools});
 }
 
+/// Lets the allocator's slow path make the program's call, and undo it.
 class PoolSource final : public StreamOrderedSource {
  public:
   PoolSource(const Target& target, CUmemoryPool pool, CUdeviceptr& pointer,
@@ -92,6 +106,7 @@ class PoolSource final : public StreamOrderedSource {
   size_t reusable() const noexcept override { return pools_.reusable_in(stream_); }
 
   bool undo() noexcept override {
+    // Reset the estimate of what the stream can reuse to 0.
     pools_.note_allocation(unlimited);
     return driver().cuMemFreeAsync(pointer_, stream_) == CUDA_SUCCESS;
   }
@@ -110,17 +125,19 @@ class PoolSource final : public StreamOrderedSource {
   std::function<CUresult()> call_;
 };
 
-/// The stream's context must be current, as a stand-in comes from its memory.
+/// Serves a request through the allocator's slow path, from the program's pool or with a stand-in.
+/// The stream's context must be current, because a stand-in comes from that context's memory.
 [[gnu::noinline]] CUresult allocate_slowly(Library& library, const Target& target,
                                            CUdeviceptr& pointer, size_t bytes,
                                            std::function<CUresult()> call) {
   Device& device = *target.device;
   CUmemoryPool pool = target.pool != nullptr ? target.pool : device.program_pools().current();
   PoolSource source(target, pool, pointer, std::move(call));
-  NativeBlock block{target.usage, bytes, Call::async};
+  NativeBlock block{target.account, bytes, Call::async};
   CallStack stack;
-  const StreamKey stream{target.usage->id, reinterpret_cast<Address>(target.context)};
+  const StreamKey stream{target.account->id, reinterpret_cast<Address>(target.context)};
   const Outcome outcome = allocate_in_budget(library, device, source, block, stack, stream);
+  // The outcome has an address only if the request has been given a stand-in.
   if (outcome.address != 0) pointer = outcome.address;
   return on_success(to_result(outcome.status), [&](Library& /*library*/) {
     if (outcome.address != 0) {
@@ -132,6 +149,8 @@ class PoolSource final : public StreamOrderedSource {
   });
 }
 
+/// `rest` is the stream for `cuMemAllocAsync`, and the pool and stream for
+/// `cuMemAllocFromPoolAsync`.
 CUresult allocate(Library& library, const auto& real, CUdeviceptr* pointer, size_t bytes,
                   auto... rest) {
   const std::tuple arguments(rest...);
@@ -143,6 +162,8 @@ CUresult allocate(Library& library, const auto& real, CUdeviceptr* pointer, size
       (sizeof...(rest) == 2 && pool == nullptr) || must_bypass_budget()) {
     return call();
   }
+  // A captured request only adds an allocation node to a graph. The memory is counted when the
+  // graph is launched.
   if (Captures::any() && is_capturing(stream)) {
     library.graph_memory().note_allocation_node();
     return call();
@@ -157,7 +178,7 @@ CUresult allocate(Library& library, const auto& real, CUdeviceptr* pointer, size
   if (goes_straight_to_driver(library, *target.device)) [[likely]] {
     if (const CUresult result = call(); result != CUDA_ERROR_OUT_OF_MEMORY) [[likely]] {
       return on_success(result, [&](Library& /*library*/) {
-        const NativeBlock block{target.usage, bytes, Call::async, library.call_sites().here(), 0,
+        const NativeBlock block{target.account, bytes, Call::async, library.call_sites().here(), 0,
                                 *pointer};
         record(library, *pointer, CountedBlock::count(target.device->allocator(), block),
                target.device->program_pools());
@@ -187,6 +208,7 @@ CUresult destroy_pool(Library& library, const auto& real, CUmemoryPool pool) {
   if (device == nullptr) return real(pool);
   DevicePools& pools = device->program_pools();
   const bool exportable = pools.is_exportable(pool);
+  // Forget the pool before the driver destroys it, so that no other thread queries a dead handle.
   pools.remove(pool);
   ++handle_epoch;
   const CUresult result = real(pool);
@@ -210,10 +232,12 @@ CUresult set_attribute(const auto& real, CUmemoryPool pool, CUmemPool_attribute 
                     [&](Library& library) { library.stand_ins().reset(pool, attribute); });
 }
 
+/// Lets the device `peer` access the managed segments of the device that owns `pool`.
 void share_with_peer(Registry& registry, CUmemoryPool pool, CUdevice peer) {
   Device* owner =
       registry.find_device([&](Device& each) { return each.program_pools().has(pool); });
-  // A default pool is known only once it has been used.
+  // Spillway knows a default pool only once it has been used, so ask the driver for each device's
+  // default pool. The loop ends at the first ordinal that the driver rejects.
   for (CUdevice ordinal = 0; owner == nullptr; ++ordinal) {
     CUmemoryPool default_pool = nullptr;
     if (retry_once(driver().cuDeviceGetDefaultMemPool, &default_pool, ordinal) != CUDA_SUCCESS)
@@ -225,7 +249,8 @@ void share_with_peer(Registry& registry, CUmemoryPool pool, CUdevice peer) {
   owner->managed_segments().add_peer(peer);
 }
 
-/// The pool's stand-ins are no blocks of the pool, so the driver's grant doesn't cover them.
+/// Hook for `cuMemPoolSetAccess`. The driver's grant doesn't cover the pool's stand-ins, because
+/// they don't really belong to the pool. So Spillway extends the access to them.
 CUresult set_access(const auto& real, CUmemoryPool pool, const CUmemAccessDesc* grants,
                     size_t count) {
   return on_success(real(pool, grants, count), [&](Library& library) {

@@ -1,4 +1,6 @@
-// What the hooks of `cuMemCreate`, the stream-ordered calls and arrays have in common.
+// Helpers for the hooks of native allocations: the memory that the driver allocates for the program
+// itself, through `cuMemCreate`, stream-ordered pools and arrays. Spillway doesn't pool that
+// memory, but counts it against the device's budget.
 #pragma once
 
 #include "interpose/hooks/hook.h"
@@ -6,7 +8,8 @@
 
 namespace spillway {
 
-/// Runs `count` after a call that succeeded. The program has its memory whether or not that works.
+/// Runs `count(library)` if the driver call has succeeded, and returns `result` unchanged. An
+/// exception from `count` is ignored, because the program already has its memory.
 CUresult on_success(CUresult result, auto count) {
   if (Library* library = Library::running(); library != nullptr && result == CUDA_SUCCESS) {
     guarded([&] { count(*library); });
@@ -14,24 +17,30 @@ CUresult on_success(CUresult result, auto count) {
   return result;
 }
 
-/// The current context's memory, if that is on `device`.
+/// Returns the calling thread's current context if that context is on `device`, and otherwise null.
 inline Context* context_on(const Device& device) {
   const ThreadContext* current = this_thread.current();
   return current != nullptr && &current->context->device() == &device ? current->context : nullptr;
 }
 
-/// Whether the driver may be asked at once. Only its refusal then leads to `allocate_in_budget`.
+/// Whether a request may go to the driver without a check of the budget. The hook then calls
+/// `allocate_in_budget` only if the driver is out of memory. A retry after a first refusal always
+/// takes the slow path, so that `FirstRefusals` sees it.
 inline bool goes_straight_to_driver(Library& library, Device& device) noexcept {
   return device.allocator().can_skip_budget() &&
          !library.callers().first_refusals().is_this_thread_expected_to_retry();
 }
 
-/// See `ThisThread::learn_context`.
+/// Whether a request must go to the driver untouched. One case is a callback that the driver runs
+/// while this thread destroys a context, where the allocator's locks could deadlock. The other is a
+/// process whose frees might not pass the hooks.
 inline bool must_bypass_budget() noexcept {
   return ContextLifetimes::is_this_thread_destroying() || frees_can_bypass_hooks;
 }
 
-/// Takes a request down the slow path, and tells the user what came of it.
+/// Serves a native request through the allocator's slow path, and reports a spill or a refusal to
+/// the user. If the driver serves the request, `block` has been counted on return. `stack` holds
+/// the caller's frames, so that the stack is walked at most once.
 template <std::derived_from<NativeSource> Source>
 Outcome allocate_in_budget(Library& library, Device& device, Source& source, NativeBlock& block,
                            CallStack& stack, StreamKey stream = {}) {
@@ -41,7 +50,8 @@ Outcome allocate_in_budget(Library& library, Device& device, Source& source, Nat
   options.site = block.site;
   options.stream = stream;
   const bool may_be_a_retry = options.refusal != Refusal::never;
-  if (Captures::any()) options.refusal = Refusal::never;  // No caller can free its cache now.
+  // A first refusal is useless during a capture, when a framework can't empty its cache.
+  if (Captures::any()) options.refusal = Refusal::never;
 
   const Context* context = context_on(device);
   const NativeCall call{block, context != nullptr ? &context->heap() : nullptr, options};
@@ -56,6 +66,7 @@ Outcome allocate_in_budget(Library& library, Device& device, Source& source, Nat
   } else if (may_be_a_retry) {
     callers.first_refusals().note(device.ordinal(), block.bytes, outcome.refused_first);
   }
+  // If this request has turned on the recording of stacks, its block was counted without a site.
   if (const SiteId first = device.oom_reporter().start_stacks_if_short(outcome, options);
       first != no_site && outcome.status == Status::ok) {
     outcome.address != 0 ? device.allocator().attribute(outcome.address, first)

@@ -1,4 +1,6 @@
-// Launches and graphs, which show on a full device what memory is used.
+// Hooks for kernel launches, and for instantiating graphs. While a device is so full that its uses
+// are being watched, the pointers among a kernel's parameters are added to the use log, from which
+// Spillway learns which memory is hot. `cuGraphLaunch` is hooked in natives.cpp.
 #include "interpose/hooks/cuda/budgeted_call.h"
 #include "interpose/hooks/cuda/out_of_memory.h"
 
@@ -6,8 +8,10 @@ using namespace spillway;
 
 namespace {
 
-/// A launch during a capture only makes a node, which is counted when its graph is launched.
-CUresult seen(CUresult result, CUfunction function, void** parameters, void** extra) {
+/// Logs a successful launch for each watched device, and returns `result`. Nothing is logged during
+/// a capture. A captured launch only adds a node to a graph, and is counted when the graph is
+/// launched.
+CUresult log_launch(CUresult result, CUfunction function, void** parameters, void** extra) {
   if (UseLog::is_any_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
     for_each_watching_log([&](UseLog& log) {
       Library::running()->launch_reader().see_launch(log, function, parameters, extra);
@@ -16,21 +20,26 @@ CUresult seen(CUresult result, CUfunction function, void** parameters, void** ex
   return result;
 }
 
+/// `extra` is a pack because `cuLaunchCooperativeKernel` lacks that parameter, which then counts as
+/// null.
 CUresult launch(const auto& real, CUfunction function, unsigned grid_x, unsigned grid_y,
                 unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z,
                 unsigned shared_bytes, CUstream stream, void** parameters, auto... extra) {
-  return seen(call_with_oom_retry_here(real, function, grid_x, grid_y, grid_z, block_x, block_y,
-                                       block_z, shared_bytes, stream, parameters, extra...),
-              function, parameters, std::array<void**, 2>{extra...}[0]);
+  return log_launch(
+      call_with_oom_retry_here(real, function, grid_x, grid_y, grid_z, block_x, block_y, block_z,
+                               shared_bytes, stream, parameters, extra...),
+      function, parameters, std::array<void**, 2>{extra...}[0]);
 }
 
 CUresult launch_as_configured(const auto& real, const CUlaunchConfig* configuration,
                               CUfunction function, void** parameters, void** extra) {
-  return seen(call_with_oom_retry_here(real, configuration, function, parameters, extra), function,
-              parameters, extra);
+  return log_launch(call_with_oom_retry_here(real, configuration, function, parameters, extra),
+                    function, parameters, extra);
 }
 
-/// Under `order` only a device that has spilled pays for reading a graph.
+/// Records the pointers of a graph's kernels for the graph's later launches. That takes driver
+/// calls for every node, so under SPILLWAY_PLACEMENT=order it is done only once something has
+/// spilled.
 void read_graph(Library& library, CUgraphExec instance, CUgraph graph) {
   if (UseLog::is_any_watching() || library.settings().placement == Placement::use) {
     WatchedAddresses addresses;
@@ -56,8 +65,10 @@ CUresult destroy(Library& library, const auto& real, CUgraphExec instance) {
   return real(instance);
 }
 
-/// Before the call, as another thread may get the handles at once. And after it, as another may
-/// have asked about the old kernels meanwhile.
+/// Unloads a module or library, and drops the cached layouts of kernels' parameters twice. The
+/// first time is before the call, because the driver may give the kernels' handles to another
+/// thread at once. The second is after it, because another thread may have cached an old kernel
+/// meanwhile.
 CUresult unload(Library& library, const auto& real, auto code) {
   library.launch_reader().forget_layouts();
   const CUresult result = real(code);

@@ -1,4 +1,6 @@
-// Allocating and freeing. Wrong calls, and pointers that aren't ours, get the driver's own answer.
+// Hooks for `cuMemAlloc`, `cuMemAllocPitch`, `cuMemFree` and `cuMemFreeAsync`. Invalid calls, and
+// pointers that are not Spillway's, go to the driver, so that the program gets the driver's own
+// answer.
 #include "interpose/hooks/hook.h"
 #include "interpose/process/locate.h"
 #include "interpose/process/this_thread.h"
@@ -14,7 +16,8 @@ CUresult allocate(const auto& real, CUdeviceptr* pointer, size_t bytes) {
   return current->context->allocate(*current->account, bytes, *pointer);
 }
 
-/// The pitch that the driver would choose, or 0 for a request that it should judge itself.
+/// Returns the pitch that the driver would choose, or 0 if the request may be invalid and should go
+/// to the driver.
 size_t pitch_for(const Device& device, size_t width, size_t height, unsigned element_size) {
   const auto alignment = static_cast<size_t>(
       device_attribute(device.ordinal(), CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT));
@@ -36,7 +39,10 @@ CUresult allocate_pitched(const auto& real, CUdeviceptr* pointer, size_t* pitch,
   return result;
 }
 
-/// `status` is what the pools made of a free.
+/// Completes a free that the allocator has answered with `status`, and returns the result for the
+/// program. A pointer outside Spillway's segments is freed by the driver. For a bad pointer inside
+/// a segment the driver gets `invalid_address`, so that it returns its usual error and leaves the
+/// segment alone.
 CUresult finish_free(Library& library, Status status, const auto& real, CUdeviceptr pointer,
                      auto... stream) {
   if (status == Status::ok) [[likely]] {
@@ -51,6 +57,8 @@ CUresult finish_free(Library& library, Status status, const auto& real, CUdevice
   return to_result(status);
 }
 
+/// Offers the pointer to each device's allocator until one recognises it. See
+/// `DeviceAllocator::free`.
 Status free_after_waiting(Library& library, CUdeviceptr pointer) {
   Status status = Status::not_ours;
   library.registry().find_device([&](Device& device) {
@@ -60,8 +68,10 @@ Status free_after_waiting(Library& library, CUdeviceptr pointer) {
   return status;
 }
 
-/// `cuMemFree` doesn't wait for a stream-ordered block: the program has seen its work end. During a
-/// capture the usual way doesn't wait either, and lets the driver judge the call.
+/// Frees a pointer that may be a stand-in, a block that Spillway has served in place of a
+/// stream-ordered pool's. `cuMemFree` doesn't synchronize for such a block, because the program
+/// must already know that its work has ended. During a capture the ordinary path is used: it
+/// doesn't wait then either, and it asks the driver whether the capture allows the call.
 [[gnu::noinline]] Status free_among_stand_ins(Library& library, CUdeviceptr pointer) {
   const std::optional<FoundBlock> found = locate(pointer);
   const auto stand_in = found ? library.stand_ins().take(pointer) : std::nullopt;
@@ -82,7 +92,8 @@ CUresult free_now(Library& library, const auto& real, CUdeviceptr pointer) {
   return finish_free(library, status, real, pointer);
 }
 
-/// A thread's own default stream counts for the thread.
+/// Returns the key under which a stream's pending frees are queued. The per-thread default stream
+/// is identified by the thread's account.
 StreamKey key_of(Library& library, CUstream stream, CUcontext context, DeviceAllocator& device) {
   const std::uint64_t id = stream == CU_STREAM_PER_THREAD
                                ? this_thread.account_id()
@@ -92,12 +103,14 @@ StreamKey key_of(Library& library, CUstream stream, CUcontext context, DeviceAll
                                     : reinterpret_cast<Address>(stream)};
 }
 
-/// It may be given a block from `cuMemAlloc`, and the driver would free the segment around that.
+/// Hook for `cuMemFreeAsync`. The program may pass a block from `cuMemAlloc` or a stand-in, and the
+/// driver would free the whole segment around it. So Spillway records an event in the stream, and
+/// keeps the block as a pending free until that event has completed.
 CUresult free_in_stream(Library& library, const auto& real, CUdeviceptr pointer, CUstream stream) {
   const std::optional<FoundBlock> found = locate(pointer);
   if (!found) return finish_free(library, Status::not_ours, real, pointer, stream);
 
-  // A capture may free only what it has allocated.
+  // A capturing stream may free only memory that a graph has allocated, so it gets an error here.
   Status status = Status::no_such_block;
   if (found->base == pointer && !is_capturing(real.stream(stream))) {
     std::shared_lock alive(context_lifetimes);
@@ -119,7 +132,8 @@ CUresult free_in_stream(Library& library, const auto& real, CUdeviceptr pointer,
 SPILLWAY_HOOK(cuMemAlloc_v2, allocate);
 SPILLWAY_HOOK(cuMemAllocPitch_v2, allocate_pitched);
 
-// A block is ours to free whichever library the call comes through.
+// Frees are hooked in every loaded driver library. Spillway has to free its own blocks, whichever
+// library the call comes through.
 SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFree_v2, WITH_LIBRARY(free_now));
 SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync, WITH_LIBRARY(free_in_stream));
 SPILLWAY_HOOK_IN_EVERY_DRIVER(cuMemFreeAsync_ptsz, WITH_LIBRARY(free_in_stream));

@@ -1,4 +1,6 @@
-// Managed memory, arrays and graphs' memory. The driver makes them, and none of them can spill.
+// Hooks for managed memory, CUDA arrays (textures and surfaces) and the memory of graphs'
+// allocation nodes. The driver allocates all of these itself. Spillway counts them, but can't spill
+// them.
 #include "interpose/driver/array_size.h"
 #include "interpose/hooks/cuda/budgeted_call.h"
 #include "interpose/hooks/cuda/out_of_memory.h"
@@ -24,6 +26,7 @@ CUDA_ARRAY3D_DESCRIPTOR in_3d(const CUDA_ARRAY_DESCRIPTOR& array) {
   return {array.Width, array.Height, 0, array.Format, array.NumChannels, 0};
 }
 
+/// Lets the allocator's slow path make the program's call to create an array.
 struct ArraySource final : NativeSource {
   explicit ArraySource(std::function<CUresult()> create) : create(std::move(create)) {}
 
@@ -60,6 +63,7 @@ CUresult destroy_array(Library& library, const auto& real, auto array) {
                                    [&] { return real(array); });
 }
 
+/// Asks the driver how much memory it holds for the device's graphs, and updates Spillway's count.
 void follow_graph_memory(Library& library, std::optional<CUdevice> ordinal) {
   Device* device = ordinal ? library.registry().device_for(*ordinal) : nullptr;
   if (device == nullptr) return;
@@ -81,6 +85,8 @@ CUresult add_node(Library& library, const auto& real, auto... arguments) {
              : real(arguments...);
 }
 
+/// Hook for `cuGraphLaunch` and `cuGraphUpload`. Both may allocate the graph's memory, but only a
+/// launch counts as a use of the kernels' pointers.
 CUresult launch_graph(const auto& real, CUgraphExec graph, CUstream stream) {
   return on_success(call_with_oom_retry_here(real, graph, stream), [&](Library& library) {
     if (UseLog::is_any_watching() && !Captures::any() &&

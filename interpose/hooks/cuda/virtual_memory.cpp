@@ -1,4 +1,8 @@
-// `cuMemCreate`, and the calls that take its handles or their mappings. See physical_memory.h.
+// Hooks for the virtual memory management API: `cuMemCreate`, and the calls that take its handles
+// or their mappings.
+//
+// A request that doesn't fit on the device gets a handle in host memory, or is split into a device
+// handle and a host handle. These hooks hide that from the program. See physical_memory.h.
 #include "interpose/hooks/cuda/budgeted_call.h"
 #include "interpose/native/handle_source.h"
 #include "interpose/process/locate.h"
@@ -9,6 +13,7 @@ using Run = PhysicalMemory::Run;
 
 namespace {
 
+/// Creates `memory` through the allocator's slow path, which may put some or all of it on the host.
 CUresult create_in_budget(Library& library, Device& device, PhysicalAllocation& memory,
                           unsigned long long flags) {
   CallStack stack;
@@ -60,8 +65,10 @@ CUresult create(Library& library, const auto& real, Handle* handle, size_t bytes
 CUresult retain(Library& library, const auto& real, Handle* handle, void* pointer) {
   auto address = reinterpret_cast<Address>(pointer);
   const auto [base, size, memory] = library.physical().mapping_around(address);
+  // The program knows split memory by the handle of its device part, which is mapped at the base.
   if (memory != nullptr && memory->is_split()) address = base;
-  // Libraries ask this to tell virtual memory from `cuMemAlloc`'s, and a granule isn't theirs.
+  // Libraries make this call to tell virtual memory from `cuMemAlloc` memory. For Spillway's own
+  // blocks it must therefore fail, even if SPILLWAY_POOL=mapped has a handle behind them.
   if (locate(address)) address = invalid_address;
   const CUresult result = real(handle, reinterpret_cast<void*>(address));
   if (result == CUDA_SUCCESS && memory != nullptr) library.physical().add_handle(memory);
@@ -72,6 +79,7 @@ CUresult release(Library& library, const auto& real, Handle handle) {
   return library.physical().release(handle, [&] { return real(handle); });
 }
 
+/// Maps split memory: the device part at `address`, and the host part directly after it.
 CUresult map_both_parts(const auto& real, CUdeviceptr address, size_t bytes, size_t offset,
                         const PhysicalAllocation& memory, unsigned long long flags) {
   if (offset != 0 || bytes != memory.bytes) {
@@ -85,6 +93,8 @@ CUresult map_both_parts(const auto& real, CUdeviceptr address, size_t bytes, siz
   return result;
 }
 
+/// Warns if a new mapping forms a seam, where host memory meets device memory, and this driver is
+/// known to fail copies across seams.
 void warn_of_seam(Library& library, const PhysicalMemory::Mapping& mapping) {
   for (const Address beside : {mapping.base - 1, mapping.base + mapping.size}) {
     const Memory other = library.physical().mapping_around(beside).memory;
@@ -97,7 +107,8 @@ void warn_of_seam(Library& library, const PhysicalMemory::Mapping& mapping) {
   }
 }
 
-/// Has the uses of a mapping counted. Its granules never move, but some may lie on the host.
+/// Adds a mapping to the use log, so that reports can estimate the traffic to the host. The
+/// mapping's granules never move, but some of them may lie on the host.
 void watch_mapping(Library& library, const PhysicalMemory::Mapping& mapping) {
   const PhysicalAllocation& memory = *mapping.memory;
   Region region{.base = mapping.base, .size = mapping.size, .site = memory.counted.block().site};
@@ -123,9 +134,10 @@ CUresult map(Library& library, const auto& real, CUdeviceptr address, size_t byt
   });
 }
 
-/// Drivers aren't known to take device and host memory in one call. Once the first run has gone
-/// through, a failure would leave the range half done, so each later one is tried twice.
-CUresult in_runs(const std::vector<Run>& runs, auto call) {
+/// Makes `call` once for each run, because drivers aren't known to accept a range of both device
+/// and host memory in one call. After the first run has succeeded, a failure would leave the range
+/// half done, so each later run is tried twice. An empty list stands for an invalid range.
+CUresult call_for_each_run(const std::vector<Run>& runs, auto call) {
   if (runs.empty()) return CUDA_ERROR_INVALID_VALUE;
   CUresult result = call(runs.front());
   for (size_t at = 1; at < runs.size() && result == CUDA_SUCCESS; ++at) {
@@ -143,17 +155,18 @@ CUresult unmap(Library& library, const auto& real, CUdeviceptr address, size_t b
   }
   if (Tensors::any()) library.forget_cache_of_tensors(address, bytes);
   return library.physical().unmap(address, bytes, [&] {
-    return in_runs(runs, [&](const Run& run) { return real(run.base, run.size); });
+    return call_for_each_run(runs, [&](const Run& run) { return real(run.base, run.size); });
   });
 }
 
 CUresult set_access(Library& library, const auto& real, CUdeviceptr address, size_t bytes,
                     const CUmemAccessDesc* access, size_t count) {
-  return in_runs(library.physical().runs_in(address, bytes),
-                 [&](const Run& run) { return real(run.base, run.size, access, count); });
+  return call_for_each_run(library.physical().runs_in(address, bytes),
+                           [&](const Run& run) { return real(run.base, run.size, access, count); });
 }
 
-/// It still says what the host's memory can't do.
+/// Reports spilled memory at the location that the program asked for. It doesn't claim GPUDirect
+/// RDMA, which spilled memory lacks.
 CUresult get_properties(Library& library, const auto& real, CUmemAllocationProp* properties,
                         Handle handle) {
   const CUresult result = real(properties, handle);
@@ -186,7 +199,8 @@ CUresult export_handle(Library& library, const auto& real, void* shareable, Hand
   return result;
 }
 
-/// The process that has exported the memory may get its own handle back, as a further reference.
+/// A process that imports its own export may get its original handle back. That is one more
+/// reference, which the program will release.
 CUresult import_handle(const auto& real, Handle* handle, auto... rest) {
   return on_success(real(handle, rest...), [&](Library& library) {
     if (const Memory memory = library.physical().behind(*handle))
