@@ -30,7 +30,7 @@ void Tensors::remove_pieces(Address base, size_t size) {
   }
 }
 
-void Tensors::keep_log_whole() {
+void Tensors::relog_tensors_if_due() {
   const LockGuard locked(lock_);
   if (ledger_ != nullptr && log_.is_watching()) log_all_if_due();
 }

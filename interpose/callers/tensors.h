@@ -67,7 +67,7 @@ class Tensors {
   /// Adds all live tensors to the use log if the log lacks them. Tensors are logged only while
   /// launches are being watched, so those that were allocated before watching began have to be
   /// added later. The device thread calls this whenever it wakes.
-  void keep_log_whole();
+  void relog_tensors_if_due();
 
   /// Returns the figures for a report, or nothing if the device has never had a tensor.
   std::optional<TensorUsage> describe();

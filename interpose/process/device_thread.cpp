@@ -72,7 +72,7 @@ class DeviceThread {
   /// Does what is due, and returns when more will be. The log of uses is read whenever the thread
   /// wakes, as the alarm rings when the log is filling up.
   Instant work() {
-    device_.tensors().keep_log_whole();
+    device_.tensors().relog_tensors_if_due();
     device_.uses().catch_up(clock_.now());
     if (clock_.now() >= next_look_) look();
     if (clock_.now() >= next_round_) run_round();

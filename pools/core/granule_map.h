@@ -1,5 +1,6 @@
 // Where each 2 MiB granule of a movable segment lies. This is the only record of that: the budget,
-// the planners, the heat map and the host's budget all read it, and only the `Mover` changes it.
+// the planners, the heat map and the host's budget all read it. Once its segment exists, only the
+// `Mover` changes it.
 #pragma once
 
 #include <atomic>

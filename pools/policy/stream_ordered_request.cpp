@@ -22,9 +22,11 @@ bool StreamOrderedRequest::stand_in(auto serve) {
   return outcome.status == Status::ok;
 }
 
-/// Asking the driver what is free costs more than a request that a cache serves.
+/// Asking the driver what is free costs more than a request that a cache serves, so such a request
+/// skips it. A process that is beyond its limit always asks, as the pool may have shrunk unseen and
+/// must not grow back.
 bool StreamOrderedRequest::allocate_as_usual() {
-  if (!prefers_stand_in() && pool_.reusable() < bytes) observe();
+  if (!prefers_stand_in() && (pool_.reusable() < bytes || budget_.beyond_limit() > 0)) observe();
   return allocate_on_device(Headroom::required);
 }
 

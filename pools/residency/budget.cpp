@@ -60,7 +60,7 @@ static bool is_watched(const NativeBlock& block) {
 void Budget::add(const NativeBlock& block) noexcept {
   if (uses_ != nullptr && is_watched(block)) {
     uses_->add_region(
-        {block.address, block.bytes, block.in_trace, block.site, Region::Kind::movable});
+        {block.address, block.bytes, block.trace_address, block.site, Region::Kind::movable});
   }
   spilled_natives_ += block.host_bytes;
   change_spilled(0, block.host_bytes);
@@ -68,7 +68,8 @@ void Budget::add(const NativeBlock& block) noexcept {
 }
 
 void Budget::remove(const NativeBlock& block) noexcept {
-  if (uses_ != nullptr && is_watched(block)) uses_->remove_region(block.address, block.in_trace);
+  if (uses_ != nullptr && is_watched(block))
+    uses_->remove_region(block.address, block.trace_address);
   spilled_natives_ -= block.host_bytes;
   change_spilled(block.host_bytes, 0);
   change_natives([&]() ARENA_LOCKED { natives_.remove(block); });

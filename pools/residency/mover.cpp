@@ -54,11 +54,14 @@ void Mover::start_batch(ShouldContinue should_continue, bool is_urgent) {
 
   while (!planned_.empty() && (planned_.front().to_host || !is_demoting_)) {
     if (!should_continue()) return planned_.clear();
-    const Move move = planned_.front();
+    Move move = planned_.front();
     planned_.pop_front();
-    if (move.to_host && unfilled_room_ >= move.run.bytes) {
-      unfilled_room_ -= move.run.bytes;
-    } else if (SpillBackend* backend = start_one(move, is_urgent)) {
+    if (move.to_host) {
+      const size_t needless = std::min(unfilled_room_, move.run.bytes);
+      unfilled_room_ -= needless;
+      move.run = {move.run.offset + needless, move.run.bytes - needless};
+    }
+    if (SpillBackend* backend = start_one(move, is_urgent)) {
       if (std::ranges::find(used, backend) == used.end()) used.push_back(backend);
     } else if (!move.to_host) {
       unfilled_room_ += move.run.bytes;

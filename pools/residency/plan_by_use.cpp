@@ -50,12 +50,13 @@ void append_runs(std::span<Candidate>& chosen, size_t count, bool to_host,
   for (const Candidate& each : taken) add_to_plan(moves, *each.segment, each.index, to_host);
 }
 
-/// Granules leave before others take their place. The two sides take turns in small groups, so that
-/// the host never holds much more during a round than after it.
+/// Free room is filled first. Then granules leave before others take their place. The two sides
+/// take turns in small groups, so that the host never holds much more during a round than after it.
 std::vector<Move> take_turns(std::span<Candidate> leaving, std::span<Candidate> arriving) {
   std::ranges::sort(leaving, {}, &Candidate::address);
   std::ranges::sort(arriving, {}, &Candidate::address);
   std::vector<Move> moves;
+  append_runs(arriving, saturating_sub(arriving.size(), leaving.size()), false, moves);
   append_runs(leaving, saturating_sub(leaving.size(), arriving.size()), true, moves);
   while (!arriving.empty()) {
     append_runs(leaving, granules_in_a_turn, true, moves);

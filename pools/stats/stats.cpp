@@ -28,19 +28,19 @@ void Stats::mark_stream_ordered(Block& block) noexcept {
 void Stats::allocated(NativeBlock& block) noexcept {
   // Make up a unique address for the trace, in a range that no real pointer can have.
   constexpr Address beyond_any_device = Address{1} << 62;
-  block.in_trace = beyond_any_device + ++driver_allocs_;
+  block.trace_address = beyond_any_device + ++driver_allocs_;
   if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, {}, host_part(block));
   add(*block.account, block.site, PoolKind::unpooled, block.bytes, 0);
   ++of(block.call).requests;
   of(block.call).bytes_in_use += block.bytes;
-  note(TraceSink::Action::allocate, block.in_trace, block.bytes, *block.account);
+  note(TraceSink::Action::allocate, block.trace_address, block.bytes, *block.account);
 }
 
 void Stats::freed(const NativeBlock& block) noexcept {
   if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, host_part(block), {});
   subtract(*block.account, block.site, PoolKind::unpooled, block.bytes, 0);
   of(block.call).bytes_in_use -= block.bytes;
-  note(TraceSink::Action::free, block.in_trace, block.bytes, *block.account);
+  note(TraceSink::Action::free, block.trace_address, block.bytes, *block.account);
 }
 
 void Stats::leaked(SiteId site, size_t bytes) noexcept {

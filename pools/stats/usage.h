@@ -71,7 +71,7 @@ struct NativeBlock {
 
   /// The block's address in the trace. An array or a handle has no address, so `Stats` makes up a
   /// unique one for every native block.
-  Address in_trace = 0;
+  Address trace_address = 0;
 };
 
 /// What one family of calls has allocated on one device.

@@ -99,7 +99,8 @@ class Pool {
   Backend& backend;
   const PoolTraits traits;
 
-  // Inputs to the sizing rules. `Heap` and `SlowPath` update them, and the pool itself doesn't.
+  // Inputs to the sizing rules. `Heap` and `PooledRequest` update them, and the pool itself
+  // doesn't.
   size_t bytes_held = 0;
   size_t largest_request = 0;  ///< The largest footprint that the pool has had to grow for.
 

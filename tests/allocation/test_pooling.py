@@ -212,7 +212,7 @@ def threads_keep_their_own_bytes(cuda):
     ],
 )
 def test_cudas_rules_hold(program, setup, tmp_path):
-    # Otherwise malloc may map the background thread's arena at addresses that were just freed.
+    # Otherwise malloc may map a Spillway thread's arena at addresses that were just freed.
     play(program, tmp_path, devices=2, timeout=60, MALLOC_ARENA_MAX=1, **SETUPS[setup])
 
 

@@ -105,8 +105,9 @@ bool free_after_the_drivers_teardown() {
 
 /// The C library flushes streams last of all, after the report at exit.
 bool count_calls_after_the_teardown() {
-  // Long enough for a sweep, which would look at this free's event.
-  std::atexit([] { std::this_thread::sleep_for(std::chrono::milliseconds(1300)); });
+  // A sweep in these three seconds would look at the free's event. See tests/support/controls.cpp.
+  std::atexit(
+      [] { reinterpret_cast<void (*)(int)>(dlsym(RTLD_DEFAULT, "controls_advance"))(3000); });
   churn();
   CUdeviceptr pointer = 0;
   cuda().check(cuda().malloc(&pointer, 1000));

@@ -13,7 +13,7 @@
 
 namespace {
 
-/// Like the filter of system calls, it binds one thread. The background thread may use both.
+/// Like the filter of system calls, it binds one thread. Spillway's threads may use both.
 thread_local bool heap_is_forbidden = false;
 
 void forbid_system_calls() {

@@ -178,9 +178,10 @@ def test_placed_by_use_it_trains_with_the_same_losses(output_alone, tmp_path):
     assert done.stdout == output_alone("train")[0] and len(warnings_in(done)) == 1
 
 
-def host_share(folder, name, mebibytes, placement):
+def host_share(folder, name, mebibytes, placement, **variables):
     """The job's own figures, and those of its report."""
     options = {"mib": mebibytes, "placement": placement, "script": "use_jobs.py"}
+    options |= variables
     done = job(folder, "measure", name, "7" if placement == "use" else "0", **options)
     (device,) = exit_report(folder)["devices"]
     figures = json.loads(done.stdout)
@@ -197,6 +198,14 @@ def test_the_newest_memory_is_hot_and_the_last_line_says_so(tmp_path):
 def test_with_its_tensors_the_coldest_memory_is_what_spills(tmp_path):
     figures, _ = host_share(tmp_path, "accumulation", 546, "use")
     assert figures["share"] <= 1.25 * figures["best"]
+
+
+def test_a_tensor_that_spans_several_mappings_counts_in_full(tmp_path):
+    expandable = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    figures, _ = host_share(tmp_path, "one_large_tensor", 200, "order", **expandable)
+    (device,) = exit_report(tmp_path)["devices"]
+    assert figures["share"] > 0.3
+    assert device["host_share_estimate"] == pytest.approx(figures["share"], abs=0.02)
 
 
 LAYERS = PROGRAMS / "libtorch_layers.so"

@@ -8,6 +8,7 @@ from ctypes import byref, c_uint64
 
 import pytest
 
+from controls import CONTROLLED
 from driver import OUT_OF_MEMORY
 from harness import PATIENCE, MiB, exit_report, live_through, play, reports
 
@@ -45,7 +46,9 @@ def test_calls_after_the_drivers_teardown_get_its_answer(preload, tmp_path):
 
 
 def test_spillway_makes_no_call_of_its_own_after_the_teardown(tmp_path):
-    done = live_through("count_calls_after_the_teardown", tmp_path, features="teardown")
+    done = live_through(
+        "count_calls_after_the_teardown", tmp_path, features="teardown", **CONTROLLED
+    )
     assert done.stdout == "0\n" and exit_report(tmp_path)["devices"][0]["bytes_idle"] > 0
 
 

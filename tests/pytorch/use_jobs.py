@@ -135,6 +135,18 @@ def stencil():
     return step
 
 
+def one_large_tensor():
+    """On a device of 200 MiB, only the first half of the tensor that it uses fits."""
+    idle, used = (torch.empty(size << 20, dtype=torch.uint8, device="cuda") for size in (100, 160))
+
+    def step():
+        for _ in range(50):
+            used.add_(1)
+        return idle
+
+    return step
+
+
 def use_plain_attention():
     for kind in "flash", "mem_efficient", "cudnn":
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)

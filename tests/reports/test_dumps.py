@@ -82,11 +82,12 @@ def count_threads_while_everything_runs(cuda):
     os.kill(os.getpid(), signal.SIGUSR2)
     wait_until(lambda: {"signal", "interval"} <= set(reasons_in(Path.cwd())))
     names = {path.name: (path / "comm").read_text() for path in Path("/proc/self/task").iterdir()}
-    assert [name for name in names.values() if name.startswith("spillway")] == ["spillway\n"]
-    assert all(name == "spillway\n" for thread, name in names.items() if thread not in before)
+    ours = sorted(name for name in names.values() if name.startswith("spillway"))
+    assert ours == ["spillway\n", "spillway-device\n"]
+    assert all(name in ours for thread, name in names.items() if thread not in before)
 
 
-def test_one_thread_serves_signals_intervals_sweeps_and_the_trace(tmp_path):
+def test_one_thread_serves_every_kind_of_report_and_one_serves_the_device(tmp_path):
     play(count_threads_while_everything_runs, tmp_path, interval="1s", trace="t.csv")
 
 
@@ -275,7 +276,9 @@ def take_over_the_channels_descriptor(cuda):
         os.dup2(own.fileno(), number)
         client.connect("own")
         waker.connect_ex(name)
-        time.sleep(0.2)
+        for count in 1, 2:  # The second report shows that the thread has been round its whole loop.
+            os.kill(os.getpid(), signal.SIGUSR2)
+            wait_until(lambda count=count: len(reasons_in(Path.cwd())) == count)
         own.settimeout(5)
         own.accept()
 

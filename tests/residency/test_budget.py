@@ -42,7 +42,7 @@ def run_a_steady_job(cuda, family, moves):
             free(block)
         return True
 
-    # Each sweep of the background thread reads the driver's figure, as each temporary does.
+    # Each sweep of the device thread reads the driver's figure, as each temporary does.
     step()
     if moves:
         wait_until(lambda: step() and cuda.bytes_on_host(kept[-1], TENSOR) == 0)

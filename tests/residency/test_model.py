@@ -95,6 +95,7 @@ class Program:
     def change_the_limit(self):
         self.limit = self.random.choice([20, 50, 64, 90, 128]) * MiB
         beyond = set_limit(self.limit)
+        assert device_report()["bytes_allowed"] == self.limit
         self.cuda.call("cuCtxSynchronize")
         assert max(self.held() - self.limit, 0) <= beyond + GRANULE - 1
         return beyond

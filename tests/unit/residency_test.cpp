@@ -187,6 +187,18 @@ BOOST_FIXTURE_TEST_CASE(nothing_takes_the_room_of_a_granule_that_is_still_leavin
   BOOST_TEST((places() == "DHDHDHDH" && invariant()));
 }
 
+BOOST_FIXTURE_TEST_CASE(room_that_a_failed_promotion_has_left_is_not_made_again, Halves) {
+  device.while_moving = [this] { device.while_moving = [this] { device.moves_to_fail = 1; }; };
+  allocator.follow([](const Situation& situation) {
+    const auto& [base, serial, granules] = situation.segments.front();
+    return std::vector<Move>{{base, serial, {0, 2 * MiB}, true},
+                             {base, serial, {8 * MiB, 2 * MiB}, false},
+                             {base, serial, {2 * MiB, 4 * MiB}, true},
+                             {base, serial, {10 * MiB, 4 * MiB}, false}};
+  });
+  BOOST_TEST(places() == "HDHDHDDH");
+}
+
 BOOST_FIXTURE_TEST_CASE(the_mover_refuses_moves_that_are_wrong_or_have_no_room, Halves) {
   allocator.follow([](const Situation& situation) {
     const auto& [base, serial, granules] = situation.segments.front();
