@@ -68,6 +68,7 @@ class Model {
     map_.note_pace(launches_, static_cast<double>(launches_) * launch_seconds_);
     launches_ = 0;
     std::vector<MovableSegment> segments;
+    segments.reserve(segments_.size());
     for (const auto& [id, places] : segments_) segments.push_back({base_of(id), id, places});
     for (const Move& move : plan_by_use({segments, {.free = room_}, map_}, most_swapped_)) {
       segments_.at(move.serial)->end_move(move.run, move.to_host);
