@@ -62,7 +62,8 @@ Tensors::Piece piece_around(Address address) {
 
 /// Records a tensor's allocation, or its free if `bytes` isn't positive. At each new peak of live
 /// tensors, it also records how much memory is in use outside PyTorch's cache.
-void count(Library& library, int ordinal, Address address, std::int64_t bytes, size_t reserved) {
+[[gnu::flatten]] void count(Library& library, int ordinal, Address address, std::int64_t bytes,
+                            size_t reserved) {
   Device* device =
       library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });
   if (device == nullptr || address == 0) return;
