@@ -1,5 +1,6 @@
 """The budget on a driver that keeps the device memory which managed pages have left."""
 
+import math
 import sys
 from ctypes import c_int
 
@@ -29,7 +30,8 @@ def run_a_steady_job(cuda, family, moves):
     allocate, free = allocator(cuda, family)
     count = int(1.2 * DEVICE) // TENSOR
     kept = [allocate(TENSOR) for _ in range(count - 2)]
-    most = count * TENSOR - DEVICE + HEADROOM + GRANULE
+    # The headroom is kept in whole granules, and the launches take one more.
+    most = count * TENSOR - DEVICE + math.ceil(HEADROOM / GRANULE) * GRANULE + GRANULE
     most += moves * 64 * MiB  # In a swap, this much leaves before the other memory arrives.
 
     def step():
