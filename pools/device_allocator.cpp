@@ -16,6 +16,11 @@ Heap& DeviceAllocator::add_heap(const Backends& backends, const Arena::MakeRoute
   Heap& heap = arena().add_heap(backends, [&](BlockStore& store) {
     return router ? router(store) : make_router(parts_.options, backends, store);
   });
+  if (backends.movable_after_spill != nullptr) {
+    Backends movable = backends;
+    movable.movable = backends.movable_after_spill;
+    heap.pools.add_movable_router(make_router(parts_.options, movable, arena().store));
+  }
   heap.stand_ins = stand_ins;
   return heap;
 }
@@ -174,9 +179,44 @@ void DeviceAllocator::sweep(ShouldContinue should_continue) {
   if (should_continue()) parts_.residency.sweep(should_continue);
 }
 
-void DeviceAllocator::place_by_use(bool observe, ShouldContinue should_continue) {
+void DeviceAllocator::place_by_use(const JobTime& time, bool observe,
+                                   ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
-  parts_.residency.place_by_use(observe, should_continue);
+  if (!parts_.budget.wants_movable_memory()) return;
+  // New blocks are stand-ins now, so what the program's pools have cached would lie unused.
+  if (observe && parts_.budget.spilled_segments() > 0) parts_.budget.trim_program_pools();
+  if (parts_.residency.notice_that_job_fits(time)) {
+    parts_.pending.collect();
+    for (Heap& heap : arena().heaps) {
+      parts_.reclaimer.release_surplus_if_idle(heap, {}, should_continue);
+    }
+    parts_.residency.promote(should_continue);
+  }
+  parts_.residency.place_by_use(time.now, observe, should_continue);
+}
+
+DeviceAllocator::Shortfall DeviceAllocator::shortfall() {
+  const Arena::Lock locked(arena());
+  const Budget& budget = parts_.budget;
+  return {budget.wants_movable_memory() && budget.has_ever_spilled(), budget.spilled(),
+          budget.room(budget.fixed_headroom(), budget.idle()), budget.usable_bytes()};
+}
+
+bool DeviceAllocator::wait_for_work(std::chrono::seconds longest) {
+  const auto deadline = std::chrono::steady_clock::now() + longest;
+  const Arena::Lock locked(arena());
+  for (Heap& heap : arena().heaps) {
+    const bool has_ended = arena().unlocked([&] {
+      const std::unique_ptr<Fence> fence = heap.backends.context.fence(heap.lifetime);
+      while (fence != nullptr && !fence->passed()) {
+        if (std::chrono::steady_clock::now() > deadline) return false;
+        std::this_thread::sleep_for(std::chrono::microseconds(200));
+      }
+      return true;
+    });
+    if (!has_ended) return false;
+  }
+  return true;
 }
 
 void DeviceAllocator::follow(const Planner& planner, ShouldContinue should_continue) {

@@ -75,8 +75,22 @@ class DeviceAllocator {
   /// it has found the GPU idle, so it never waits for work that was queued before that check.
   void sweep(ShouldContinue should_continue);
 
+  /// The device thread calls this ten times a second. It does nothing while new memory is plain.
   /// See `Residency::place_by_use`.
-  void place_by_use(bool observe, ShouldContinue should_continue);
+  void place_by_use(const JobTime& time, bool observe, ShouldContinue should_continue);
+
+  /// How short of memory the device is, in bytes.
+  struct Shortfall {
+    bool is_placed_by_use = false;  ///< Something has spilled, and new memory is movable.
+    size_t spilled = 0;
+    size_t room = 0;    ///< Idle segments and an automatic headroom count as room.
+    size_t device = 0;  ///< The device's size, or the limit if that is lower.
+  };
+  Shortfall shortfall();
+
+  /// Waits for the work that is queued on the device. Returns false if that takes too long. It
+  /// returns true at once where the driver can't tell, which is before CUDA 12.5.
+  bool wait_for_work(std::chrono::seconds longest);
 
   /// Starts the moves that any planner chooses. See `Residency::follow`.
   void follow(const Planner& planner, ShouldContinue should_continue = always);

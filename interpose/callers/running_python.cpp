@@ -2,7 +2,10 @@
 
 #include <dlfcn.h>
 
+#include <atomic>
 #include <optional>
+
+#include "pools/base/scope_exit.h"
 
 namespace spillway::running_python {
 namespace {
@@ -21,6 +24,10 @@ struct Api {
   const char* (*text_of)(void* string) = nullptr;
   void (*release)(void* object) = nullptr;
   void (*clear_error)() = nullptr;
+  int (*add_pending_call)(int (*function)(void*), void* argument) = nullptr;
+  void* (*call)(void* function, void* arguments) = nullptr;
+  void* (*release_gil)() = nullptr;
+  void (*take_gil)(void* thread) = nullptr;
 
   /// Returns a borrowed reference to a global variable of an imported module, or null if the module
   /// or the variable doesn't exist.
@@ -31,7 +38,7 @@ struct Api {
   }
 };
 
-std::optional<Api> api_if_this_thread_has_the_gil() {
+std::optional<Api> find_api() {
   const auto bind = []<class Pointer>(Pointer& pointer, const char* name) {
     pointer = reinterpret_cast<Pointer>(dlsym(RTLD_DEFAULT, name));
     return pointer != nullptr;
@@ -43,12 +50,20 @@ std::optional<Api> api_if_this_thread_has_the_gil() {
       bind(api.dictionary_of, "PyModule_GetDict") && bind(api.get_item, "PyDict_GetItemString") &&
       bind(api.set_item, "PyDict_SetItem") && bind(api.delete_item, "PyDict_DelItem") &&
       bind(api.new_bytes, "PyBytes_FromString") && bind(api.text_of, "PyUnicode_AsUTF8") &&
-      bind(api.release, "Py_DecRef") && bind(api.clear_error, "PyErr_Clear");
+      bind(api.release, "Py_DecRef") && bind(api.clear_error, "PyErr_Clear") &&
+      bind(api.add_pending_call, "Py_AddPendingCall") && bind(api.call, "PyObject_CallObject") &&
+      bind(api.release_gil, "PyEval_SaveThread") && bind(api.take_gil, "PyEval_RestoreThread");
   // Clear the failed look-up's error, or the program's next `dlerror` would return it.
   if (!has_all) dlerror();
-  if (!has_all || api.is_initialized() == 0 || api.has_gil() == 0) return {};
-  return api;
+  return has_all ? std::optional(api) : std::nullopt;
 }
+
+std::optional<Api> api_if_this_thread_has_the_gil() {
+  const std::optional<Api> api = find_api();
+  return api && api->is_initialized() != 0 && api->has_gil() != 0 ? api : std::nullopt;
+}
+
+constinit std::atomic<const Api*> api_for_pending_calls{nullptr};
 
 }  // namespace
 
@@ -84,6 +99,31 @@ IsInitialized find_is_initialized() {
   // Clear the failed look-up's error, or the program's next `dlerror` would return it.
   if (found == nullptr) dlerror();
   return found != nullptr && found() != 0 ? found : nullptr;
+}
+
+bool prepare_pending_calls() {
+  static const std::optional<Api> api = find_api();
+  if (api) api_for_pending_calls = &*api;
+  return api.has_value();
+}
+
+bool add_pending_call(int (*function)(void*)) noexcept {
+  const Api* api = api_for_pending_calls;
+  return api != nullptr && api->is_initialized() != 0 &&
+         api->add_pending_call(function, nullptr) == 0;
+}
+
+void call(const char* module, const char* function) {
+  const Api& api = *api_for_pending_calls;
+  if (void* found = api.global(module, function)) api.release(api.call(found, nullptr));
+  api.clear_error();
+}
+
+void without_gil(const std::function<void()>& wait) {
+  const Api& api = *api_for_pending_calls;
+  void* thread = api.release_gil();
+  const ScopeExit take_it_back([&] { api.take_gil(thread); });
+  wait();
 }
 
 }  // namespace spillway::running_python

@@ -1,11 +1,11 @@
 // Minimal access to the Python interpreter, if the program has one: reading a module's version,
-// changing `os.environ`, and telling whether the interpreter is shutting down.
+// changing `os.environ`, telling whether the interpreter is shutting down, and pending calls.
 //
-// Nothing here runs Python code or releases the GIL, so these functions are safe while the dynamic
-// loader's lock is held. `version_of` and `set_variable` do nothing unless the calling thread holds
-// the GIL.
+// `version_of` and `set_variable` do nothing unless the calling thread holds the GIL. They run no
+// Python code and keep the GIL, so they are safe while the dynamic loader's lock is held.
 #pragma once
 
+#include <functional>
 #include <string>
 
 namespace spillway::running_python {
@@ -23,5 +23,17 @@ bool set_variable(const char* name, const char* value);
 /// down, starts to free the program's variables.
 using IsInitialized = int (*)();
 IsInitialized find_is_initialized();
+
+/// A pending call is a function that the interpreter runs soon, in its main thread and with the
+/// GIL. `prepare_pending_calls` returns whether the process has an interpreter. After that,
+/// `add_pending_call` needs neither the GIL nor the dynamic loader, and returns whether it has
+/// worked.
+bool prepare_pending_calls();
+bool add_pending_call(int (*function)(void*)) noexcept;
+
+/// These two are for use inside a pending call. `call` calls a function of an imported module, with
+/// no arguments, and ignores its result and any exception.
+void call(const char* module, const char* function);
+void without_gil(const std::function<void()>& wait);
 
 }  // namespace spillway::running_python

@@ -14,20 +14,52 @@ void Tensors::add_pieces(Address address, size_t bytes, size_t reserved, FindPie
   if (ledger_ == nullptr) ledger_ = std::make_unique<Ledger>();
   any_ = true;
   for (const Piece& piece : found) {
-    if (pieces_.emplace(piece.base, piece).second) ledger_->reserved_changed(0, piece.size);
+    if (!pieces_.emplace(piece.base, piece).second) continue;
+    ledger_->reserved_changed(0, piece.size);
+    bytes_in_pieces_ += piece.size;
   }
   reserved_seen_ = reserved;
 }
 
 void Tensors::remove_pieces(Address base, size_t size) {
   const LockGuard locked(lock_);
+  if (turnover_) turnover_->remove_pieces(base, size);
   auto each = pieces_.lower_bound(base);
   for (; each != pieces_.end() && each->first - base < size; each = pieces_.erase(each)) {
     ledger_->reserved_changed(each->second.size, 0);
+    bytes_in_pieces_ -= each->second.size;
     // Make the next `add` search for pieces, even if a new piece has brought the cache back to the
     // size that was last seen.
     reserved_seen_ = unlimited;
   }
+}
+
+void Tensors::review_cache(const JobTime& time, const DeviceAllocator::Shortfall& shortfall) {
+  const LockGuard locked(lock_);
+  if (ledger_ == nullptr) return;
+  if (!turnover_) {
+    auto turnover = std::make_unique<CacheTurnover>(shortfall.device, time, live());
+    for (const auto& [base, piece] : pieces_) {
+      if (piece.would_return_movable) turnover->add_plain_piece(base, piece.size);
+    }
+    const size_t bytes_live = live();
+    ledger_->for_each([&](Address address, size_t /*bytes*/) {
+      turnover->tensor_allocated(address, bytes_live);
+    });
+    turnover_ = std::move(turnover);
+  }
+  const size_t room = saturating_sub(bytes_in_pieces_ + shortfall.room, shortfall.spilled);
+  turnover_->review(time, {shortfall.spilled > 0, room}, live());
+}
+
+bool Tensors::is_emptying_due() {
+  const LockGuard locked(lock_);
+  return turnover_ && turnover_->is_due();
+}
+
+void Tensors::note_emptied() {
+  const LockGuard locked(lock_);
+  if (turnover_) turnover_->emptied();
 }
 
 void Tensors::relog_tensors_if_due() {

@@ -1,13 +1,15 @@
 // Tracks PyTorch's tensors on one device, and the cache that PyTorch allocates them from. Reports
 // list tensors apart from the driver's allocations. The use log also gets their address ranges,
-// which tell SPILLWAY_PLACEMENT=use exactly how far a kernel's pointer reaches.
+// which tell the heat map exactly how far a kernel's pointer reaches.
 #pragma once
 
 #include <map>
 #include <memory>
 
 #include "interpose/callers/backward_passes.h"
+#include "pools/device_allocator.h"
 #include "pools/heat/use_log.h"
+#include "pools/policy/cache_turnover.h"
 #include "pools/stats/ledger.h"
 
 namespace spillway {
@@ -20,6 +22,7 @@ class Tensors {
     Address base = 0;
     size_t size = 0;
     bool is_mapping = false;
+    bool would_return_movable = false;  ///< It is plain memory, but its replacement needn't be.
   };
 
   /// Returns the piece that contains an address, or a piece of size 0 if there is none.
@@ -46,16 +49,26 @@ class Tensors {
     if (ledger_->bytes_in_use().now >= peak) backward_.note_peak(ledger_->allocations());
     if (log_.is_watching())
       log({.kind = UseEvent::Kind::tensor, .address = address, .size = bytes});
+    if (turnover_) turnover_->tensor_allocated(address, live());
     return ledger_->bytes_in_use().now > peak;
   }
 
-  void remove(Address address) {
+  /// Records a tensor's free, and returns whether PyTorch should now empty its cache.
+  bool remove(Address address) {
     const bool is_backward = CallSites::is_in_backward_pass();
     const LockGuard locked(lock_);
-    if (ledger_ == nullptr) return;
+    if (ledger_ == nullptr) return false;
     backward_.freed(ledger_->remove(address), is_backward);
     if (log_.is_watching()) log({.kind = UseEvent::Kind::tensor_freed, .address = address});
+    if (!turnover_) return false;
+    turnover_->tensor_freed(address, live());
+    return turnover_->is_due();
   }
+
+  /// The device thread calls this in each round after the first spill. See `CacheTurnover`.
+  void review_cache(const JobTime& time, const DeviceAllocator::Shortfall& shortfall);
+  bool is_emptying_due();
+  void note_emptied();
 
   /// Records how many bytes are live on the device outside PyTorch's cache. Call this when `add`
   /// has reported a new peak.
@@ -74,6 +87,7 @@ class Tensors {
 
  private:
   void add_pieces(Address address, size_t bytes, size_t reserved, FindPiece find);
+  size_t live() const noexcept REQUIRES(lock_) { return ledger_->bytes_in_use().now; }
   void log(const UseEvent& event) REQUIRES(lock_);
   void log_all_if_due() REQUIRES(lock_);
 
@@ -86,6 +100,8 @@ class Tensors {
   BackwardPasses backward_ GUARDED_BY(lock_);
   std::unique_ptr<Ledger> ledger_ GUARDED_BY(lock_);
   std::map<Address, Piece> pieces_ GUARDED_BY(lock_);
+  size_t bytes_in_pieces_ GUARDED_BY(lock_) = 0;
+  std::unique_ptr<CacheTurnover> turnover_ GUARDED_BY(lock_);  ///< Null until the first spill.
 
   /// The value of `UseLog::tensor_epoch` when all live tensors were last logged.
   std::uint64_t logged_epoch_ GUARDED_BY(lock_) = 0;

@@ -69,8 +69,11 @@ void LaunchReader::see_launch(UseLog& log, CUgraphExec instance) {
   {
     const LockGuard locked(lock_);
     const auto found = graphs_.find(instance);
-    if (found == graphs_.end()) return;
-    nodes = found->second;
+    if (found != graphs_.end()) nodes = found->second;
+  }
+  if (nodes == nullptr) {
+    return log.add(
+        {.kind = UseEvent::Kind::unread_graph, .address = reinterpret_cast<Address>(instance)});
   }
   for (const Node& node : *nodes) {
     log.add_launch(reinterpret_cast<Address>(node.function), [&](const auto& /*all*/, auto& found) {

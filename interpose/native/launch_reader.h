@@ -19,8 +19,8 @@ class LaunchReader {
   void forget_layouts() noexcept { layouts_.forget(); }
 
   /// `read_graph` records the pointers of a graph's kernels when the graph is instantiated or
-  /// updated. `see_launch` then logs them at each launch, and does nothing for a graph that was
-  /// never read.
+  /// updated. `see_launch` then logs them at each launch, or logs that the graph was never
+  /// read.
   void read_graph(CUgraphExec instance, CUgraph graph, const WatchedAddresses& addresses);
   void see_launch(UseLog& log, CUgraphExec instance);
   void forget(CUgraphExec instance);

@@ -22,12 +22,14 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
                  : nullptr),
       heap_(device.allocator().add_heap(
           {cuda_, plain_, spills_, mapped_.get(), async_.get(),
-           device.is_placed_by_use() ? &movable_ : nullptr},
+           device.placement() == Placement::use ? &movable_ : nullptr,
+           device.placement() == Placement::automatic ? &movable_ : nullptr},
           {},
-          Backends{.context = stand_in_context_,
-                   .plain = stand_in_movable_,
-                   .spill = stand_in_spills_,
-                   .movable = device.is_placed_by_use() ? &stand_in_movable_ : nullptr})) {}
+          Backends{
+              .context = stand_in_context_,
+              .plain = stand_in_movable_,
+              .spill = stand_in_spills_,
+              .movable = device.placement() != Placement::order ? &stand_in_movable_ : nullptr})) {}
 
 void Context::end() {
   fill_stream_.end();
@@ -48,7 +50,8 @@ CUresult Context::grant_access(CUdevice peer) {
 void Context::follow_exporters() {
   const std::uint64_t changes = Exporters::changes;
   const Exporters::Evidence evidence = exporters_.evidence();
-  allocator_.expect_exports(large_blocks_get_own_segments(evidence) && !device_.is_placed_by_use());
+  allocator_.expect_exports(large_blocks_get_own_segments(evidence) &&
+                            device_.placement() != Placement::use);
   evidence_of_exports_ = evidence;
   exporters_seen_ = changes;
 }

@@ -9,6 +9,8 @@
 namespace spillway {
 namespace {
 
+constinit std::atomic<Clock*> chosen_clock{nullptr};
+
 /// Returns null without SPILLWAY_TRACE. `further_device` is the ordinal of any device but the first
 /// that the process uses.
 std::unique_ptr<TraceFile> open_trace(const Settings& settings, const Process& process,
@@ -26,7 +28,7 @@ std::string uuid_of(CUdevice device) {
   return "GPU-" + text;
 }
 
-/// Returns why the device can't use SPILLWAY_PLACEMENT=use, or an empty string if it can.
+/// Returns why the device can't place memory by use, or an empty string if it can.
 std::string obstacle_to_placing(CUdevice device, const Settings& settings) {
   if (driver().cuFuncGetParamInfo.address == nullptr) {
     return "this driver lacks cuFuncGetParamInfo, which came with CUDA 12.4";
@@ -48,6 +50,8 @@ DeviceIdentity identify(CUdevice device) {
 
 }  // namespace
 
+void set_device_clock(Clock& clock) noexcept { chosen_clock = &clock; }
+
 Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
                Device* next)
     : trace_(open_trace(settings, reporter.process(),
@@ -55,6 +59,7 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
       options_(choose_options(ordinal, total_bytes, settings)),
       reported_capacity_(settings, ordinal, total_bytes),
       program_pools_(ordinal),
+      clock_(chosen_clock != nullptr ? *chosen_clock : real_clock_),
       tensors_(uses_.log),
       allocator_(options_, trace_.get(), &program_pools_, &uses_),
       identity_(identify(ordinal)),
@@ -83,6 +88,9 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
     } else {
       options.placement = Placement::use;
     }
+  } else if (settings.placement == Placement::automatic && options.pooling != Pooling::mapped &&
+             options.pooling != Pooling::async && obstacle_to_placing(ordinal, settings).empty()) {
+    options.placement = Placement::automatic;
   }
   std::string obstacle;
   if (options.placement == Placement::use &&
@@ -107,14 +115,18 @@ DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_account) {
                           allocator_.usage(wanted_account), tensors_.describe()};
   if (detail == Detail::full) snapshot.segments = map_fragmentation(allocator_.arena());
   if (snapshot.usage.bytes_spilled.peak > 0) snapshot.traffic = uses_.traffic();
+  snapshot.would_use_help = snapshot.traffic && would_use_help(*snapshot.traffic);
   return snapshot;
 }
 
+bool Device::would_use_help(const Traffic& traffic) const noexcept {
+  return placement() == Placement::automatic && traffic.on_host_when_settled >= 0.05 &&
+         traffic.on_host_by_use <= traffic.on_host_when_settled / 2;
+}
+
 void Device::suggest_placement() {
-  const SpillTier* tier = tiers_.expected();
-  if (is_placed_by_use() || tier == nullptr || !tier->splits) return;
   const Traffic traffic = uses_.traffic().value_or(Traffic{});
-  if (traffic.on_host < 0.05 || traffic.on_host_by_use > traffic.on_host / 2) return;
+  if (!would_use_help(traffic)) return;
   log(LogLevel::warn,
       "an estimated %.0f%% of the bytes that device %d used lay on the host; "
       "`spillway run --placement use` (SPILLWAY_PLACEMENT=use) would make that about %.0f%%",

@@ -18,6 +18,9 @@
 
 namespace spillway {
 
+/// Makes the devices that are created from now on keep time by `clock`, which must outlive them.
+void set_device_clock(Clock& clock) noexcept;
+
 class Device {
  public:
   Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, Reporter& reporter,
@@ -26,8 +29,9 @@ class Device {
   CUdevice ordinal() const noexcept { return identity_.ordinal; }
   DeviceAllocator& allocator() noexcept { return allocator_; }
   Pooling pooling() const noexcept { return options_.pooling; }
-  bool is_placed_by_use() const noexcept { return options_.placement == Placement::use; }
+  Placement placement() const noexcept { return options_.placement; }
   UseTracker& uses() noexcept { return uses_; }
+  Clock& clock() noexcept { return clock_; }
   Alarm& alarm() noexcept { return alarm_; }
   Tensors& tensors() noexcept { return tensors_; }
   AsyncPool* async_pool() noexcept { return async_pool_.get(); }
@@ -72,13 +76,18 @@ class Device {
   /// placement by `order`.
   AllocatorOptions choose_options(CUdevice ordinal, size_t total_bytes, const Settings& settings);
 
+  /// Whether SPILLWAY_PLACEMENT=use would halve the traffic to the host that `auto` settles on.
+  bool would_use_help(const Traffic& traffic) const noexcept;
+
   std::unique_ptr<TraceFile> trace_;
   std::unique_ptr<AsyncPool> async_pool_;
   AllocatorOptions options_;
   ReportedCapacity reported_capacity_;
   DevicePools program_pools_;
   Alarm alarm_;  ///< Wakes the device thread.
-  UseTracker uses_{alarm_};
+  Clock real_clock_;
+  Clock& clock_;
+  UseTracker uses_{alarm_, clock_};
   Tensors tensors_;
   DeviceAllocator allocator_;
   DeviceIdentity identity_;

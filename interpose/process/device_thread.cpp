@@ -4,6 +4,7 @@
 #include <cstring>
 #include <thread>
 
+#include "interpose/process/empty_cache.h"
 #include "interpose/process/library.h"
 #include "report/base/start_thread.h"
 
@@ -15,7 +16,7 @@ using namespace std::chrono_literals;
 /// A look checks for a cache that the program has stopped using. Every second look is also a sweep.
 constexpr auto between_looks = 500ms;
 
-/// A round reads the log of uses, and under SPILLWAY_PLACEMENT=use plans new moves.
+/// A round reads the log of uses, and plans new moves where memory is placed by use.
 constexpr auto between_rounds = 100ms;
 
 /// Asking the driver what other processes use is slow, so only some rounds do it.
@@ -25,7 +26,6 @@ constexpr auto between_observations = 7 * between_rounds;
 /// often.
 constexpr std::chrono::milliseconds first_poll = 1ms;
 
-constinit std::atomic<Clock*> chosen_clock{nullptr};
 constinit std::atomic<unsigned> threads_at_work{0};
 constinit std::atomic<bool> is_exiting{false};
 
@@ -51,7 +51,7 @@ class DeviceThread {
   DeviceThread(Device& device, HostBudget* host_budget)
       : device_(device),
         host_budget_(host_budget),
-        clock_(chosen_clock != nullptr ? *chosen_clock : real_clock_),
+        clock_(device.clock()),
         next_look_(clock_.now() + between_looks) {}
 
   [[noreturn]] void run() {
@@ -73,10 +73,12 @@ class DeviceThread {
   /// wakes, as the alarm rings when the log is filling up.
   Instant work() {
     device_.tensors().relog_tensors_if_due();
-    device_.uses().catch_up(clock_.now());
+    const JobTime time = device_.uses().catch_up(clock_.now());
     if (clock_.now() >= next_look_) look();
-    if (clock_.now() >= next_round_) run_round();
-    const Instant next = std::min(next_look_, next_round_);
+    if (clock_.now() >= next_round_) run_round(time);
+    const bool needs_rounds =
+        device_.placement() == Placement::use || device_.uses().log.is_watching() || has_spilled_;
+    const Instant next = needs_rounds ? std::min(next_look_, next_round_) : next_look_;
     const bool is_moving = device_.allocator().advance_moves(may_continue);
     poll_ = is_moving ? std::clamp(2 * poll_, first_poll, between_rounds) : 0ms;
     return is_moving ? std::min(next, clock_.now() + poll_) : next;
@@ -90,20 +92,24 @@ class DeviceThread {
     next_look_ = clock_.now() + between_looks;
   }
 
-  void run_round() {
-    if (device_.is_placed_by_use() && may_continue()) {
+  void run_round(const JobTime& time) {
+    const DeviceAllocator::Shortfall shortfall = device_.allocator().shortfall();
+    has_spilled_ = shortfall.is_placed_by_use;
+    if (has_spilled_ && may_continue()) {
+      if (Tensors::any() && prepare_to_empty_cache()) {
+        device_.tensors().review_cache(time, shortfall);
+      }
       const bool observe = clock_.now() >= next_observation_;
       if (observe) next_observation_ = clock_.now() + between_observations;
-      device_.allocator().place_by_use(observe, may_continue);
+      device_.allocator().place_by_use(time, observe, may_continue);
     }
-    const bool is_needed = device_.is_placed_by_use() || device_.uses().log.is_watching();
-    next_round_ = is_needed ? clock_.now() + between_rounds : next_look_;
+    next_round_ = clock_.now() + between_rounds;
   }
 
   Device& device_;
   HostBudget* host_budget_;
-  Clock real_clock_;
   Clock& clock_;
+  bool has_spilled_ = false;  ///< And memory is placed by use.
   unsigned looks_ = 0;
   Instant next_look_;
   Instant next_round_;
@@ -112,8 +118,6 @@ class DeviceThread {
 };
 
 }  // namespace
-
-void set_device_clock(Clock& clock) noexcept { chosen_clock = &clock; }
 
 void start_device_thread(Device& device, HostBudget* host_budget) {
   static const bool stops_at_exit = std::atexit(stop_device_threads) == 0;

@@ -12,8 +12,4 @@ namespace spillway {
 /// driver does. The thread refreshes `host_budget` each second, unless that is null.
 void start_device_thread(Device& device, HostBudget* host_budget);
 
-/// Has the device threads keep this clock's time in place of the real time. It must come before the
-/// first of them starts.
-void set_device_clock(Clock& clock) noexcept;
-
 }  // namespace spillway

@@ -134,13 +134,15 @@ constexpr Setting table[] = {
      [](std::string_view value, Settings& settings) {
        return choose(settings.spill, value, {"auto", "sam", "managed", "pinned", "off"});
      }},
-    {"SPILLWAY_PLACEMENT", "order", "order or use",
-     "What lies on the host. order spills the requests that came last. use makes all memory "
-     "movable, "
-     "watches launches on a full device, and spills what is used least; such memory can't be "
-     "exported.",
+    {"SPILLWAY_PLACEMENT", "auto", "auto, order or use",
+     "What lies on the host. auto changes nothing until the first spill. From then on new memory "
+     "is "
+     "movable, what is used least goes to the host, and PyTorch is told when to empty its cache. "
+     "use "
+     "makes memory movable from the start. Movable memory can't be exported. order leaves the "
+     "requests that came last on the host.",
      [](std::string_view value, Settings& settings) {
-       return choose(settings.placement, value, {"order", "use"});
+       return choose(settings.placement, value, {"auto", "order", "use"});
      }},
     {"SPILLWAY_HEADROOM", "auto", "auto, or a size such as 512M or 2%",
      "Device memory left free for modules, kernels' local memory and library handles. auto is the "

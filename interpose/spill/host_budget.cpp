@@ -76,6 +76,14 @@ bool HostBudget::claim(size_t bytes, const HostMemory& host, size_t& claimed_by_
   return true;
 }
 
+bool HostBudget::can_spare(size_t bytes) {
+  if (bytes == 0) return true;
+  const HostMemory host = read_host_();
+  const LockGuard locked(mutex_);
+  return reserved_ + bytes <= limit_on(host) / 4 * 3 &&
+         untouched_ + bytes + host.total / 10 <= host.available;
+}
+
 void HostBudget::cancel(size_t bytes) noexcept {
   const LockGuard locked(mutex_);
   reserved_ -= bytes;

@@ -42,6 +42,10 @@ class HostBudget {
   bool reserve(size_t bytes, std::string& why_not);
   void cancel(size_t bytes) noexcept;
 
+  /// Whether `bytes` can go to something that the job could do without. That must leave a quarter
+  /// of the spill limit and a tenth of the host for later spills, which it can't do without.
+  bool can_spare(size_t bytes);
+
   /// Turns a reservation into the host part of a new extent. Without a map of its granules, the
   /// whole extent counts as lying on the host.
   void placed(const Extent& extent, Backing backing = Backing::on_first_touch,

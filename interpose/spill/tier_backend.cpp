@@ -164,7 +164,7 @@ bool TierBackend::can_move() const noexcept {
 }
 
 bool TierBackend::start_move(const Transfer& transfer) noexcept try {
-  const auto& [extent, run, to_host, bytes_on_first_visit, is_urgent] = transfer;
+  const auto& [extent, run, to_host, bytes_on_first_visit, is_urgent, is_optional] = transfer;
   const NoCaptureGuard no_capture;
   if (!tier_of(extent).splits || (!no_capture && !is_urgent)) return false;
   const std::shared_lock alive(context_lifetimes);
@@ -175,6 +175,7 @@ bool TierBackend::start_move(const Transfer& transfer) noexcept try {
   // host takes any. A system-allocated page gives its host memory up.
   const size_t taken = !to_host ? 0 : is_managed(extent) ? bytes_on_first_visit : run.bytes;
   const size_t freed = to_host || is_managed(extent) ? 0 : run.bytes;
+  if (is_optional && !budget_.can_spare(taken)) return false;
   if (std::string why_not; !budget_.reserve(taken, why_not)) return false;
   if (!to_host) managed_.note_prefetch_to_device();
   if (const CUresult result = prefetch_run(transfer)) {

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <ctime>
 #include <mutex>
 
 namespace spillway {
@@ -38,6 +39,13 @@ class Clock {
   virtual ~Clock() = default;
 
   virtual Instant now() { return std::chrono::steady_clock::now(); }
+
+  /// The time as of the kernel's last tick. Reading it is cheap enough for every launch.
+  virtual Instant coarse_now() {
+    timespec time{};
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+    return Instant(std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec));
+  }
 
   /// Sleeps until this clock reaches `end`, or until the alarm rings.
   virtual void sleep_until(Instant end, Alarm& alarm) { alarm.sleep_until(end); }

@@ -242,6 +242,9 @@ struct Transfer {
 
   /// A request is waiting for the move, so it may run even during a capture.
   bool is_urgent = false;
+
+  /// The move only makes the job faster, so it must leave host memory for later spills.
+  bool is_optional = false;
 };
 
 /// The backend of spilled memory, which the GPU can address while it lies wholly or partly on the
@@ -272,7 +275,7 @@ class SpillBackend : public Backend {
   virtual std::unique_ptr<Fence> fence_moves() noexcept ARENA_UNLOCKED { return nullptr; }
 };
 
-/// The backend of the ordinary pools under SPILLWAY_PLACEMENT=use. It takes memory from the spill
+/// The backend of the pools whose memory is placed by use. It takes memory from the spill
 /// backend, so that the memory can move later, but starts it wholly on the device.
 class MovableBackend final : public Backend {
  public:
@@ -305,7 +308,7 @@ class ProgramPools {
   virtual void trim() noexcept ARENA_UNLOCKED = 0;
 };
 
-/// One context's backends. The last three exist only under the settings that use them.
+/// One context's backends. The last four exist only under the settings that use them.
 struct Backends {
   /// Returns the backend for requests that don't require `cuMemAlloc` memory.
   Backend& ordinary() const noexcept { return movable != nullptr ? *movable : plain; }
@@ -313,9 +316,10 @@ struct Backends {
   DriverContext& context;
   Backend& plain;  ///< `cuMemAlloc`.
   SpillBackend& spill;
-  Backend* virtual_memory = nullptr;  ///< For SPILLWAY_POOL=mapped.
-  Backend* driver_pool = nullptr;     ///< For SPILLWAY_POOL=async.
-  Backend* movable = nullptr;         ///< A `MovableBackend`, for SPILLWAY_PLACEMENT=use.
+  Backend* virtual_memory = nullptr;       ///< For SPILLWAY_POOL=mapped.
+  Backend* driver_pool = nullptr;          ///< For SPILLWAY_POOL=async.
+  Backend* movable = nullptr;              ///< A `MovableBackend`, for SPILLWAY_PLACEMENT=use.
+  Backend* movable_after_spill = nullptr;  ///< The same, for SPILLWAY_PLACEMENT=auto.
 };
 
 }  // namespace spillway

@@ -11,7 +11,7 @@ namespace spillway {
 
 enum class Pooling : std::uint8_t { adaptive, exclusive, off, async, mapped };  ///< SPILLWAY_POOL
 enum class Freeing : std::uint8_t { sync, deferred };                           ///< SPILLWAY_FREE
-enum class Placement : std::uint8_t { order, use };  ///< SPILLWAY_PLACEMENT
+enum class Placement : std::uint8_t { automatic, order, use };  ///< SPILLWAY_PLACEMENT
 
 struct AllocatorOptions {
   size_t device_bytes = 0;
@@ -70,6 +70,10 @@ struct AllocOptions {
 
   /// The caller is growing its own arena, as ONNX Runtime does, and would ask for less if refused.
   bool may_settle_for_less = false;
+
+  /// The request should get movable memory even where it fits the device. The slow path sets this,
+  /// under SPILLWAY_PLACEMENT=auto once something has spilled.
+  bool prefers_movable = false;
 
   InHeadroom in_headroom = InHeadroom::movable_if_small;
   Refusal refusal = Refusal::never;

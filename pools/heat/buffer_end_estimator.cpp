@@ -1,9 +1,10 @@
-// Unless a framework has reported a tensor there, a buffer's end is a guess among a few candidates:
-// the "marks" above the pointer, and each length that `KnownLengths` hints at. A mark is another
-// pointer that is in use, or the end of the region.
+// Unless a tensor or a copy from the host shows it, a buffer's end is a guess among a few
+// candidates: the "marks" above the pointer, and each length that `KnownLengths` hints at. A mark
+// is another pointer that is in use, or the end of the region.
 //
 // Each candidate gets odds, relative to 1 for the next pointer in use. The constants below were
-// fitted to recorded jobs (docs/placement.md).
+// fitted to recorded jobs, and are frozen: no fitting makes them right for every program, so moves
+// that rest on them are trials (residency/trials.h).
 #include "pools/heat/buffer_end_estimator.h"
 
 #include <utility>
@@ -59,7 +60,8 @@ std::span<const BufferEndEstimator::Stretch> BufferEndEstimator::follow(Address 
                                                                         const Region& region,
                                                                         Time now) {
   stretches_.clear();
-  if (const Address end = end_of_tensor(pointer)) {
+  const Address tensor_end = end_of_tensor(pointer);
+  if (const Address end = tensor_end != 0 ? tensor_end : uploads_.end_of(pointer)) {
     stretches_.push_back({pointer, end});
     return stretches_;
   }
@@ -71,7 +73,7 @@ std::span<const BufferEndEstimator::Stretch> BufferEndEstimator::follow(Address 
   // Each stretch runs from one candidate end to the next. Its chance is that the buffer hasn't
   // ended at any lower candidate.
   LengthHint likeliest;
-  Stretch stretch{.to = pointer};
+  Stretch stretch{.to = pointer, .is_guess = true};
   for (const End& end : ends_) {
     if (end.odds == 0) continue;
     stretch.from = std::exchange(stretch.to, end.address);

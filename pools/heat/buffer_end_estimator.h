@@ -7,6 +7,7 @@
 #include "pools/heat/known_lengths.h"
 #include "pools/heat/pointer_history.h"
 #include "pools/heat/region.h"
+#include "pools/heat/uploads.h"
 
 namespace spillway {
 
@@ -18,6 +19,7 @@ class BufferEndEstimator {
     Address from = 0;
     Address to = 0;
     float chance = 1;  ///< The probability that the buffer covers this stretch.
+    bool is_guess = false;
   };
 
   /// These record the tensors that a framework reports. A pointer into a tensor needs no guess.
@@ -25,14 +27,22 @@ class BufferEndEstimator {
   void remove_tensor(Address base) noexcept { tensors_.erase(base); }
   void forget_tensors() noexcept { tensors_.clear(); }
 
+  /// Records a copy from the host. A pointer to its start needs no guess either.
+  void add_upload(Address start, size_t bytes) { uploads_.add(start, bytes); }
+
   /// Records that a pointer is in use. Call this for all pointers of a launch before calling
   /// `follow` for any, as each may mark the end of another's buffer.
   void note(Address pointer, Time now) {
-    if (end_of_tensor(pointer) == 0) history_.note(pointer, now);
+    if (end_of_tensor(pointer) != 0) return;
+    history_.note(pointer, now);
+    uploads_.note(pointer);
   }
 
   void set_step(Time step) noexcept { history_.set_step(step); }
-  void forget(Address from, Address to) noexcept { history_.forget(from, to); }
+  void forget(Address from, Address to) noexcept {
+    history_.forget(from, to);
+    uploads_.forget(from, to);
+  }
 
   /// Returns the stretches that the pointer's buffer may cover, in rising order from the pointer.
   /// The result is valid until the next call. A guess ends inside the region, but a tensor may
@@ -55,6 +65,7 @@ class BufferEndEstimator {
   void merge_close_ends(Address pointer);
 
   std::map<Address, Address> tensors_;  ///< Maps each tensor's base to its end.
+  Uploads uploads_;
   PointerHistory history_;
   KnownLengths lengths_;
 

@@ -88,6 +88,17 @@ void HeatMap::launch(std::uint64_t kernel, std::span<const Address> pointers) {
   end_launch();
 }
 
+void HeatMap::launch_unread_graph() {
+  last_unread_graph_ = ++now_;
+  end_launch();
+}
+
+void HeatMap::note_upload(Address start, size_t bytes, Address source) {
+  if (region_around(start) != nullptr && region_around(source) == nullptr) {
+    buffer_ends.add_upload(start, bytes);
+  }
+}
+
 void HeatMap::use_range(Address start, size_t bytes) {
   if (region_around(start) == nullptr) return;
   buffer_ends.note(start, ++now_);
@@ -101,15 +112,22 @@ void HeatMap::note_pace(Time launches, double seconds) noexcept {
   shortest_epoch_ = shortest_epoch_ == 0 ? wanted : (3 * shortest_epoch_ + wanted) / 4;
 }
 
+bool HeatMap::are_extents_known() const noexcept {
+  constexpr double most_guessed = 0.02;  // Nearly every job has a few small buffers of a library's.
+  const bool sees_all = last_unread_graph_ == 0 || now_ - last_unread_graph_ > 2 * epoch_length();
+  return sees_all && recent_use().guessed < most_guessed * recent_use().all;
+}
+
 std::optional<Traffic> HeatMap::traffic() const {
-  if (!has_kernels_) return std::nullopt;
-  const Used& used = earlier_use_.all > 0 ? earlier_use_ : use_in_epoch_;
+  if (!has_kernels_ || !are_extents_known()) return std::nullopt;
+  const Used& used = recent_use();
   Traffic traffic;
   for (const auto& [site, granules] : used.on_host) {
     traffic.on_host += traffic.on_host_by_site[site] = std::clamp(granules / used.all, 0.0, 1.0);
   }
   traffic.on_host = std::min(traffic.on_host, 1.0);
   traffic.on_host_by_use = std::min(share_by_use_, traffic.on_host);
+  traffic.on_host_when_settled = std::min(share_when_settled_, traffic.on_host);
   return traffic;
 }
 
@@ -138,12 +156,12 @@ void HeatMap::cover(const BufferEndEstimator::Stretch& stretch) {
     Watched* region = region_around(start);
     if (region == nullptr) return;
     const Address end = std::min(stretch.to, region->end());
-    cover_within(*region, {std::exchange(start, end), end, stretch.chance});
+    cover_within(*region, {std::exchange(start, end), end, stretch.chance, stretch.is_guess});
   }
 }
 
 void HeatMap::cover_within(Watched& region, const BufferEndEstimator::Stretch& stretch) {
-  const auto [from, to, chance] = stretch;
+  const auto [from, to, chance, is_guess] = stretch;
   std::vector<Granule>& granules = with_granules(region).granules;
   double all = 0;
   double on_host = 0;
@@ -161,6 +179,7 @@ void HeatMap::cover_within(Watched& region, const BufferEndEstimator::Stretch& s
     start = end;
   }
   use_in_epoch_.all += all;
+  if (is_guess) use_in_epoch_.guessed += all;
   if (on_host > 0) use_in_epoch_.on_host[region.site] += on_host;
 }
 
@@ -177,7 +196,7 @@ void HeatMap::end_launch() {
   if (now_ - epoch_start_ >= epoch_length()) return end_epoch(false);
   // During the first epoch, update the estimate whenever the number of launches doubles. A short
   // run may never finish an epoch, and may have freed its regions by the time of its report.
-  if (epoch_start_ == 0 && std::has_single_bit(now_)) share_by_use_ = share_by_use();
+  if (epoch_start_ == 0 && std::has_single_bit(now_)) update_ideal_shares();
 }
 
 /// Returns the length of an epoch in launches: the fewest whole steps that reach the shortest
@@ -269,16 +288,23 @@ void HeatMap::end_epoch(bool step_has_grown) {
   if (!was_used) return;
   Used ended = std::exchange(use_in_epoch_, {});
   ended.all += kept * earlier_use_.all;
+  ended.guessed += kept * earlier_use_.guessed;
   for (const auto& [site, granules] : earlier_use_.on_host) {
     if (granules > 1e-6) ended.on_host[site] += kept * granules;
   }
   earlier_use_ = std::move(ended);
-  share_by_use_ = share_by_use();
+  update_ideal_shares();
+}
+
+void HeatMap::update_ideal_shares() {
+  share_by_use_ = ideal_share(Region::Kind::plain);
+  share_when_settled_ = ideal_share(Region::Kind::movable);
 }
 
 /// Returns the share of the uses that would go to the host under an ideal placement: one with as
-/// many granules on the host as now, but with the coldest movable granules there.
-double HeatMap::share_by_use() const {
+/// many granules on the host as now, but with the coldest granules there. Only regions of the kinds
+/// up to `last_that_moves` take part.
+double HeatMap::ideal_share(Region::Kind last_that_moves) const {
   std::vector<float> movable;
   size_t spilled = 0;
   double on_host = 0;
@@ -289,7 +315,7 @@ double HeatMap::share_by_use() const {
       // In the first epoch `heat` is 0, and at the end of an epoch `uses` is 0.
       const float heat = each.heat + each.uses;
       all += heat;
-      if (region.kind == Region::Kind::fixed) {
+      if (region.kind > last_that_moves) {
         on_host += region.is_on_host(at) ? heat : 0;
       } else {
         movable.push_back(heat);

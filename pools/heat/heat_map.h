@@ -20,7 +20,8 @@ namespace spillway {
 /// bytes that its launches used. A granule that has moved since counts mostly where it lies now.
 struct Traffic {
   double on_host = 0;
-  double on_host_by_use = 0;  ///< What `on_host` would be if the coldest memory had spilled.
+  double on_host_by_use = 0;        ///< What `on_host` would be if the coldest memory had spilled.
+  double on_host_when_settled = 0;  ///< The same, if only what is movable now could spill.
   std::map<SiteId, double> on_host_by_site;
 };
 
@@ -49,11 +50,17 @@ class HeatMap {
   void add(const Region& region);
   void remove(Address base, std::uint64_t serial) noexcept;
 
-  /// Records that SPILLWAY_PLACEMENT=use has started to move a run of granules.
+  /// Records that the mover has started to move a run of granules.
   void note_move(Address start, size_t bytes, bool to_host);
 
   /// Counts a launch. `pointers` are those words of the kernel's parameters that may be pointers.
   void launch(std::uint64_t kernel, std::span<const Address> pointers);
+
+  /// Counts the launch of a graph whose kernels are unknown.
+  void launch_unread_graph();
+
+  /// Records a copy into `start`, which shows a buffer's extent unless `source` is on the device.
+  void note_upload(Address start, size_t bytes, Address source);
 
   /// Counts a copy or a set, whose range is known exactly.
   void use_range(Address start, size_t bytes);
@@ -63,6 +70,11 @@ class HeatMap {
   void note_pace(Time launches, double seconds) noexcept;
 
   Time now() const noexcept { return now_; }
+  Time step() const noexcept { return step_; }
+
+  /// Whether the heat rests on extents that tensors and copies have shown, and not on guesses.
+  bool are_extents_known() const noexcept;
+
   bool is_steady() const noexcept { return repetition_.is_steady(); }
 
   /// Returns the granule's heat, or more if its uses so far in this epoch already show that it is
@@ -78,7 +90,7 @@ class HeatMap {
   /// has never been used or moved.
   std::span<const Granule> granules_of(Address base, std::uint64_t serial) const noexcept;
 
-  /// Returns nothing until a kernel has been seen to use the device's memory.
+  /// Returns nothing unless a kernel has used the device's memory, and the extents are known.
   std::optional<Traffic> traffic() const;
 
   BufferEndEstimator buffer_ends;
@@ -89,6 +101,7 @@ class HeatMap {
   /// A sum of uses, in granules, and the part of it that fell on the host for each call site.
   struct Used {
     double all = 0;
+    double guessed = 0;  ///< The part of `all` that rests on guessed extents.
     std::map<SiteId, double> on_host;
   };
 
@@ -110,12 +123,17 @@ class HeatMap {
   float difference_from_last_epoch() const noexcept;
   Change detect_workload_change(float launches) const noexcept;
   void end_epoch(bool step_has_grown);
-  double share_by_use() const;
+  const Used& recent_use() const noexcept {
+    return earlier_use_.all > 0 ? earlier_use_ : use_in_epoch_;
+  }
+  void update_ideal_shares();
+  double ideal_share(Region::Kind last_that_moves) const;
 
   std::map<Address, Watched> regions_;
   Used use_in_epoch_;
   Used earlier_use_;  ///< A decaying sum over the epochs before.
   double share_by_use_ = 0;
+  double share_when_settled_ = 0;
   bool has_kernels_ = false;
   size_t watched_bytes_ = 0;
 
@@ -126,6 +144,7 @@ class HeatMap {
   RepetitionDetector repetition_;
   Time now_ = 0;
   Time last_removal_ = 0;
+  Time last_unread_graph_ = 0;
   Time epoch_start_ = 0;
   Time step_ = 0;  ///< The length of the job's step, or 0 while it is unknown.
   Time shortest_epoch_ = 0;

@@ -8,7 +8,8 @@ namespace spillway {
 /// A segment of Spillway's, a mapping that the program has made, or a stream-ordered block.
 struct Region {
   enum class Kind : std::uint8_t {
-    movable,  ///< Spillway can move it, or could under SPILLWAY_PLACEMENT=use.
+    movable,  ///< Spillway can move it.
+    plain,    ///< It can't move, but would be movable under SPILLWAY_PLACEMENT=use.
     fixed     ///< It stays where it was placed under any setting.
   };
 

@@ -17,23 +17,27 @@ struct UseEvent {
   /// A full log drops the kinds before `added`. It never drops the others.
   enum class Kind : std::uint8_t {
     launch,
-    range,  ///< A copy or a set.
+    unread_graph,  ///< The launch of a graph whose kernels Spillway hasn't read.
+    range,         ///< A copy or a set.
+    upload,        ///< A large copy that may be from the host. It is logged even while nothing is
+                   ///< watched.
     tensor,
     tensor_freed,
     added,  ///< A new region.
     removed,
     moved_to_host,
     moved_to_device,
-    tensors_forgotten
+    tensors_forgotten  ///< Watching has begun, or the log has been full.
   };
 
   Kind kind{};
   Region::Kind region_kind{};
   SiteId site = no_site;
-  bool has_map = false;  ///< For a new region: the batch's next granule map is the region's.
-  Address address = 0;   ///< For a launch, its kernel.
-  size_t size = 0;       ///< For a launch, how many of the batch's pointers are its own.
-  std::uint64_t serial = 0;
+  bool has_map = false;      ///< For a new region: the batch's next granule map is the region's.
+  Address address = 0;       ///< For a launch, its kernel.
+  size_t size = 0;           ///< For a launch, how many of the batch's pointers are its own.
+  std::uint64_t serial = 0;  ///< A region's serial, or an upload's source address.
+  Instant time;              ///< Only for the kinds up to `range`.
 };
 
 /// The events that one reading takes from the log.
@@ -87,8 +91,8 @@ class UseLog {
  public:
   static constexpr size_t most_events = 65536;
 
-  /// `reader` rings when the log is filling up.
-  explicit UseLog(Alarm& reader) : reader_(reader) {}
+  /// `reader` rings when watching begins, and when the log is filling up.
+  UseLog(Alarm& reader, Clock& clock) : reader_(reader), clock_(clock) {}
 
   /// Launches and tensors are logged only while the device is so full that they matter. Each launch
   /// asks the static function first, which costs it a single load.
@@ -101,7 +105,9 @@ class UseLog {
     if (is_wanted == is_watching()) return;
     is_watching_ = is_wanted;
     watching_logs_ += is_wanted ? 1 : -1;
-    if (is_wanted) forget_tensors();  // Tensors have come and gone without being logged.
+    if (!is_wanted) return;
+    forget_tensors();  // Tensors have come and gone without being logged.
+    reader_.ring();
   }
 
   void add_region(const Region& region) noexcept {
@@ -117,8 +123,7 @@ class UseLog {
   void add_move(const Move& move) noexcept {
     add({.kind = move.to_host ? UseEvent::Kind::moved_to_host : UseEvent::Kind::moved_to_device,
          .address = move.base + move.run.offset,
-         .size = move.run.bytes,
-         .serial = move.serial});
+         .size = move.run.bytes});
   }
 
   void add(const UseEvent& event, const std::shared_ptr<const GranuleMap>& map = {}) noexcept try {
@@ -127,7 +132,7 @@ class UseLog {
     const bool is_watched = is_watching();
     if (!is_watched && hold_back(event)) return;
     if (event.kind < UseEvent::Kind::added && is_full()) {
-      batch_.has_lost_tensors |= event.kind != UseEvent::Kind::range;
+      batch_.has_lost_tensors |= event.kind >= UseEvent::Kind::tensor;
       return;
     }
     if (event.kind != UseEvent::Kind::removed || is_watched) release_held_back();
@@ -209,6 +214,7 @@ class UseLog {
 
   UseEvent& push(const UseEvent& event) REQUIRES(lock_) {
     UseEvent& logged = batch_.events.emplace_back(event);
+    if (event.kind <= UseEvent::Kind::range) logged.time = clock_.coarse_now();
     if (batch_.events.size() == most_events / 4) reader_.ring();
     return logged;
   }
@@ -216,6 +222,7 @@ class UseLog {
   static inline std::atomic<int> watching_logs_{0};
 
   Alarm& reader_;
+  Clock& clock_;
   std::atomic<bool> is_watching_{false};
   std::atomic<std::uint64_t> tensor_epoch_{1};
   SpinLock lock_;

@@ -2,16 +2,18 @@
 
 namespace spillway {
 
-void UseTracker::catch_up(Instant now) {
+JobTime UseTracker::catch_up(Instant now) {
   constexpr std::chrono::milliseconds shortest_measurement{50};
   constexpr double longest_seconds = 0.5;
   const LockGuard locked(mutex_);
   read_log();
-  if (now - pace_start_ < shortest_measurement) return;
+  const JobTime time{now, map_.now(), map_.step()};
+  if (now - pace_start_ < shortest_measurement) return time;
   const std::chrono::duration<double> elapsed = now - std::exchange(pace_start_, now);
   const HeatMap::Time launches = map_.now() - std::exchange(launches_at_pace_start_, map_.now());
   // A time without launches is a pause, and says nothing about the job's pace.
   if (launches > 0) map_.note_pace(launches, std::min(elapsed.count(), longest_seconds));
+  return time;
 }
 
 std::optional<Traffic> UseTracker::traffic() try {
@@ -31,7 +33,13 @@ void UseTracker::read_log() {
   for (const UseEvent& event : batch_.events) {
     const size_t own = event.kind == UseEvent::Kind::launch ? event.size : 0;
     if (event.kind > UseEvent::Kind::range || map_.visits() < last_visit) {
+      const HeatMap::Time before = map_.now();
       apply(event, pointers.first(own), event.has_map ? std::move(*next_map++) : nullptr);
+      // Copies and sets count as launches of one kernel.
+      const std::uint64_t kernel = event.kind == UseEvent::Kind::range ? 0 : event.address;
+      if (map_.now() != before) pace_.count(kernel, event.time, map_.step());
+    } else {
+      pace_.interrupt();
     }
     pointers = pointers.subspan(own);
   }
@@ -44,6 +52,10 @@ void UseTracker::apply(const UseEvent& event, std::span<const Address> pointers,
     using enum UseEvent::Kind;
     case launch:
       return map_.launch(event.address, pointers);
+    case unread_graph:
+      return map_.launch_unread_graph();
+    case upload:
+      return map_.note_upload(event.address, event.size, event.serial);
     case range:
       return map_.use_range(event.address, event.size);
     case tensor:
@@ -51,6 +63,7 @@ void UseTracker::apply(const UseEvent& event, std::span<const Address> pointers,
     case tensor_freed:
       return map_.buffer_ends.remove_tensor(event.address);
     case tensors_forgotten:
+      pace_.interrupt();
       return map_.buffer_ends.forget_tensors();
     case added:
       return map_.add(

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pools/heat/heat_map.h"
+#include "pools/heat/pace_meter.h"
 #include "pools/heat/use_log.h"
 
 namespace spillway {
@@ -10,10 +11,17 @@ namespace spillway {
 class UseTracker {
  public:
   /// `reader` wakes the thread that calls `catch_up`.
-  explicit UseTracker(Alarm& reader) : log(reader) {}
+  UseTracker(Alarm& reader, Clock& clock) : log(reader, clock) {}
 
-  /// Brings the heat map up to date, and tells it how fast the job is launching.
-  void catch_up(Instant now);
+  /// Brings the heat map up to date, and tells it how fast the job is launching. Returns the job's
+  /// time.
+  JobTime catch_up(Instant now);
+
+  /// Returns the samples of the job's pace that have ended since the last call.
+  std::vector<PaceSample> take_pace_samples() {
+    const LockGuard locked(mutex_);
+    return pace_.take();
+  }
 
   /// Brings the heat map up to date, and returns `read(map)`.
   auto with_heat(auto read) {
@@ -22,7 +30,7 @@ class UseTracker {
     return read(std::as_const(map_));
   }
 
-  /// Empty until a kernel has been seen to use the device's memory.
+  /// See `HeatMap::traffic`.
   std::optional<Traffic> traffic();
 
   UseLog log;
@@ -34,6 +42,7 @@ class UseTracker {
 
   Mutex mutex_;
   HeatMap map_ GUARDED_BY(mutex_);
+  PaceMeter pace_ GUARDED_BY(mutex_);
   UseBatch batch_ GUARDED_BY(mutex_);
   Instant pace_start_ GUARDED_BY(mutex_);
   HeatMap::Time launches_at_pace_start_ GUARDED_BY(mutex_) = 0;

@@ -2,6 +2,17 @@
 
 namespace spillway {
 
+/// A request that might be exported stays plain, by the same rule as in the headroom.
+AllocOptions PooledRequest::options_for(const Budget& budget, const Request& request) {
+  const Backends& backends = request.heap.backends;
+  AllocOptions options = request.options;
+  options.prefers_movable =
+      backends.movable_after_spill != nullptr && budget.wants_movable_memory() &&
+      backends.spill.can_move() && request.bytes > sizing::largest_small && !options.resident &&
+      options.mode == Mode::automatic && options.in_headroom != InHeadroom::plain;
+  return options;
+}
+
 bool PooledRequest::allocate_as_usual() {
   device_.pending.collect();
   device_.pending.collect_deferred(heap_);
@@ -127,7 +138,8 @@ bool PooledRequest::reserve_initial_size() {
 bool PooledRequest::keep_room_for_modules() {
   if (options.in_headroom != InHeadroom::movable_early || !budget_.may_use_headroom() ||
       !sizing::is_large(block_size_, arena_.pressure) || options.mode != Mode::automatic ||
-      options.resident || options.during_capture || heap_.backends.movable != nullptr) {
+      options.resident || options.during_capture || options.prefers_movable ||
+      heap_.backends.movable != nullptr) {
     return false;
   }
   const size_t wanted = saturating_sub(sizing::room_for_modules(device_.options.device_bytes),
@@ -185,7 +197,6 @@ bool PooledRequest::scavenge() {
 /// Spillway. Where `InHeadroom` allows, it gets evictable memory there, so that a module can still
 /// load later.
 bool PooledRequest::grow_into_headroom() {
-  if (!budget_.may_use_headroom()) return false;
   if (route_.pool->backend.traits.movable) return grow_by_the_least(Headroom::none);
   budget_.wait_for_turn(segment_size(), 0);
   const size_t headroom = budget_.headroom();
@@ -228,8 +239,9 @@ bool PooledRequest::grow(Route route, std::optional<Headroom> headroom) {
 bool PooledRequest::grow_by_the_least(Headroom headroom) {
   const size_t granules = std::min(route_.size, segment_size());
   const size_t footprint = sizing::footprint(block_size_);
-  const Route plain =
-      route_.pool->backend.traits.movable ? route_ : heap_.pools.plain_route(block_size_);
+  const Route plain = route_.pool->backend.traits.movable && !options.prefers_movable
+                          ? route_
+                          : heap_.pools.plain_route(block_size_);
   return grow({route_.pool, granules}, headroom) ||
          (footprint < granules && grow({route_.pool, footprint}, headroom)) ||
          (&route_.pool->backend != &plain.pool->backend && grow(plain, headroom));

@@ -9,8 +9,8 @@ namespace spillway {
 /// Its private steps return true if they have ended the request, as those of `SlowRequest` do.
 class PooledRequest final : public SlowRequest {
  public:
-  PooledRequest(Policies& device, const Request& request)
-      : SlowRequest(request.account, request.bytes, request.options),
+  PooledRequest(Policies& device, const Request& request) ARENA_LOCKED
+      : SlowRequest(request.account, request.bytes, options_for(device.budget, request)),
         device_(device),
         arena_(device.arena),
         budget_(device.budget),
@@ -40,6 +40,8 @@ class PooledRequest final : public SlowRequest {
   bool serve_async_by_spilling() ARENA_LOCKED;
 
  private:
+  static AllocOptions options_for(const Budget& budget, const Request& request) ARENA_LOCKED;
+
   bool retry_from_cache() ARENA_LOCKED;
   bool reserve_initial_size() ARENA_LOCKED;
   bool keep_room_for_modules() ARENA_LOCKED;

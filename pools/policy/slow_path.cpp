@@ -85,6 +85,7 @@ Outcome run_slow_path(Policies& device, SlowRequest& request) {
   if (!SlowPath(device, request).run() || request.outcome.refused_first) {
     device.arena.stats.refused(request.account, options.site, request.bytes, options.call);
   }
+  device.residency.note_demand();
   return std::move(request.outcome);
 }
 

@@ -50,7 +50,7 @@ class StreamOrderedRequest final : public NativeRequest {
            pool_.accepts_stand_in();
   }
 
-  /// Under SPILLWAY_PLACEMENT=use a request gets a stand-in even on the device, as the pool's
+  /// Where memory is placed by use, a request gets a stand-in even on the device, as the pool's
   /// blocks can't move.
   bool prefers_stand_in() const noexcept ARENA_LOCKED;
 

@@ -60,7 +60,7 @@ static bool is_watched(const NativeBlock& block) {
 void Budget::add(const NativeBlock& block) noexcept {
   if (uses_ != nullptr && is_watched(block)) {
     uses_->add_region(
-        {block.address, block.bytes, block.trace_address, block.site, Region::Kind::movable});
+        {block.address, block.bytes, block.trace_address, block.site, Region::Kind::plain});
   }
   spilled_natives_ += block.host_bytes;
   change_spilled(0, block.host_bytes);
@@ -147,9 +147,9 @@ Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
   for (const Pool* pool : heap.pools.routed()) usable -= pool->likely_overhang(heap.idle);
   // Under SPILLWAY_OVERSUBSCRIBE, what has spilled counts as used. An automatic headroom isn't
   // subtracted as well, because the bytes that it has pushed to the host are among those.
-  const size_t left =
-      extra > 0 ? saturating_sub(room(options_.headroom.value_or(0), usable) + extra, spilled_.now)
-                : room(headroom(Headroom::required), usable);
+  const size_t left = extra > 0
+                          ? saturating_sub(room(fixed_headroom(), usable) + extra, spilled_.now)
+                          : room(headroom(Headroom::required), usable);
   bytes = round_down(saturating_sub(left, in_reservations_), sizing::granule);
   arena_.start_quote();
   return Status::ok;
@@ -178,7 +178,7 @@ bool Budget::admits(size_t bytes, size_t cost, size_t headroom) const noexcept {
 bool Budget::should_refuse_first(size_t bytes, Refusal refusal) const noexcept {
   // Don't refuse a request that only the automatic headroom holds back. Without Spillway the driver
   // would have served it.
-  if (spilled() > 0 && spilled() + bytes <= room(options_.headroom.value_or(0))) return false;
+  if (spilled() > 0 && spilled() + bytes <= room(fixed_headroom())) return false;
   return refusal == Refusal::again ||
          (refusal == Refusal::if_due &&
           sizing::refusal_is_due(spilled(), refusal_mark_, arena_.pressure));
@@ -186,7 +186,7 @@ bool Budget::should_refuse_first(size_t bytes, Refusal refusal) const noexcept {
 
 bool Budget::would_fit_unpooled(size_t request) const noexcept {
   const size_t needed = arena_.occupancy.footprints + sizing::footprint(request);
-  const size_t others = saturating_sub(outside_, slack_) + options_.headroom.value_or(0);
+  const size_t others = saturating_sub(outside_, slack_) + fixed_headroom();
   return needed <= limit() &&
          round_up(needed, sizing::granule) <= saturating_sub(options_.device_bytes, others);
 }
@@ -246,10 +246,10 @@ void Budget::follow_packing() noexcept {
 /// Updates what others read of the budget: whether launches are watched, `can_skip_budget`, and the
 /// arena's `pressure`.
 void Budget::publish() noexcept {
-  const bool by_use = options_.placement == Placement::use;
+  const bool by_use = wants_movable_memory();
   const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);
   if (uses_ != nullptr) uses_->set_watching(is_watched);
-  can_skip_budget_.store(device_limit() == unlimited && options_.headroom.value_or(0) == 0 &&
+  can_skip_budget_.store(device_limit() == unlimited && fixed_headroom() == 0 &&
                              spilled_.now == 0 && movable_device_bytes_ == 0 && !by_use,
                          std::memory_order_relaxed);
   arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);

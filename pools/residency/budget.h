@@ -123,6 +123,17 @@ class Budget {
     return !options_.headroom && spilled_.now == 0;
   }
 
+  /// Whether new memory should be movable, so that it can be placed by its use. Under
+  /// SPILLWAY_PLACEMENT=auto that is so from the first spill on.
+  bool wants_movable_memory() const noexcept ARENA_LOCKED {
+    return options_.placement == Placement::use ||
+           (options_.placement == Placement::automatic && has_ever_spilled());
+  }
+  bool has_ever_spilled() const noexcept ARENA_LOCKED { return spilled_.peak > 0; }
+
+  /// The headroom that the user has set, or 0.
+  size_t fixed_headroom() const noexcept { return options_.headroom.value_or(0); }
+
   /// Returns how many more bytes the pools may hold with `headroom` left free, if they first
   /// released `released` bytes.
   size_t room(size_t headroom, size_t released = 0) const noexcept ARENA_LOCKED {

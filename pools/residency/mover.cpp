@@ -33,6 +33,7 @@ void Mover::move_and_wait(const std::vector<Move>& plan) {
 
 void Mover::take_plan(const std::vector<Move>& plan) {
   planned_.assign(plan.begin(), plan.end());
+  is_swapping_ = is_swap(plan);
   failed_.clear();
   unfilled_room_ = 0;
 }
@@ -81,9 +82,10 @@ SpillBackend* Mover::start_one(const Move& move, bool is_urgent) {
   if (on_the_way_.size() == on_the_way_.capacity()) on_the_way_.reserve(2 * on_the_way_.size() + 8);
 
   SpillBackend& backend = segment->heap->backends.spill;
-  const Transfer transfer{segment->extent, move.run, move.to_host,
-                          segment->granules->bytes_on_first_visit(move.run, move.to_host),
-                          is_urgent};
+  const Transfer transfer{
+      segment->extent, move.run,
+      move.to_host,    segment->granules->bytes_on_first_visit(move.run, move.to_host),
+      is_urgent,       is_swapping_};
   const auto reservation = budget_.reserve(move.to_host ? 0 : bytes);
   if (!arena_.unlocked([&] { return backend.start_move(transfer); })) {
     failed_.insert(move.base);
@@ -94,14 +96,34 @@ SpillBackend* Mover::start_one(const Move& move, bool is_urgent) {
   record(*segment, [&](GranuleMap& map) { map.begin_move(move.run, move.to_host); });
   on_the_way_.push_back(move);
   is_demoting_ |= move.to_host;
-  (move.to_host ? bytes_demoted_ : bytes_promoted_) += bytes;
+  count(move);
   if (log_ != nullptr) log_->add_move(move);
   return &backend;
 }
 
+void Mover::count(const Move& move) noexcept {
+  const size_t bytes = move.run.bytes;
+  (move.to_host ? bytes_demoted_ : bytes_promoted_) += bytes;
+  if (!move.to_host) {
+    borrowed_ += saturating_sub(bytes, vacated_);
+    vacated_ = saturating_sub(vacated_, bytes);
+  } else if (is_swapping_) {
+    vacated_ += bytes;
+  } else {
+    borrowed_ = saturating_sub(borrowed_, bytes);
+    vacated_ = 0;
+  }
+}
+
+size_t Mover::room_to_fill() const noexcept {
+  const size_t with_headroom = budget_.room(budget_.fixed_headroom());
+  if (may_fill_headroom) return with_headroom;
+  return std::max(budget_.room(budget_.headroom(Headroom::spilling)),
+                  std::min(vacated_, with_headroom));
+}
+
 bool Mover::may_promote(size_t bytes) const noexcept {
-  return requests_under_way == 0 && !budget_.has_reservations() &&
-         bytes <= budget_.room(budget_.headroom(Headroom::spilling));
+  return requests_under_way == 0 && !budget_.has_reservations() && bytes <= room_to_fill();
 }
 
 /// A wait fails only if the context has had a fault. Nothing will run there again, so the moves

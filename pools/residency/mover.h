@@ -64,6 +64,19 @@ class Mover {
   size_t bytes_promoted() const noexcept ARENA_LOCKED { return bytes_promoted_; }
   size_t bytes_demoted() const noexcept ARENA_LOCKED { return bytes_demoted_; }
 
+  /// How much may come to the device now. That normally leaves the headroom free. But requests may
+  /// have used an automatic headroom before the first spill, and a swap may refill what it vacates
+  /// there, or it would cost the job that room.
+  size_t room_to_fill() const noexcept ARENA_LOCKED;
+
+  size_t bytes_vacated() const noexcept ARENA_LOCKED { return vacated_; }
+
+  /// Free room that promotions have filled, less what requests have taken back. Swaps don't count.
+  size_t bytes_in_borrowed_room() const noexcept ARENA_LOCKED { return borrowed_; }
+
+  /// Set while all that has spilled would fit with an automatic headroom used up.
+  bool may_fill_headroom ARENA_GUARDED = false;
+
   /// Nothing is promoted while a request is looking for room, as the request needs the room more.
   unsigned requests_under_way ARENA_GUARDED = 0;
 
@@ -73,6 +86,7 @@ class Mover {
 
   /// Returns the backend that has accepted the move, or null.
   SpillBackend* start_one(const Move& move, bool is_urgent) ARENA_LOCKED;
+  void count(const Move& move) noexcept ARENA_LOCKED;
   bool may_promote(size_t bytes) const noexcept ARENA_LOCKED;
 
   /// Records every move that is on its way as arrived, if all the fences have passed.
@@ -99,6 +113,9 @@ class Mover {
   /// Room that this plan has made for granules which then couldn't come. Later moves to the host
   /// are skipped until it is used up.
   size_t unfilled_room_ ARENA_GUARDED = 0;
+  bool is_swapping_ ARENA_GUARDED = false;  ///< The plan moves granules both ways.
+  size_t vacated_ ARENA_GUARDED = 0;        ///< Room that swaps have made, and not yet refilled.
+  size_t borrowed_ ARENA_GUARDED = 0;
   size_t bytes_promoted_ ARENA_GUARDED = 0;
   size_t bytes_demoted_ ARENA_GUARDED = 0;
 };

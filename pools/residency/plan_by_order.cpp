@@ -1,4 +1,4 @@
-// The planners of SPILLWAY_PLACEMENT=order. They keep each segment's first part on the device and
+// The planners that need no heat. They keep each segment's first part on the device and
 // its last part on the host, as it was placed.
 #include "pools/residency/planners.h"
 

@@ -1,4 +1,4 @@
-// The planner of SPILLWAY_PLACEMENT=use. It keeps the coldest granules on the host.
+// The planner that keeps the coldest granules on the host, and the one that undoes its swaps.
 #include "pools/residency/planners.h"
 
 namespace spillway {
@@ -108,6 +108,34 @@ std::vector<Move> plan_by_use(const Situation& situation, size_t most_swapped) {
   }
 
   return take_turns(std::span(on_device).first(leaving), std::span(on_host).first(arriving));
+}
+
+void note_origins(std::span<const Move> plan, Origins& origins) {
+  for (const Move& move : plan) {
+    for (size_t at = move.run.first(); at < move.run.end(); ++at) {
+      Origin& origin = origins[move.base + at * granule];
+      if (origin.serial != move.serial) origin = {move.serial, !move.to_host};
+    }
+  }
+}
+
+std::vector<Move> plan_return(const Situation& situation, const Origins& origins) {
+  std::vector<Candidate> leaving;
+  std::vector<Candidate> arriving;
+  for (const MovableSegment& segment : situation.segments) {
+    const Address end = segment.base + segment.granules->count() * granule;
+    for (const auto& [address, origin] :
+         std::ranges::subrange(origins.lower_bound(segment.base), origins.lower_bound(end))) {
+      const size_t index = (address - segment.base) / granule;
+      if (origin.serial != segment.serial || origin.is_host == segment.granules->is_on_host(index))
+        continue;
+      (origin.is_host ? leaving : arriving).push_back({&segment, index, 0, 0});
+    }
+  }
+  const size_t free = situation.room.free / granule;
+  leaving.resize(std::min(leaving.size(), saturating_sub(arriving.size(), free)));
+  arriving.resize(std::min(arriving.size(), leaving.size() + free));
+  return take_turns(leaving, arriving);
 }
 
 }  // namespace spillway

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 
 #include "pools/heat/heat_map.h"
 
@@ -31,18 +32,38 @@ struct Situation {
 /// A move to the device must come after any move that makes room for it.
 using Planner = std::function<std::vector<Move>(const Situation&)>;
 
-/// For SPILLWAY_PLACEMENT=order: fills the free room with granules from the host, from the lowest
-/// address up.
+/// Fills the free room with granules from the host, from the lowest address up. This planner and
+/// the next serve SPILLWAY_PLACEMENT=order, and any job whose heat is a guess.
 std::vector<Move> plan_promotion(const Situation& situation);
 
-/// Also for `order`: clears the excess, for a request or for a new limit. Promoted granules leave
+/// Clears the excess, for a request or for a new limit. Promoted granules leave
 /// first, as they were on the host before. Other granules leave only if `may_demote_any`.
 std::vector<Move> plan_demotion(const Situation& situation, bool may_demote_any);
 
-/// For SPILLWAY_PLACEMENT=use: fills the free room with the hottest granules from the host, and
+/// Fills the free room with the hottest granules from the host, and
 /// clears the excess with the coldest on the device. It also swaps hot granules for colder ones, up
 /// to `most_swapped` bytes each way.
 std::vector<Move> plan_by_use(const Situation& situation, size_t most_swapped);
+
+/// Where a granule lay before it was swapped. `Origins` has them by the granule's address.
+struct Origin {
+  std::uint64_t serial = 0;
+  bool is_host = false;
+};
+using Origins = std::map<Address, Origin>;
+
+/// Adds the granules of a plan to `origins`. A granule that is there already keeps its first
+/// origin.
+void note_origins(std::span<const Move> plan, Origins& origins);
+
+/// Undoes swaps. It brings back the granules that have left the device, and makes room for them by
+/// sending back those that have come.
+std::vector<Move> plan_return(const Situation& situation, const Origins& origins);
+
+/// Whether a plan moves granules both ways.
+inline bool is_swap(std::span<const Move> plan) {
+  return std::ranges::adjacent_find(plan, std::not_equal_to(), &Move::to_host) != plan.end();
+}
 
 /// How much one round may swap. At ten rounds a second, a whole device can change sides in under
 /// two seconds.

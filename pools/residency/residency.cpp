@@ -11,8 +11,10 @@ void Residency::track(const Segment& segment, SiteId site) {
   const bool is_movable = segment.granules != nullptr;
   if (is_movable) segments_.add(segment);
   if (uses_ == nullptr || !is_watched(segment)) return;
-  // Under `order` the heat map estimates what `use` would do, which would make every pool movable.
-  const Region::Kind kind = is_movable || !is_by_use_ ? Region::Kind::movable : Region::Kind::fixed;
+  // Where the ordinary pools are movable, a plain segment has been made plain on purpose.
+  const bool is_meant_plain = segment.heap->backends.movable != nullptr;
+  using enum Region::Kind;
+  const Region::Kind kind = is_movable ? movable : is_meant_plain ? fixed : plain;
   const Extent& extent = segment.extent;
   uses_->log.add_region({extent.base, extent.size, extent.serial, site, kind, segment.granules});
 }
@@ -51,17 +53,50 @@ bool Residency::advance(ShouldContinue should_continue) {
   return !mover_.is_idle();
 }
 
-void Residency::place_by_use(bool observe, ShouldContinue should_continue) {
-  if (!is_by_use_ || budget_.spilled_segments() == 0 || advance(should_continue)) return;
+void Residency::place_by_use(Instant now, bool observe, ShouldContinue should_continue) {
+  // The pace of a job with nothing on the host is no measure for its pace after a spill.
+  const bool has_been_spilled = std::exchange(was_spilled_, budget_.spilled_segments() > 0);
+  is_heat_known_ = arena_.unlocked([&] {
+    if (!has_been_spilled) trials_.forget_paces(now);
+    for (const PaceSample& sample : uses_->take_pace_samples()) trials_.observe(sample);
+    return uses_->with_heat([](const HeatMap& heat) { return heat.are_extents_known(); });
+  });
+  swaps_ = trials_.describe();
+  if (budget_.spilled_segments() == 0 || advance(should_continue)) return;
   if (const Segment* any = arena_.segments.first_from(0); observe && any != nullptr) {
     observe_at(any->extent.base);
   }
-  const size_t most = most_swapped_in_a_round(budget_.usable_bytes());
-  follow([most](const Situation& now) { return plan_by_use(now, most); }, should_continue);
+  Room room = this->room();
+  if (room.excess > 0) return follow(demotion_planner(true), room, should_continue);
+  if (is_paused()) room.free = std::min(room.free, mover_.bytes_vacated());
+  const size_t device_bytes = budget_.usable_bytes();
+  follow([&](const Situation& situation) { return trials_.plan(situation, device_bytes, now); },
+         room, should_continue);
+}
+
+void Residency::note_demand() noexcept {
+  const size_t room =
+      budget_.room(budget_.fixed_headroom(), budget_.idle()) + budget_.spare_in_program_pools();
+  if (budget_.spilled_segments() <= room) return;
+  has_been_short_ = true;
+  mover_.may_fill_headroom = false;
+}
+
+bool Residency::notice_that_job_fits(const JobTime& time) noexcept {
+  note_demand();
+  if (std::exchange(has_been_short_, false) || budget_.spilled_segments() == 0) {
+    fits_since_ = time;
+    mover_.may_fill_headroom = false;
+    return false;
+  }
+  if (!time.has_run_since(fits_since_, 1)) return false;
+  paused_until_ = 0;
+  mover_.may_fill_headroom = true;
+  return true;
 }
 
 void Residency::promote(ShouldContinue should_continue) try {
-  if (is_by_use_ || budget_.spilled_segments() == 0 || is_paused()) return;
+  if (is_heat_known_ || budget_.spilled_segments() == 0 || is_paused()) return;
   const Mover::Turn turn(mover_, false);
   if (!turn || mover_.requests_under_way > 0 || mover_.is_demoting()) return;
   const std::vector<MovableSegment> first = segments_.select(Selection::with_host_granules, 1);
@@ -79,19 +114,19 @@ void Residency::promote(ShouldContinue should_continue) try {
 
 bool Residency::may_promote(const Heap& heap) const noexcept {
   return budget_.spilled_segments() > 0 && !is_paused() && heap.backends.spill.can_move() &&
-         budget_.room(budget_.headroom(), budget_.idle() + budget_.bytes_leaving()) >= granule;
+         budget_.room(headroom(), budget_.idle() + budget_.bytes_leaving()) >= granule;
 }
 
 size_t Residency::room_wanted(const Heap& heap) const noexcept {
   if (!may_promote(heap)) return 0;
-  const size_t room = budget_.room(budget_.headroom(), budget_.bytes_leaving());
+  const size_t room = budget_.room(headroom(), budget_.bytes_leaving());
   return saturating_sub(budget_.spilled_segments(), round_down(room, granule));
 }
 
 size_t Residency::demote(size_t wanted, bool cannot_spill) {
   if (demotable(cannot_spill) == 0) return 0;
   // A job whose requests keep taking the room back should see the moving die down.
-  if (!is_by_use_) pause_promotions(sizing::sweeps_before_promoting(++demotions_));
+  pause_promotions(sizing::sweeps_before_promoting(++demotions_));
   if (wanted == unlimited) {
     // The call gets all that was promoted, and at least what the headroom would have kept for it.
     const size_t headroom = sizing::automatic_headroom(arena_.pressure.capacity, true);
@@ -110,8 +145,9 @@ size_t Residency::demote_and_wait(size_t wanted, bool may_demote_any) {
   do {
     const size_t lacking = saturating_sub(wanted, mover_.bytes_demoted() - before);
     const auto segments =
-        may_demote_any ? segments_.select(Selection::all, unlimited, failed)
-                       : segments_.select(Selection::with_promoted_granules, lacking, failed);
+        may_demote_any || is_heat_known_
+            ? segments_.select(Selection::all, unlimited, failed)
+            : segments_.select(Selection::with_promoted_granules, lacking, failed);
     mover_.move_and_wait(plan(demotion_planner(may_demote_any), segments, {.excess = lacking}));
     failed.insert(mover_.failed().begin(), mover_.failed().end());
   } while (!mover_.failed().empty());
@@ -119,7 +155,7 @@ size_t Residency::demote_and_wait(size_t wanted, bool may_demote_any) {
 }
 
 Planner Residency::demotion_planner(bool may_demote_any) const {
-  if (is_by_use_) return [](const Situation& now) { return plan_by_use(now, 0); };
+  if (is_heat_known_) return [](const Situation& now) { return plan_by_use(now, 0); };
   return [may_demote_any](const Situation& now) { return plan_demotion(now, may_demote_any); };
 }
 
@@ -142,9 +178,9 @@ Status Residency::observe_at(Address base) {
   return budget_.observe(*segment.heap, segment.extent.lifetime);
 }
 
+/// Nothing is demoted to restore an automatic headroom. It is there to be used by modules.
 Room Residency::room() const noexcept {
-  const size_t headroom = budget_.headroom(Headroom::spilling);
-  return {budget_.room(headroom), budget_.excess(headroom)};
+  return {mover_.room_to_fill(), budget_.excess(budget_.fixed_headroom())};
 }
 
 }  // namespace spillway

@@ -6,6 +6,7 @@
 
 #include "pools/heat/use_tracker.h"
 #include "pools/residency/mover.h"
+#include "pools/residency/trials.h"
 
 namespace spillway {
 
@@ -28,10 +29,10 @@ class Residency {
   Residency(Arena& arena, Budget& budget, Placement placement, UseTracker* uses)
       : arena_(arena),
         budget_(budget),
-        is_by_use_(placement == Placement::use),
         uses_(uses),
         segments_(arena),
-        mover_(arena, budget, segments_, is_by_use_ && uses != nullptr ? &uses->log : nullptr) {}
+        mover_(arena, budget, segments_,
+               placement != Placement::order && uses != nullptr ? &uses->log : nullptr) {}
 
   /// Every segment is passed to `track` when it is added, and to `forget` when it is removed.
   void track(const Segment& segment, SiteId site) ARENA_LOCKED;
@@ -44,11 +45,18 @@ class Residency {
   /// Lets a plan that has been started go on. Returns whether it is still unfinished.
   bool advance(ShouldContinue should_continue) ARENA_LOCKED;
 
-  /// One round of SPILLWAY_PLACEMENT=use, if anything has spilled. With `observe` it first asks the
-  /// driver what other processes use.
-  void place_by_use(bool observe, ShouldContinue should_continue) ARENA_LOCKED;
+  /// One round of placement by use, if anything has spilled. With `observe` it first asks the
+  /// driver what other processes use. Only the device thread may call this.
+  void place_by_use(Instant now, bool observe, ShouldContinue should_continue) ARENA_LOCKED;
 
-  /// Under SPILLWAY_PLACEMENT=order, starts to promote as much as there is room for.
+  /// Call `note_demand` after each slow request, and `notice_that_job_fits` in each round. That
+  /// returns true once all the job's memory would have fitted the device for a whole step and a
+  /// second. Promotions then resume, however often requests have taken the room back before.
+  void note_demand() noexcept ARENA_LOCKED;
+  bool notice_that_job_fits(const JobTime& time) noexcept ARENA_LOCKED;
+
+  /// Starts to promote as much as there is room for. Where the heat is known it leaves that to the
+  /// next round, which picks the hottest granules.
   void promote(ShouldContinue should_continue = always) ARENA_LOCKED;
 
   /// Whether something could be promoted, once the idle segments were released.
@@ -64,10 +72,10 @@ class Residency {
 
   /// How much `demote` could move. Any movable memory makes way for a request that can't spill. For
   /// other requests only promoted memory does, or a temporary that used to fit would spill every
-  /// time. Under SPILLWAY_PLACEMENT=use those just spill, and are placed by their heat later.
+  /// time. Where the heat is known, as much of the coldest memory does instead.
   size_t demotable(bool cannot_spill) const noexcept ARENA_LOCKED {
     if (cannot_spill) return budget_.movable_device_bytes();
-    return is_by_use_ ? 0 : segments_.promoted_bytes();
+    return std::min(segments_.promoted_bytes(), mover_.bytes_in_borrowed_room());
   }
 
   /// Makes room for a request: demotes at least `wanted` bytes if it can, waits until they have
@@ -84,6 +92,7 @@ class Residency {
   void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED {
     usage.bytes_promoted = mover_.bytes_promoted();
     usage.bytes_demoted = mover_.bytes_demoted();
+    usage.swaps = swaps_;
   }
 
  private:
@@ -98,15 +107,26 @@ class Residency {
 
   /// Asks the driver what others use, through the context of the segment at `base`.
   Status observe_at(Address base) ARENA_LOCKED;
+  size_t headroom() const noexcept ARENA_LOCKED {
+    return mover_.may_fill_headroom ? budget_.fixed_headroom() : budget_.headroom();
+  }
   Room room() const noexcept ARENA_LOCKED;
   bool is_paused() const noexcept ARENA_LOCKED { return arena_.occupancy.sweeps < paused_until_; }
 
   Arena& arena_;
   Budget& budget_;
-  const bool is_by_use_;
   UseTracker* uses_;
   MovableSegments segments_;
   Mover mover_;
+  Trials trials_;  ///< Only the device thread uses it.
+  Swaps swaps_ ARENA_GUARDED;
+
+  /// Whether memory is placed by use, and the last round found the buffers' extents known.
+  bool is_heat_known_ ARENA_GUARDED = false;
+
+  bool was_spilled_ ARENA_GUARDED = false;     ///< At the last round.
+  bool has_been_short_ ARENA_GUARDED = false;  ///< Since the last round. See `note_demand`.
+  JobTime fits_since_ ARENA_GUARDED;
   unsigned demotions_ ARENA_GUARDED = 0;  ///< How many requests have had room made for them.
   std::uint64_t paused_until_ ARENA_GUARDED = 0;  ///< In sweeps.
   bool has_unmet_limit_ ARENA_GUARDED = false;

@@ -212,6 +212,15 @@ struct PoolUsage {
   BlockUsage blocks;
 };
 
+/// What swapping granules by their heat has done. A pace is in launches a second, and is 0 if it
+/// hasn't been measured.
+struct Swaps {
+  double pace_before = 0;  ///< Just before the first swap.
+  double pace_after = 0;   ///< Since the latest move, while the job did the same kind of work.
+  std::uint64_t trials_kept = 0;
+  std::uint64_t trials_undone = 0;
+};
+
 /// One device's figures at one instant.
 struct DeviceUsage {
   size_t bytes_total = 0;
@@ -225,6 +234,7 @@ struct DeviceUsage {
   size_t bytes_leaked = 0;  ///< Still live when their context was destroyed.
   size_t bytes_promoted = 0;
   size_t bytes_demoted = 0;
+  Swaps swaps;
   size_t largest_free_block = 0;
   std::uint64_t requests = 0;
   std::uint64_t refusals = 0;

@@ -15,6 +15,11 @@ class PoolSet {
   /// `router` is null under SPILLWAY_POOL=off. No device memory is pooled then.
   PoolSet(const Backends& backends, BlockStore& store, std::unique_ptr<Router> router);
 
+  /// Gives the heap a second router, for the requests with `AllocOptions::prefers_movable`.
+  void add_movable_router(std::unique_ptr<Router> router) noexcept {
+    movable_router_ = std::move(router);
+  }
+
   Block* take(size_t request, const sizing::Pressure& device) noexcept {
     return router_ != nullptr ? router_->take(request, device) : nullptr;
   }
@@ -37,13 +42,6 @@ class PoolSet {
     return {&plain_[static_cast<size_t>(mode)], request};
   }
 
-  /// Like `plain_route`, except that under SPILLWAY_PLACEMENT=use a large request gets movable
-  /// memory. Movable memory comes in whole granules, so a small request still uses `cuMemAlloc`,
-  /// which packs small allocations together.
-  Route unpooled_route(size_t request) noexcept {
-    const bool is_movable = ordinary_.backend.traits.movable && request > sizing::largest_small;
-    return is_movable ? Route{&ordinary_, request} : plain_route(request);
-  }
   Pool& spill_pool(size_t request) noexcept;
 
   /// Returns the router's pools, or an empty span if there is no router.
@@ -60,10 +58,12 @@ class PoolSet {
     return router_ != nullptr && (!must_be_exportable || routed()[0]->backend.traits.exportable);
   }
 
+  const bool is_always_movable_;  ///< Under SPILLWAY_PLACEMENT=use.
   std::unique_ptr<Router> router_;
+  std::unique_ptr<Router> movable_router_;
   ExclusivePool persistent_;
   std::array<ExclusivePool, 3> plain_;  ///< For `plain_route`, indexed by `Mode`.
-  ExclusivePool ordinary_;              ///< For the movable memory of `unpooled_route`.
+  ExclusivePool movable_;               ///< For movable memory that isn't pooled.
   SlicePool small_spills_;
   ExclusivePool large_spills_;
 };

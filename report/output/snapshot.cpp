@@ -54,7 +54,9 @@ Json json_of(const PerCall& calls) {
   return json;
 }
 
-double to_four_places(double share) { return static_cast<int>(share * 1e4) / 1e4; }
+double to_four_places(double value) {
+  return static_cast<double>(static_cast<std::int64_t>(value * 1e4)) / 1e4;
+}
 
 /// Returns the leaked bytes of a device, a ledger or a site. In the report at exit, memory that is
 /// still live counts as leaked too.
@@ -101,6 +103,13 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
   if (device.traffic) {
     json["host_share_estimate"] = to_four_places(device.traffic->on_host);
     json["host_share_estimate_by_use"] = to_four_places(device.traffic->on_host_by_use);
+    if (device.would_use_help) json["advised_placement"] = "use";
+  }
+  if (const Swaps& swaps = usage.swaps; swaps.pace_before > 0 || swaps.trials_undone > 0) {
+    Json& moves = json["swaps"];
+    moves = {{"trials_kept", swaps.trials_kept}, {"trials_undone", swaps.trials_undone}};
+    if (swaps.pace_before > 0) moves["pace_before"] = to_four_places(swaps.pace_before);
+    if (swaps.pace_after > 0) moves["pace_after"] = to_four_places(swaps.pace_after);
   }
   return json;
 }

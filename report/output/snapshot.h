@@ -46,6 +46,7 @@ struct DeviceSnapshot {
   std::optional<TensorUsage> tensors;
   std::vector<SegmentUse> segments;
   std::optional<Traffic> traffic;  ///< Set only once the device has spilled.
+  bool would_use_help = false;     ///< See `Device::would_use_help`.
   std::vector<SiteUsage> history;  ///< See `heaviest_stacks`.
   std::vector<SiteUsage> history_of_tensors;
 };

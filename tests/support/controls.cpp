@@ -2,7 +2,6 @@
 // keep a clock that stands still until a test advances it. controls.py calls these functions.
 #include <map>
 
-#include "interpose/process/device_thread.h"
 #include "interpose/process/library.h"
 
 #define CONTROL extern "C" __attribute__((visibility("default")))
@@ -17,6 +16,8 @@ class ManualClock final : public Clock {
     const std::lock_guard locked(mutex_);
     return now_;
   }
+
+  Instant coarse_now() override { return now(); }
 
   void sleep_until(Instant end, Alarm& alarm) override {
     std::unique_lock locked(mutex_);

@@ -1,6 +1,8 @@
 // Hooks for the `cuMemcpy*` and `cuMemset*` calls. Each call goes to the driver unchanged. While a
 // device is so full that its uses are being watched, the ranges that the call touches are added to
 // the use log, from which Spillway learns which memory is hot.
+#include <bit>
+
 #include "interpose/hooks/hook.h"
 
 using namespace spillway;
@@ -97,9 +99,27 @@ void log_operands(size_t count, CUDA_MEMCPY3D_BATCH_OP* copies, auto... /*flags*
   for (size_t at = 0; at < count; ++at) log_operands(&copies[at], 0);
 }
 
+/// Logs a large linear copy into a device, whether or not that device is watched. Weights are
+/// loaded long before the first spill. PyTorch's copies are left out, as its tensors say more.
+template <class From>
+requires(sizeof(From) ==
+         sizeof(Address)) void log_upload(CUdeviceptr to, From from, size_t bytes,
+                                          std::same_as<CUstream> auto... /*stream*/) {
+  if (bytes < Uploads::smallest || Tensors::any()) return;
+  for_each_device([&](Device& device) {
+    device.uses().log.add({.kind = UseEvent::Kind::upload,
+                           .address = to,
+                           .size = bytes,
+                           .serial = std::bit_cast<Address>(from)});
+  });
+}
+
 template <class... Arguments>
 CUresult pass_on(const auto& real, Arguments... arguments) {
   const CUresult result = real(arguments...);
+  if constexpr (requires { log_upload(arguments...); }) {
+    if (result == CUDA_SUCCESS) log_upload(arguments...);
+  }
   if (UseLog::is_any_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
     // Drop the stream, which is the last argument of the calls that take one.
     constexpr size_t count = (size_t{!std::is_same_v<Arguments, CUstream>} + ...);

@@ -18,7 +18,7 @@ CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
   // Let the driver give its own error for an address in no live block, and for a stream-ordered
   // block, which it wouldn't export through this call either.
   if (block->size == 0 || block->stream_ordered) return real(handle, invalid_address);
-  if (block->traits.movable && block->device->is_placed_by_use()) {
+  if (block->traits.movable && block->device->placement() == Placement::use) {
     WARN_ONCE(
         "cuIpcGetMemHandle can't export the movable memory of SPILLWAY_PLACEMENT=use; "
         "SPILLWAY_PLACEMENT=order can, and so can a block in persistent or dedicated mode");
@@ -28,6 +28,12 @@ CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
     WARN_ONCE(
         "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "
         "is movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
+    return CUDA_ERROR_NOT_SUPPORTED;
+  }
+  if (block->traits.movable && block->listed_as != PoolKind::spill) {
+    WARN_ONCE(
+        "cuIpcGetMemHandle can't export a block that was allocated after the first spill, as that "
+        "is movable memory; under SPILLWAY_PLACEMENT=order a block that fits the device is plain");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->traits.movable) {

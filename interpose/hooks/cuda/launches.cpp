@@ -38,8 +38,8 @@ CUresult launch_as_configured(const auto& real, const CUlaunchConfig* configurat
 }
 
 /// Records the pointers of a graph's kernels for the graph's later launches. That takes driver
-/// calls for every node, so under SPILLWAY_PLACEMENT=order it is done only once something has
-/// spilled.
+/// calls for every node, so except under SPILLWAY_PLACEMENT=use it is done only while launches
+/// are watched.
 void read_graph(Library& library, CUgraphExec instance, CUgraph graph) {
   if (UseLog::is_any_watching() || library.settings().placement == Placement::use) {
     WatchedAddresses addresses;

@@ -38,7 +38,7 @@ CUresult create(Library& library, const auto& real, Handle* handle, size_t bytes
   Device* device = is_for_device ? library.registry().device_for(properties->location.id) : nullptr;
   if (device == nullptr) return real(handle, bytes, properties, flags);
 
-  if (device->is_placed_by_use()) {
+  if (device->placement() == Placement::use) {
     WARN_ONCE(
         "the memory of cuMemCreate stays where it is placed, whatever SPILLWAY_PLACEMENT says; "
         "PyTorch's moves without expandable_segments");

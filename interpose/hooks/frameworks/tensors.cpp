@@ -4,6 +4,7 @@
 // `c10::reportMemoryUsageToProfiler`. That call crosses from one shared library to another, so
 // Spillway can interpose it.
 #include "interpose/hooks/hook.h"
+#include "interpose/process/empty_cache.h"
 #include "interpose/process/locate.h"
 #include "report/stacks/elf_image.h"
 
@@ -55,7 +56,11 @@ Report* find_next() noexcept {
 /// Returns the allocation of PyTorch's cache that contains `address`: a block from `cudaMalloc`, or
 /// one `cuMemMap` mapping of an expandable segment. Its size is 0 if there is neither.
 Tensors::Piece piece_around(Address address) {
-  if (const std::optional<FoundBlock> block = locate(address)) return {block->base, block->size};
+  if (const std::optional<FoundBlock> block = locate(address)) {
+    const bool is_ordinary = !block->traits.movable && block->listed_as == PoolKind::unpooled;
+    return {block->base, block->size, false,
+            is_ordinary && block->device->placement() == Placement::automatic};
+  }
   const PhysicalMemory::Mapping mapping = Library::running()->physical().mapping_around(address);
   return {mapping.base, mapping.size, true};
 }
@@ -67,8 +72,11 @@ Tensors::Piece piece_around(Address address) {
   Device* device =
       library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });
   if (device == nullptr || address == 0) return;
-  if (bytes <= 0) return device->tensors().remove(address);
   Tensors& tensors = device->tensors();
+  if (bytes <= 0) {
+    if (tensors.remove(address)) empty_cache_soon();
+    return;
+  }
   const SiteId site = library.call_sites().here();
   if (tensors.add(address, static_cast<size_t>(bytes), site, reserved, piece_around)) {
     tensors.note_bytes_beside(saturating_sub(device->allocator().bytes_in_use(), reserved));

@@ -1,0 +1,177 @@
+#include "pools/residency/trials.h"
+
+#include <numeric>
+
+namespace spillway {
+namespace {
+
+/// A smaller change of the pace counts as none. With the error of the measurement, a job then never
+/// loses more than about a tenth.
+constexpr double tolerance = 0.05;
+
+constexpr size_t fewest_samples = 3;
+constexpr size_t most_samples = 16;
+
+/// The first stage swaps this part of the device, so that a wrong guess costs little. Each further
+/// stage swaps `stage_growth` times as much.
+constexpr size_t parts_of_first_stage = 64;
+constexpr size_t stage_growth = 4;
+
+/// After a failed trial, the job runs this many times as long before the next, and each further
+/// failure doubles that. So failed trials take a small and shrinking share of a run.
+constexpr unsigned rest_after_failure = 16;
+constexpr unsigned most_doublings = 10;
+
+constexpr double squared(double value) { return value * value; }
+
+}  // namespace
+
+void Trials::Paces::add(double pace) {
+  if (paces_.size() == most_samples) paces_.pop_front();
+  paces_.push_back(pace);
+}
+
+double Trials::Paces::mean() const noexcept {
+  return std::accumulate(paces_.begin(), paces_.end(), 0.0) / static_cast<double>(count());
+}
+
+double Trials::Paces::noise() const noexcept {
+  const double average = mean();
+  double sum = 0;
+  for (const double pace : paces_) sum += squared(pace / average - 1);
+  return count() > 1 ? sum / static_cast<double>(count() - 1) : 0;
+}
+
+void Trials::observe(const PaceSample& sample) {
+  const bool is_same_work = mix_ && mix_->is_like(sample.mix);
+  if (!is_same_work) start_new_workload(sample.mix);
+  samples_seen_ += sample.is_whole_steps ? most_samples / 4 : 1;
+  is_pace_known_ |= (is_same_work && sample.is_whole_steps) || samples_seen_ >= most_samples;
+
+  if (is_settling_ || sample.start < settled_at_) return;
+  if (reported_mix_ && reported_mix_->is_like(sample.mix)) latest_.add(sample.pace());
+  if (phase_ == Phase::resting) {
+    before_.add(sample.pace());
+  } else if (phase_ == Phase::measuring) {
+    after_.add(sample.pace());
+    judge_stage(sample.end);
+  }
+}
+
+/// Swaps that have helped one workload can harm the next, and the guessed heat wouldn't show it.
+void Trials::start_new_workload(const KernelMix& mix) {
+  mix_ = mix;
+  before_.clear();
+  if (!all_.empty()) undo(std::exchange(all_, {}));
+}
+
+size_t Trials::samples_needed() const noexcept {
+  const double needed = before_.noise() / squared(tolerance / 2);
+  return std::clamp(static_cast<size_t>(needed), fewest_samples, most_samples);
+}
+
+/// A clear fall or rise decides early. "Clear" is three standard errors beyond the tolerance.
+void Trials::judge_stage(Instant now) {
+  const double change = after_.mean() / before_.mean() - 1;
+  const double variance = before_.noise() * (1 / static_cast<double>(before_.count()) +
+                                             1 / static_cast<double>(after_.count()));
+  const double beyond = std::abs(change) - tolerance;
+  const bool is_clear = beyond > 0 && squared(beyond) > squared(3) * variance;
+  const bool is_complete = after_.count() >= samples_needed();
+
+  if (change < -tolerance && (is_clear || is_complete)) {
+    const unsigned rest = rest_after_failure << std::min(failures_++, most_doublings);
+    next_trial_ = now + rest * (now - trial_start_);
+    ++swaps_.trials_undone;
+    undo(std::exchange(unproven_, {}));
+  } else if (is_complete) {
+    phase_ = Phase::passed;
+    if (!is_clear) return;
+    // Later stages have to keep this gain, and only they are undone if they don't.
+    unproven_.clear();
+    before_ = after_;
+    failures_ = 0;
+  }
+}
+
+void Trials::undo(Origins swaps) {
+  for (const auto& [address, origin] : swaps) to_undo_[address] = origin;
+  unproven_.clear();
+  before_.clear();
+  phase_ = Phase::undoing;
+}
+
+std::vector<Move> Trials::plan(const Situation& situation, size_t device_bytes, Instant now) {
+  if (std::exchange(is_settling_, false)) settled_at_ = now;
+  std::vector<Move> moves;
+  if (phase_ == Phase::swapping) {
+    phase_ = Phase::measuring;
+  } else if (phase_ == Phase::undoing) {
+    moves = plan_return(situation, to_undo_);
+    if (moves.empty()) {
+      to_undo_.clear();
+      phase_ = Phase::resting;
+    }
+  } else if (situation.heat.are_extents_known()) {
+    // The known heat corrects whatever earlier guesses have done.
+    phase_ = Phase::resting;
+    unproven_.clear();
+    all_.clear();
+    moves = plan_without_trial(situation, device_bytes);
+  } else if (phase_ != Phase::measuring) {
+    moves = plan_stage(situation, device_bytes, now);
+  }
+  is_settling_ = !moves.empty();
+  if (is_settling_) latest_.clear();
+  return moves;
+}
+
+/// The first swap waits for the pace, so that the report can compare it with the pace afterwards.
+/// That takes two samples of whole steps, and never more than four.
+std::vector<Move> Trials::plan_without_trial(const Situation& situation, size_t device_bytes) {
+  std::vector<Move> moves =
+      plan_by_use(situation, is_pace_known_ ? most_swapped_in_a_round(device_bytes) : 0);
+  if (is_swap(moves)) {
+    note_first_swap();
+    before_.clear();
+  }
+  return moves;
+}
+
+std::vector<Move> Trials::plan_stage(const Situation& situation, size_t device_bytes, Instant now) {
+  const bool is_first = phase_ == Phase::resting;
+  if (is_first && (now < next_trial_ || before_.count() < fewest_samples ||
+                   before_.count() < samples_needed())) {
+    return {};
+  }
+  stage_bytes_ = is_first ? round_up(device_bytes / parts_of_first_stage, sizing::granule)
+                          : std::min(stage_growth * stage_bytes_, device_bytes);
+  std::vector<Move> moves = plan_by_use({situation.segments, {}, situation.heat}, stage_bytes_);
+  if (moves.empty()) {
+    swaps_.trials_kept += is_first ? 0 : 1;
+    unproven_.clear();
+    phase_ = Phase::resting;
+    return {};
+  }
+  if (is_first) trial_start_ = now;
+  note_first_swap();
+  note_origins(moves, unproven_);
+  note_origins(moves, all_);
+  after_.clear();
+  phase_ = Phase::swapping;
+  return moves;
+}
+
+void Trials::note_first_swap() {
+  if (std::exchange(has_swapped_, true) || before_.count() == 0) return;
+  swaps_.pace_before = before_.mean();
+  reported_mix_ = mix_;
+}
+
+Swaps Trials::describe() const noexcept {
+  Swaps swaps = swaps_;
+  if (latest_.count() > 0) swaps.pace_after = latest_.mean();
+  return swaps;
+}
+
+}  // namespace spillway
