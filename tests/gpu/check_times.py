@@ -52,7 +52,7 @@ def test_a_training_step_by_placement(tmp_path, record_property):
     need_kernels()
     command = python_job("pytorch/jobs.py", "time_a_step", "5", needs=["torch"])
     seconds = {"plain CUDA": float(output_alone(command))}
-    for placement in "order", "use":
+    for placement in "order", "auto", "use":
         for limit in "none", "512M":
             done = run(
                 command,

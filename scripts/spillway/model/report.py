@@ -123,6 +123,15 @@ class Traffic(NamedTuple):
     on_host: float
     by_use: float
     sites: list[tuple[Stack, float]]
+    advises_use: bool
+
+
+class Swaps(NamedTuple):
+    """What placement by use has done. A pace is in launches a second, or 0 if it is unknown."""
+
+    pace_before: float
+    pace_after: float
+    trials_undone: int
 
 
 class Layer(NamedTuple):
@@ -178,6 +187,7 @@ class Device(NamedTuple):
     memory: Layer
     tensors: Layer | None
     tensor_cache: TensorCache | None
+    swaps: Swaps | None = None
 
 
 class Shortage(NamedTuple):

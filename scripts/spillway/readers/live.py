@@ -97,7 +97,7 @@ def _process(pid: int, text: bytes) -> LiveProcess:
         rank=page.count("rank") if page.has("rank") else None,
         job=page.text("job"),
         command=shlex.join(page.texts("command")),
-        seconds=page.seconds("seconds"),
+        seconds=page.number("seconds"),
         devices=sorted(_device(each) for each in page.records("devices")),
     )
 
@@ -106,7 +106,7 @@ def _device(device: Record) -> LiveDevice:
     others = {
         "name": device.text("name"),
         "uuid": device.text("uuid"),
-        "requests_per_second": device.seconds("requests_per_second"),
+        "requests_per_second": device.number("requests_per_second"),
         "history": device.indices("history", 1 << 64),
     }
     return LiveDevice._make(

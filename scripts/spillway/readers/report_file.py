@@ -27,6 +27,7 @@ from ..model.report import (
     SiteTable,
     Stream,
     StreamName,
+    Swaps,
     TensorCache,
     Traffic,
 )
@@ -102,8 +103,8 @@ class _Reader:
             rank=process.count("rank") if process.has("rank") else None,
             ranks=process.count("ranks") if process.has("ranks") else None,
             run=process.text_or_empty("run"),
-            seconds=process.seconds("seconds"),
-            started=process.seconds("started") if process.has("started") else 0,
+            seconds=process.number("seconds"),
+            started=process.number("started") if process.has("started") else 0,
             frameworks=report.texts("frameworks") if report.has("frameworks") else [],
             notes=report.texts("notes") if report.has("notes") else [],
             devices=devices,
@@ -162,6 +163,7 @@ class _Reader:
             memory=memory,
             tensors=self._ledger(TENSORS, ordinal, device) if has_tensors else None,
             tensor_cache=_tensor_cache(device.record(TENSORS)) if has_tensors else None,
+            swaps=_swaps(device.record("swaps")) if device.has("swaps") else None,
         )
 
     def _ledger(self, name: str, device: int | None, owner: Record) -> Layer:
@@ -226,11 +228,13 @@ class _Reader:
 
     def _traffic(self, device: Record, sites: list[Record]) -> Traffic:
         shares = [(self._stack(site), site.fraction(SHARE)) for site in sites if site.has(SHARE)]
-        return Traffic(device.fraction(SHARE), device.fraction(f"{SHARE}_by_use"), shares)
+        advises_use = device.text_or_empty("advised_placement") == "use"
+        by_use = device.fraction(f"{SHARE}_by_use")
+        return Traffic(device.fraction(SHARE), by_use, shares, advises_use)
 
     def _event(self, event: Record) -> Event:
         return Event(
-            seconds=event.seconds("seconds"),
+            seconds=event.number("seconds"),
             kind=event.text("kind"),
             device=event.count("device"),
             message=event.text("message"),
@@ -267,6 +271,11 @@ _stacks_by_frames: dict[tuple[int, ...], Stack] = {}
 def _shared(value: Any) -> Any:
     """The first object that was equal to it. A job's ranks then share their frames and stacks."""
     return value
+
+
+def _swaps(swaps: Record) -> Swaps:
+    paces = (swaps.number(name) if swaps.has(name) else 0 for name in ("pace_before", "pace_after"))
+    return Swaps(next(paces), next(paces), swaps.count("trials_undone"))
 
 
 def _tensor_cache(tensors: Record) -> TensorCache:
@@ -358,7 +367,7 @@ def _stream(stream: Record) -> tuple[StreamName, Stream]:
 
 def _sample(sample: Record) -> Sample:
     fields = ["bytes_in_use_low", *(f"bytes_{name}_peak" for name in GAUGES)]
-    return Sample(sample.seconds("seconds"), *map(sample.count, fields))
+    return Sample(sample.number("seconds"), *map(sample.count, fields))
 
 
 def _page(page: Record) -> Page:

@@ -61,13 +61,13 @@ class Record:
         """For a field that reports of earlier releases lack."""
         return self.count(name) if self.has(name) else 0
 
-    def seconds(self, name: str) -> float:
+    def number(self, name: str) -> float:
         if isinstance(self._fields.get(name), int):
             return self.count(name)
         return self._in_range(name, self._get(name, float, "a number"))
 
     def fraction(self, name: str) -> float:
-        if (value := self.seconds(name)) > 1:
+        if (value := self.number(name)) > 1:
             raise self._error(f"{self._where}{name} is above 1")
         return value
 
@@ -95,7 +95,7 @@ class Record:
             times = array("d", map(operator.itemgetter(field), self.items(name))).tolist()
             if min(times, default=0) >= 0 and sum(times) < 1 << 64:
                 return times
-        return [each.seconds(field) for each in self.records(name)]
+        return [each.number(field) for each in self.records(name)]
 
     def items(self, name: str) -> list[Any]:
         return self._get(name, list, "a list")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..analysis.growth import GROWING, LEAK, LEVEL, Growth
 from ..analysis.sites import Sites, name_of
 from ..analysis.verdict import ACCUMULATION, NONE, SIZE, UNKNOWN, Judgement, Verdict
-from ..model.report import PINNED, TENSORS, Device, Event, Layer, Report, Traffic
+from ..model.report import PINNED, TENSORS, Device, Event, Layer, Report, Swaps, Traffic
 from ..text import counted, size
 from . import advice, verdict_words
 from .advice import STACKS_HINT
@@ -138,7 +138,7 @@ def _cost_of_spilling(traffic: Traffic, it: str, sites: Sites) -> Finding:
         by_site[name_of(sites.by_stack(stack))] += share
     hottest = sorted(by_site.items(), key=lambda each: -each[1])[:3]
     details = [f"{share:.1%} from {name}." for name, share in hottest if share]
-    if traffic.by_use <= traffic.on_host / 2 and traffic.on_host >= 0.05:
+    if traffic.advises_use:
         details.append(
             f"With `spillway run --placement use` it would be about {traffic.by_use:.0%}."
         )
@@ -148,11 +148,26 @@ def _cost_of_spilling(traffic: Traffic, it: str, sites: Sites) -> Finding:
     return Finding(text, details)
 
 
+def _effect_of_swaps(swaps: Swaps, it: str) -> Iterator[Finding]:
+    if swaps.pace_before and swaps.pace_after:
+        yield Finding(
+            f"The job made {swaps.pace_before:,.0f} launches a second on {it} before Spillway "
+            f"moved memory by its use, and {swaps.pace_after:,.0f} afterwards."
+        )
+    if swaps.trials_undone:
+        yield Finding(
+            f"Spillway undid {counted(swaps.trials_undone, 'trial')} of another placement on {it}, "
+            "as the job's pace fell."
+        )
+
+
 def _of_device(device: Device, report: Report, sites: Sites) -> Iterator[Finding]:
     figures, it = device.bytes, f"device {device.ordinal}"
 
     if device.traffic:
         yield _cost_of_spilling(device.traffic, it, sites)
+    if device.swaps:
+        yield from _effect_of_swaps(device.swaps, it)
     yield from _never_freed(device.memory, sites)
     if device.memory.cache and report.reason == "exit" and not device.tensors:
         whose = " or ".join(report.frameworks)
