@@ -16,6 +16,7 @@ import measure
 import placement
 import reporting
 import scaling
+import speeds
 import tensors
 import workloads
 from measure import (
@@ -200,7 +201,7 @@ def main() -> None:
         print_the_extremes(options.rounds)
         scaling.print_table(options.rounds)
         placement.print_launches(options.rounds)
-        placement.print_shares(*(4, None) if options.rounds > 1 else (0.5, 1))
+        speeds.print_for_bench(is_brief=options.rounds == 1)
         more = [*tensors.events(options.rounds), *tensors.watching(options.rounds)]
         if options.rounds > 1:
             more += tensors.under_pytorch(options.rounds)
@@ -230,5 +231,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (CommandError, measure.Refused) as error:
+    except (CommandError, measure.Refused, speeds.JobFailed) as error:
         sys.exit(f"bench: {error}")

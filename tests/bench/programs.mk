@@ -6,14 +6,23 @@ RMM := $(DEPS)/rmm
 PEER_FLAGS := -isystem $(RMM)/librmm/include/rapids -isystem $(RMM)/librmm/include \
     -isystem $(RMM)/rapids_logger/include -DNDEBUG -DLIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE
 BENCH_PROGRAMS := $(CONTEST) $(BENCH_BUILD)/reporting $(BENCH_BUILD)/scaling $(BENCH_BUILD)/tensor_events $(SIM) \
-    $(SIM_CUDA11) $(SIM_INSTANT)
+    $(SIM_CUDA11) $(SIM_INSTANT) $(TEST_BUILD)/controlled/libspillway.so
 TEST_PROGRAMS += $(BENCH_PROGRAMS)
 
-.PHONY: bench
+.PHONY: bench speeds
+
+# The modelled speeds take in PyTorch and llama.cpp where those have been installed.
+TIMED_CLIENTS = stand-ins $(if $(wildcard $(REAL_DEPS)/llama/installed),$(LLAMA_PROGRAMS))
+
+# SPEEDS="--help" lists the options.
+speeds:
+	@scripts/setup $(DEPS) bench
+	@$(MAKE) -s -j$(JOBS) all $(SIM) $(TEST_BUILD)/controlled/libspillway.so $(TIMED_CLIENTS)
+	@PYTHONPATH=$(BUILD)/lib/python $(PYTHON) tests/bench/speeds.py $(SPEEDS)
 
 bench:
 	@scripts/setup $(DEPS) bench
-	@$(MAKE) -s -j$(JOBS) all $(BENCH_PROGRAMS)
+	@$(MAKE) -s -j$(JOBS) all $(BENCH_PROGRAMS) $(TIMED_CLIENTS)
 	@mkdir -p $(BENCH_BUILD)
 	@PYTHONPATH=$(BUILD)/lib/python $(PYTHON) tests/bench/bench.py \
 	    --chart $(BENCH_BUILD)/chart.png --json $(BENCH_BUILD)/figures.json $(BENCH)

@@ -31,6 +31,17 @@ class UseTrace(NamedTuple):
         )
 
     @property
+    def steps(self) -> list[list[str]]:
+        """The lines of the set-up, and then those of each step."""
+        steps: list[list[str]] = [[]]
+        for line in self.lines:
+            if line == "s":
+                steps.append([])
+            else:
+                steps[-1].append(line)
+        return steps
+
+    @property
     def last_step(self) -> list[str]:
         return self.lines[len(self.lines) - self.lines[::-1].index("s") :]
 

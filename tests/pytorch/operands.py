@@ -10,7 +10,6 @@ import functools
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from compute import LAUNCH_NO_KERNEL
 
@@ -24,7 +23,18 @@ def kernel_with(pointers):
     return ctypes.c_void_p(driver.simcuda_kernel((ctypes.c_size_t * 1)(8 * pointers), 1, 0))
 
 
+def tensors_in(values):
+    """An operator's arguments nest only in lists, so this is quicker than PyTorch's own walk."""
+    for each in values:
+        if isinstance(each, torch.Tensor):
+            yield each
+        elif isinstance(each, (list, tuple)):
+            yield from tensors_in(each)
+
+
 def range_of(tensor):
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     return tensor.data_ptr(), (last + 1) * tensor.element_size()
 
@@ -40,12 +50,12 @@ class Operands(TorchDispatchMode):
         results = operator(*args, **kwargs or {})
         if operator.is_view or operator.overloadpacket in LAUNCH_NO_KERNEL:
             return results
-        tensors = [each for each in tree_leaves((args, kwargs, results)) if torch.is_tensor(each)]
+        tensors = tensors_in((*args, *(kwargs or {}).values(), results))
         if ranges := [range_of(each) for each in tensors if each.is_cuda and each.numel()]:
-            self.see(ranges)
             pointers = (ctypes.c_uint64 * len(ranges))(*(address for address, _ in ranges))
             parameters = (ctypes.c_void_p * 1)(ctypes.addressof(pointers))
             stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
             kernel = kernel_with(len(ranges))
             assert driver.cuLaunchKernel(kernel, *[1] * 6, 0, stream, parameters, None) == 0
+            self.see(ranges)
         return results

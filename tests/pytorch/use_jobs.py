@@ -2,6 +2,7 @@
 
 usage: use_jobs.py record JOB STEPS      prints a trace: see tests/bench/use_traces.py
        use_jobs.py measure JOB SECONDS   prints the last step's share of bytes on the host, as JSON
+       use_jobs.py time JOB STEPS        runs in modelled time: see tests/bench/speeds.py
 """
 
 import ctypes
@@ -10,7 +11,7 @@ import random
 import sys
 import time
 from collections import Counter
-from itertools import cycle
+from itertools import chain, count, cycle
 
 import torch
 from torch import nn
@@ -147,6 +148,18 @@ def one_large_tensor():
     return step
 
 
+def spike():
+    """A training loop whose sixth step is an evaluation, which needs three times the memory."""
+    model, numbers = transformer(4), count(1)
+    train = training(model, [(8, 128)])
+
+    @torch.no_grad()
+    def evaluate():
+        loss_of(model, tokens(160, 128))
+
+    return lambda: evaluate() if next(numbers) == 6 else train()
+
+
 def use_plain_attention():
     for kind in "flash", "mem_efficient", "cudnn":
         getattr(torch.backends.cuda, f"enable_{kind}_sdp")(False)
@@ -198,8 +211,25 @@ def measure(job, seconds):
     print(json.dumps(figures | {"reserved": torch.cuda.max_memory_reserved()}))
 
 
+def run_in_modelled_time(job, steps):
+    """Each line on stdin gives the seconds that the host spends before one step."""
+
+    def run_kernel(ranges):
+        words = (ctypes.c_uint64 * (2 * len(ranges)))(*chain.from_iterable(ranges))
+        driver.simcuda_run_kernel(words, ctypes.c_size_t(len(ranges)))
+
+    with Operands(run_kernel):
+        step = job()
+        driver.simcuda_end_step()
+        for _ in range(int(steps)):
+            driver.simcuda_spend_host_time(ctypes.c_double(float(sys.stdin.readline() or 0)))
+            step()
+            driver.simcuda_end_step()
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     use_plain_attention()
     action, job_name, *rest = sys.argv[1:]
-    {"record": record, "measure": measure}[action](globals()[job_name], *map(float, rest))
+    actions = {"record": record, "measure": measure, "time": run_in_modelled_time}
+    actions[action](globals()[job_name], *map(float, rest))

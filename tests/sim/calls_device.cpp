@@ -128,6 +128,7 @@ SIM_CALL(cuInit, 2000, (unsigned flags), {
   require(!machine().devices.empty(), CUDA_ERROR_NO_DEVICE);
   if (std::exchange(machine().initialised, true)) return;
   follow_the_process();
+  timing::is_on();  // This reports a bad variable before the program has done any work.
   if (std::getenv("SIMCUDA_EAGER") != nullptr) start_working_eagerly();
 });
 

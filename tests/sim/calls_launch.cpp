@@ -47,6 +47,7 @@ void launch(CUfunction function, CUstream handle, void** parameters) {
             CUDA_ERROR_ILLEGAL_ADDRESS);
   }
   enqueue(stream, [pointers, device = stream.context->device] {
+    if (timing::is_on()) return true;  // `simcuda_run_kernel` touches the true ranges instead.
     for (const CUdeviceptr pointer : pointers) touch(pointer, 1, device);
     return true;
   });

@@ -36,7 +36,8 @@ void queue_prefetch(CUdeviceptr base, size_t bytes, CUdevice where, CUstream han
     prefetch(base, bytes, where);
     return true;
   });
-  if (runs_now) advance(stream.last);
+  // With modelled time every prefetch starts at once, as its place on the link depends on that.
+  if (runs_now || timing::is_on()) advance(stream.last);
 }
 
 }  // namespace

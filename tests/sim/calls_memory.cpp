@@ -5,8 +5,10 @@
 using namespace sim;
 using Kind = Allocation::Kind;
 
-SIM_CALL(cuMemAlloc_v2, 3020, (CUdeviceptr * pointer, size_t size),
-         { *pointer = allocate_now(pointer, size, Kind::device); });
+SIM_CALL(cuMemAlloc_v2, 3020, (CUdeviceptr * pointer, size_t size), {
+  const Kind kind = machine().has("all-managed") ? Kind::managed : Kind::device;
+  *pointer = allocate_now(pointer, size, kind);
+});
 
 SIM_CALL(cuMemAllocPitch_v2, 3020,
          (CUdeviceptr * pointer, size_t* pitch, size_t width, size_t height, unsigned element), {

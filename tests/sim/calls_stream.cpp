@@ -18,9 +18,10 @@ struct CUgraphExec_st : CUgraph_st {};
 
 namespace {
 
-/// Pending work is never ready at the first look. It runs then, so that polling ends.
+/// Pending work is never ready at the first look. It runs then, so that polling ends. Work
+/// whose moves are still on the link is not ready until the modelled clock has passed their end.
 void query(const Tasks& tasks) {
-  if (std::ranges::none_of(tasks, [](const auto& task) { return !!task->step; })) return;
+  if (std::ranges::all_of(tasks, &Task::has_ended)) return;
   advance(tasks);
   throw Failure{CUDA_ERROR_NOT_READY};
 }
@@ -38,7 +39,7 @@ CUstream create(unsigned flags) {
   return reinterpret_cast<CUstream>(&streams().emplace_back(Stream{&current_context(), kind}));
 }
 
-/// No time is modelled, so any two events lie one millisecond apart.
+/// Events keep no time, so any two events lie one millisecond apart.
 float milliseconds_between(CUevent start, CUevent end) {
   event_of(start);
   event_of(end);

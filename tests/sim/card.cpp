@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "tests/sim/overcommit.h"
+#include "tests/sim/timing.h"
 
 namespace sim {
 namespace {
@@ -159,7 +160,10 @@ size_t Card::evict(size_t chunks) {
   const auto last = victims.begin() + static_cast<std::ptrdiff_t>(chunks - spare);
   std::ranges::partial_sort(victims, last, {},
                             [](Entry* entry) { return std::pair(entry->content, entry->since); });
-  std::for_each(victims.begin(), last, [this](Entry* entry) { vacate(*entry); });
+  std::for_each(victims.begin(), last, [this](Entry* entry) {
+    if (entry->content == Content::resident) timing::queue_on_link(timing::Transfer::copy);
+    vacate(*entry);
+  });
   state_->spare_chunks -= spare;
   return chunks;
 }

@@ -72,16 +72,9 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
 SIM_EXPORT size_t simcuda_bytes_on_host(CUdeviceptr address, size_t bytes) {
   const std::lock_guard locked(big_lock());
   size_t on_host = 0;
-  for (const CUdeviceptr end = address + bytes; address < end;) {
-    const CUdeviceptr next = std::min<CUdeviceptr>(end, round_up(address + 1, granule));
-    const Allocation* memory = allocation_around(address);
-    const bool is_movable = memory == nullptr || memory->kind == Allocation::Kind::managed;
-    if (is_movable ? lies_on_host(address)
-                   : memory->kind == Allocation::Kind::pinned || memory->is_mapped_from_host()) {
-      on_host += next - address;
-    }
-    address = next;
-  }
+  for_each_granule(address, bytes, [&](CUdeviceptr start, size_t part) {
+    if (is_on_host(start)) on_host += part;
+  });
   return on_host;
 }
 

@@ -215,6 +215,12 @@ Allocation* allocation_around(CUdeviceptr address) {
   return address - allocation.base < allocation.size ? &allocation : nullptr;
 }
 
+bool is_on_host(CUdeviceptr address) {
+  const Allocation* memory = allocation_around(address);
+  if (memory == nullptr || memory->kind == Allocation::Kind::managed) return lies_on_host(address);
+  return memory->kind == Allocation::Kind::pinned || memory->is_mapped_from_host();
+}
+
 size_t free_bytes(CUdevice device) {
   return_chunks_of_unmapped_pages();
   return machine().device(device).card.free_bytes();

@@ -1,6 +1,7 @@
 // Allocations, with real bytes behind them. A pointer is the address of those bytes.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -91,6 +92,19 @@ void free_now(CUdeviceptr base, bool pinned);
 
 /// The allocation that holds `address`, or null.
 Allocation* allocation_around(CUdeviceptr address);
+
+/// Whether the byte lies in the host's memory, whatever kind of memory it is and whatever was
+/// advised.
+bool is_on_host(CUdeviceptr address);
+
+/// Calls `visit(address, bytes)` for the part of a range that lies in each granule.
+void for_each_granule(CUdeviceptr address, size_t bytes, auto visit) {
+  for (const CUdeviceptr end = address + bytes; address < end;) {
+    const CUdeviceptr next = std::min<CUdeviceptr>(end, round_up(address + 1, granule));
+    visit(address, next - address);
+    address = next;
+  }
+}
 
 size_t free_bytes(CUdevice device);
 

@@ -10,11 +10,13 @@
 #include <ranges>
 
 #include "tests/sim/memory.h"
+#include "tests/sim/timing.h"
 
 namespace sim {
 namespace {
 
 using Content = Card::Content;
+using timing::Transfer;
 
 constexpr CUdevice host = CU_DEVICE_CPU;
 constexpr CUdevice nowhere = CU_DEVICE_INVALID;
@@ -27,6 +29,7 @@ struct Page {
   bool is_discarded = false;
   bool has_host_memory = false;
   bool is_mapped_by_cpu = false;
+  double arrival = 0;  ///< When its last move ends, by the modelled clock.
   std::set<CUdevice> accessed_by;
   std::set<CUdevice> mapped_by;  ///< Devices that have faulted, and now read it where it lies.
   std::map<CUdevice, Card::Chunk> chunks;
@@ -94,9 +97,11 @@ bool find_room(Page& page, CUdevice device) {
 }
 
 /// A page for which the device has no room goes to the host instead.
-void move(Page& page, CUdevice to) {
+void move(Page& page, CUdevice to, Transfer transfer) {
   if (to != host && !find_room(page, to)) to = host;
   const CUdevice from = page.place;
+  const bool has_bytes = from != nowhere && !page.is_discarded;
+  if (from != to) page.arrival = timing::queue_on_link(has_bytes ? transfer : Transfer::no_bytes);
   set_place(page, to);
   if (from == to || !page.chunks.contains(from)) return;
   // `block_clear_resident_processor` only marks the chunk that a managed page has left.
@@ -188,7 +193,7 @@ void advise(CUdeviceptr base, size_t bytes, CUmem_advise advice, CUdevice where)
 
 void prefetch(CUdeviceptr base, size_t bytes, CUdevice where) {
   for (auto& [address, page] : pages_in(base, bytes)) {
-    if (up_to_date(page).place != where || page.is_discarded) move(page, where);
+    if (up_to_date(page).place != where || page.is_discarded) move(page, where, Transfer::copy);
     if (where == host) page.is_mapped_by_cpu = true;
   }
 }
@@ -206,10 +211,12 @@ void discard(CUdeviceptr base, size_t bytes) {
 void touch(CUdeviceptr base, size_t bytes, CUdevice device) {
   Device& user = machine().device(device);
   for (auto& [address, page] : pages_in(base, bytes)) {
-    if (up_to_date(page).is_discarded) move(page, page.place);
+    if (up_to_date(page).is_discarded) move(page, page.place, Transfer::no_bytes);
     if (page.place != device && !is_read_in_place(page, device)) {
       ++user.faults;
-      if (const CUdevice to = place_after_fault(page, device); to != page.place) move(page, to);
+      if (const CUdevice to = place_after_fault(page, device); to != page.place) {
+        move(page, to, Transfer::fault);
+      }
       page.mapped_by.insert(device);
     }
     // `gpu_should_cache_sysmem`: a discrete GPU doesn't cache these, so every access counts.
@@ -224,6 +231,11 @@ bool lies_on_host(CUdeviceptr address) {
   if (found == pages().end()) return true;
   const Page& page = up_to_date(found->second);
   return (page.place != nowhere ? page.place : page.preferred) == host;
+}
+
+double arrival_of(CUdeviceptr address) {
+  const auto found = pages().find(address / granule * granule);
+  return found != pages().end() ? found->second.arrival : 0;
 }
 
 void return_chunks_of_unmapped_pages() {

@@ -30,6 +30,9 @@ void touch(CUdeviceptr base, size_t bytes, CUdevice device);
 /// A page that lies nowhere yet counts for the side on which an access would populate it.
 bool lies_on_host(CUdeviceptr address);
 
+/// When the page's last move ends, by the modelled clock. It is 0 for memory that can't move.
+double arrival_of(CUdeviceptr address);
+
 /// Linux tells the real driver when pageable memory is unmapped. The simulator has to look, before
 /// it relies on what a device has free.
 void return_chunks_of_unmapped_pages();

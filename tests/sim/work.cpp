@@ -30,10 +30,21 @@ Tasks last_tasks(Wanted wanted) {
   Tasks tasks;
   for (const Stream& stream : streams()) {
     for (const auto& task : stream.last) {
-      if (task->step && wanted(stream)) tasks.push_back(task);
+      if (!task->has_ended() && wanted(stream)) tasks.push_back(task);
     }
   }
   return tasks;
+}
+
+/// Returns false if the task has to wait for the host. A task ends with the last move that it or
+/// any task before it has queued on the link.
+bool run(Task& task) {
+  const double link_before = timing::link_idle_at();
+  if (!task.step()) return false;
+  double end = timing::link_idle_at() > link_before ? timing::link_idle_at() : 0;
+  for (const auto& earlier : task.after) end = std::max(end, earlier->end);
+  task = {.end = end};
+  return true;
 }
 
 }  // namespace
@@ -94,8 +105,7 @@ bool advance(const Tasks& tasks) {
       pending.push_back(*waiting);
       continue;
     }
-    if (task.step && !task.step()) return false;
-    task = {};
+    if (task.step && !run(task)) return false;
     pending.pop_back();
   }
   return true;
@@ -107,6 +117,7 @@ void finish(const Tasks& tasks) {
     std::this_thread::sleep_for(std::chrono::microseconds(200));
     big_lock().lock();
   }
+  for (const auto& task : tasks) timing::wait_until(task->end);
   Pool::release_excess();
 }
 

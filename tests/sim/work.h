@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "tests/sim/kernels.h"
+#include "tests/sim/timing.h"
 
 namespace sim {
 
@@ -19,8 +20,11 @@ struct Task;
 using Tasks = std::vector<std::shared_ptr<Task>>;
 
 struct Task {
+  bool has_ended() const { return !step && end <= timing::now(); }
+
   Tasks after;
-  Step step;  ///< Empty once it has run.
+  Step step;       ///< Empty once it has run.
+  double end = 0;  ///< By the modelled clock. It lies ahead while the task's moves are on the link.
 };
 
 struct Capture {
@@ -69,7 +73,7 @@ void enqueue(Stream& stream, Step step, const Tasks& also_after = {});
 /// Runs what can run, and says whether that was everything.
 bool advance(const Tasks& tasks);
 
-/// Gives up the big lock while it waits.
+/// Gives up the big lock while it waits. It moves the modelled clock on to the end of the tasks.
 void finish(const Tasks& tasks);
 
 /// From now on a thread runs work even while nothing waits for it, as a GPU does. XLA needs that,
