@@ -27,7 +27,7 @@ from timed_runs import (
     recovery,
     roomy_case,
     roomy_steps,
-    run,
+    run_case,
 )
 from timed_runs import JobFailed as JobFailed
 
@@ -43,7 +43,9 @@ def run_all(cases: Sequence[Case], placements: Sequence[str]) -> Runs:
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         list(pool.map(roomy_steps, dict.fromkeys(map(roomy_case, cases))))
-        runs = {case: {each: pool.submit(run, case, each) for each in placements} for case in cases}
+        runs = {
+            case: {each: pool.submit(run_case, case, each) for each in placements} for case in cases
+        }
         return {case: {each: runs[case][each].result() for each in placements} for case in cases}
     finally:
         pool.shutdown(cancel_futures=True)
@@ -99,7 +101,7 @@ def print_recoveries(runs: Runs) -> None:
     def describe(spike: Run) -> str:
         if (taken := recovery(spike)) is None:
             return f"never ({spike.steps[-1].share_on_host:.1%} stays)"
-        return f"{taken.steps} steps, {taken.seconds:.1f} s"
+        return f"{taken.steps} step{'s' * (taken.steps != 1)}, {taken.seconds:.1f} s"
 
     rows = [[name_of(case), *map(describe, each.values())] for case, each in runs.items()]
     title = "Modelled time after a spike until nothing in use is on the host"
@@ -148,14 +150,14 @@ def print_groups(options: argparse.Namespace) -> None:
         if group.needs.exists():
             print_group(cases_of(name, options), options.placements, options.verbose)
             continue
-        lack = f"{group.title} can't run until `make {group.goal_that_installs_it}` has"
+        lack = f"{group.title} is not installed; `make {group.goal_that_installs_it}` does that"
         if options.group:
             raise JobFailed(lack)
         print(f"bench: {lack}", file=sys.stderr)
 
 
 def print_for_bench(is_brief: bool) -> None:
-    brief = ["recorded", "accumulation", "--steps=6"]
+    brief = ["recorded", "wide_layers", "--steps=6"]
     print_groups(parse(brief if is_brief else []))
 
 

@@ -73,7 +73,7 @@ GROUPS = {
             "varying_lengths": _pytorch("varying_lengths", 32),
             "generation": _pytorch("generation", 40, is_usual=False),
             "stencil": _pytorch("stencil", is_usual=False),
-            "spike": _pytorch("spike", 36, is_usual=False),
+            "spike": _pytorch("spike", 66, is_usual=False),
         },
         OUTGROWN_BY,
         {"LD_LIBRARY_PATH": f"{BUILD}/tests/pytorch:{SIMULATOR}"},

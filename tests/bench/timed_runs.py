@@ -1,6 +1,6 @@
 """Runs one job on the simulator in modelled time. tests/sim/README.md describes the model.
 
-    run(Case("pytorch", "frozen", outgrown_by=1.5), "use").settled_speed
+    run_case(Case("pytorch", "frozen", outgrown_by=1.5), "use").settled_speed
 
 The jobs run under the copy of the library whose clock the simulator moves, so nothing sleeps.
 """
@@ -24,7 +24,7 @@ from use_traces import GRANULE
 CONTROLLED_LIBRARY = BUILD / "tests/controlled/libspillway.so"
 ROOMY_DEVICE = 16 << 30
 
-# `run` takes these two beside the values of SPILLWAY_PLACEMENT. Neither uses Spillway.
+# `run_case` takes these two beside the values of SPILLWAY_PLACEMENT. Neither uses Spillway.
 MANAGED, BEST = "managed", "best"
 
 # The best fixed choice may fill this much of the device.
@@ -32,7 +32,7 @@ USABLE_SHARE = 0.95
 
 # The job `spike` evaluates in this step, counted from 0. Its training loop takes the given share
 # of its device.
-SPIKE_STEP, SHARE_BEFORE_SPIKE = 5, 0.8
+SPIKE_STEP, SHARE_BEFORE_SPIKE = 5, 0.7
 
 
 class Card(NamedTuple):
@@ -224,7 +224,7 @@ def _best_fixed(case: Case) -> Run:
     return Run(_with_best_choice(steps, device), _with_best_choice(_settled(steps), device))
 
 
-def run(case: Case, placement: str) -> Run:
+def run_case(case: Case, placement: str) -> Run:
     """`placement` is a value of SPILLWAY_PLACEMENT, MANAGED or BEST."""
     if placement == BEST:
         return _best_fixed(case)

@@ -36,7 +36,7 @@ def kernel_with(pointers: int) -> c_void_p:
 def prepare_launch(ranges: list[tuple[int, int]]) -> Callable[[], None]:
     """The library sees only the pointers, and the simulator gets the true ranges."""
     pointers = (c_uint64 * len(ranges))(*(address for address, _ in ranges))
-    parameters = (ctypes.POINTER(c_uint64) * 1)(pointers)
+    parameters = (c_void_p * 1)(ctypes.cast(pointers, c_void_p))  # It keeps `pointers` alive.
     arguments = kernel_with(len(ranges)), *[1] * 6, 0, None, parameters, None
     words, count = (c_uint64 * (2 * len(ranges)))(*chain(*ranges)), c_size_t(len(ranges))
 

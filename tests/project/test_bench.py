@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from harness import BUILD, ROOT, MiB, run
+from timed_runs import BEST, Case, run_case
 
 BENCH = [sys.executable, ROOT / "tests/bench/bench.py", "--rounds=1", "--json=figures.json"]
 OPTIONS = {"preload": False, "PYTHONPATH": BUILD / "lib/python", "timeout": 300}
@@ -23,7 +24,7 @@ def test_it_prints_tables_and_draws_a_chart(tmp_path):
     )
     assert "simulated driver" in done.stdout and "A million live blocks" in done.stdout
     assert "a stream's first request, beside live streams" in done.stdout
-    assert "while sampling" in done.stdout and "accumulation, 1.5" in done.stdout
+    assert "while sampling" in done.stdout and "wide_layers, 1.5" in done.stdout
     assert "show on 2 ranks of 1,024 sites" in done.stdout
     assert (tmp_path / "c.png").read_bytes().startswith(b"\x89PNG")
 
@@ -39,6 +40,30 @@ def test_it_prints_tables_and_draws_a_chart(tmp_path):
     calling = {name: each["loop"] for name, each in figures["calling"].items()}
     assert calling == {"Spillway": 1 / 500, "Spillway, mapped": 1 / 500, "Spillway, async": 1}
     assert figures["held"]["CUB"]["loop"] == figures["smallest"]["No pool"]["loop"] == 4 / 3
+
+
+def test_modelled_speeds_repeat_exactly_and_rank_the_placements():
+    case = Case("recorded", "wide_layers", outgrown_by=1.5, pace="noisy", steps=8)
+    order, again, best = (run_case(case, each) for each in ("order", "order", BEST))
+    assert order.steps == again.steps and len(order.steps) == 8
+    assert 0 < order.settled_speed < best.settled_speed < 1
+    assert [each.host_seconds for each in order.steps] == pytest.approx(
+        [each.host_seconds for each in best.steps]
+    )
+
+
+def test_a_job_that_fits_has_the_speed_of_a_roomy_device():
+    case = Case("recorded", "wide_layers", outgrown_by=0.5, steps=4)
+    assert [run_case(case, each).whole_speed for each in ("order", BEST)] == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize(
+    "words", [["recorded", "nothing"], ["--placements=newest"], ["--outgrown-by=0"], ["--set=A"]]
+)
+def test_a_bad_option_for_the_speeds_is_named(words, tmp_path):
+    command = [sys.executable, ROOT / "tests/bench/speeds.py", *words]
+    said = run(command, tmp_path, status=2, **OPTIONS).stderr.splitlines()[-1]
+    assert words[-1].partition("=")[0] in said
 
 
 def test_a_broken_trace_ends_it_with_a_line(tmp_path):

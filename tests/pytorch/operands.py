@@ -54,7 +54,7 @@ class Operands(TorchDispatchMode):
         if ranges := [range_of(each) for each in tensors if each.is_cuda and each.numel()]:
             pointers = (ctypes.c_uint64 * len(ranges))(*(address for address, _ in ranges))
             parameters = (ctypes.c_void_p * 1)(ctypes.addressof(pointers))
-            stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+            stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
             kernel = kernel_with(len(ranges))
             assert driver.cuLaunchKernel(kernel, *[1] * 6, 0, stream, parameters, None) == 0
             self.see(ranges)

@@ -149,13 +149,15 @@ def one_large_tensor():
 
 
 def spike():
-    """A training loop whose sixth step is an evaluation, which needs three times the memory."""
-    model, numbers = transformer(4), count(1)
-    train = training(model, [(8, 128)])
+    """A training loop whose sixth step is an evaluation. That gathers the outputs of all its
+    batches, which take several times the loop's memory."""
+    layers = [nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(6)]
+    model, numbers = nn.Sequential(nn.Embedding(1024, 1024), *layers).cuda(), count(1)
+    train = training(model, [(16, 128)], loss=lambda model, batch: model(batch).square().mean())
 
     @torch.no_grad()
     def evaluate():
-        loss_of(model, tokens(160, 128))
+        return [model(tokens(16, 128)) for _ in range(100)]
 
     return lambda: evaluate() if next(numbers) == 6 else train()
 
