@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import json
 import random
+import shutil
 import subprocess
 import tempfile
 from collections import Counter
@@ -125,6 +126,15 @@ class Run(NamedTuple):
         return sum(each.used_on_host for each in steps) / sum(each.used for each in steps)
 
 
+@functools.cache
+def _with_fixed_addresses() -> list[str]:
+    """The words to put before a command. Placement by use depends a little on where segments lie,
+    so runs repeat better without random addresses. A container may not allow that."""
+    words = [shutil.which("setarch") or "", "--addr-no-randomize"]
+    works = words[0] and subprocess.run([*words, "true"], capture_output=True).returncode == 0
+    return words if works else []
+
+
 def _execute(case: Case, variables: dict[str, object], host_seconds: Sequence[float] = ()) -> Run:
     group = GROUPS[case.group]
     job = group.jobs[case.job]
@@ -132,6 +142,7 @@ def _execute(case: Case, variables: dict[str, object], host_seconds: Sequence[fl
         log, report = Path(folder, "steps.log"), Path(folder, "exit.json")
         environment: dict[str, object] = {
             "HOME": folder,
+            "MALLOC_ARENA_MAX": 1,  # A thread's own arena would get its address in a race.
             "PYTHONHASHSEED": 0,
             "PYTHONPATH": BUILD / "lib/python",
             "PYTORCH_CUDA_ALLOC_CONF": ALLOCATORS[case.allocator],
@@ -143,7 +154,7 @@ def _execute(case: Case, variables: dict[str, object], host_seconds: Sequence[fl
         }
         environment |= group.variables | variables
         done = subprocess.run(
-            list(map(str, job.command(case.steps or job.steps))),
+            [*_with_fixed_addresses(), *map(str, job.command(case.steps or job.steps))],
             input="".join(f"{each}\n" for each in host_seconds).encode(),
             env={name: str(value) for name, value in environment.items()},
             cwd=folder,
