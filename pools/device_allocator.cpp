@@ -66,7 +66,16 @@ Address DeviceAllocator::allocate_cached(const Request& request) {
 Outcome DeviceAllocator::allocate_slowly(const Request& request) {
   const Arena::Lock locked(arena());
   PooledRequest pooled(parts_, request);
-  return run_slow_path(parts_, pooled);
+  Outcome outcome = run_slow_path(parts_, pooled);
+  // Under other placements, only the last large blocks would be evictable. Under `use` the driver
+  // would take the oldest memory, which is usually a model's weights.
+  if (outcome.address != 0 && parts_.options.placement == Placement::use &&
+      request.options.in_headroom == InHeadroom::movable_early &&
+      sizing::is_large(request.bytes, arena().pressure) &&
+      parts_.budget.excess(sizing::room_for_modules(parts_.options.device_bytes)) > 0) {
+    parts_.residency.offer_for_eviction(arena().segments.find(outcome.address)->extent.base);
+  }
+  return outcome;
 }
 
 [[gnu::flatten]] Status DeviceAllocator::free(Address address) {
@@ -192,6 +201,7 @@ void DeviceAllocator::place_by_use(const JobTime& time, bool observe,
     }
     parts_.residency.promote(should_continue);
   }
+  parts_.residency.recall_evicted_pages(time);
   parts_.residency.place_by_use(time.now, observe, should_continue);
 }
 

@@ -190,6 +190,18 @@ bool TierBackend::start_move(const Transfer& transfer) noexcept try {
   return false;
 }
 
+void TierBackend::renew(const Extent& extent, GranuleMap::Run run) noexcept try {
+  const NoCaptureGuard no_capture;
+  if (!is_managed(extent) || !no_capture) return;
+  const std::shared_lock alive(context_lifetimes);
+  const LockGuard locked(moving_);
+  if (context_.is_live() && context_.still_owns(extent) && budget_.holds(extent)) {
+    prefetch_run({extent, run});
+  }
+} catch (const std::exception&) {
+  // The pages stay where they are, which is never wrong.
+}
+
 CUresult TierBackend::prefetch_run(const Transfer& transfer) noexcept {
   const RelaxedCaptureMode relaxed;
   return in_context(context_.handle(), [&] {

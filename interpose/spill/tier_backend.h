@@ -30,6 +30,7 @@ class TierBackend final : public SpillBackend {
   size_t leftover_bytes() const noexcept override { return managed_.leftover_bytes(); }
   bool can_move() const noexcept override;
   bool start_move(const Transfer& transfer) noexcept override;
+  void renew(const Extent& extent, GranuleMap::Run run) noexcept override;
   std::unique_ptr<Fence> fence_moves() noexcept override;
 
  private:

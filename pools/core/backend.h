@@ -270,6 +270,11 @@ class SpillBackend : public Backend {
   /// or if the host has no room. Only the `Mover` calls this.
   virtual bool start_move(const Transfer& transfer) noexcept ARENA_UNLOCKED = 0;
 
+  /// Prefetches a run that is on the device already. When a module needs room, the driver evicts
+  /// the pages that were prefetched longest ago, and tells nobody. So this sends the run to the
+  /// back of that queue, and brings back any of it that has been evicted.
+  virtual void renew(const Extent& /*segment*/, GranuleMap::Run /*run*/) noexcept ARENA_UNLOCKED {}
+
   /// Returns a fence behind all the moves that have been started. If the backend can't set a fence,
   /// it waits for the moves instead, and returns null.
   virtual std::unique_ptr<Fence> fence_moves() noexcept ARENA_UNLOCKED { return nullptr; }

@@ -7,7 +7,8 @@ JobTime UseTracker::catch_up(Instant now) {
   constexpr double longest_seconds = 0.5;
   const LockGuard locked(mutex_);
   read_log();
-  const JobTime time{now, map_.now(), map_.step()};
+  // Launches that aren't watched aren't counted, so only the clock can tell the time then.
+  const JobTime time{now, map_.now(), log.is_watching() ? map_.step() : 0};
   if (now - pace_start_ < shortest_measurement) return time;
   const std::chrono::duration<double> elapsed = now - std::exchange(pace_start_, now);
   const HeatMap::Time launches = map_.now() - std::exchange(launches_at_pace_start_, map_.now());

@@ -33,8 +33,8 @@ Status PendingFrees::free_behind(const FreeRequest& request, std::unique_ptr<Fen
   return Status::ok;
 }
 
-PendingFrees::Reuse PendingFrees::take_from_stream(const Heap& heap, StreamKey stream,
-                                                   size_t bytes) noexcept {
+PendingFrees::Reuse PendingFrees::take_from_stream(const Heap& heap, StreamKey stream, size_t bytes,
+                                                   bool must_suit_well) noexcept {
   Reuse found;
   const auto entry = in_streams_.find(stream);
   if (entry == in_streams_.end()) return found;
@@ -42,6 +42,11 @@ PendingFrees::Reuse PendingFrees::take_from_stream(const Heap& heap, StreamKey s
   for (auto each = queue.begin(); each != queue.end(); ++each) {
     Block* block = each->heap == &heap ? each->block->get() : nullptr;
     if (block == nullptr || block->size > sizing::largest_reused_in_stream(bytes)) continue;
+    if (must_suit_well &&
+        (block->size < bytes || !block->segment->cached ||
+         block->size > sizing::largest_exclusive_segment(bytes, arena_.pressure))) {
+      continue;
+    }
     if (block->size >= bytes) {
       found = {block, std::move(each->fence)};
       queue.erase(each);

@@ -36,7 +36,9 @@ class PendingFrees {
 
   /// Takes a block that was freed in `stream` and suits a request of `bytes`. The stream can use
   /// the block at once, because its later work runs after the work that used the block.
-  Reuse take_from_stream(const Heap& heap, StreamKey stream, size_t bytes) noexcept ARENA_LOCKED;
+  /// With `must_suit_well` the block must be about the request's size, and come from a pool.
+  Reuse take_from_stream(const Heap& heap, StreamKey stream, size_t bytes,
+                         bool must_suit_well = false) noexcept ARENA_LOCKED;
 
   /// Waits until no other thread is in `collect`, which takes the entries out of their queues while
   /// it polls their fences. Call this before `take_from_stream`, which would miss those blocks. It

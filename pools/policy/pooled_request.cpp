@@ -48,10 +48,11 @@ bool PooledRequest::spill(Headroom headroom) {
 
 /// Reuses a block that the same stream has freed, although its work may not have ended. The host
 /// runs ahead of the GPU, so without this each of a stream's temporaries would spill anew.
-bool PooledRequest::reuse_in_stream_or(auto find_new_block) {
+bool PooledRequest::reuse_in_stream_or(bool must_suit_well, auto find_new_block) {
   device_.pending.wait_for_collection();
   arena_.prepare(heap_, options.site);
-  PendingFrees::Reuse reuse = device_.pending.take_from_stream(heap_, options.stream, block_size_);
+  PendingFrees::Reuse reuse =
+      device_.pending.take_from_stream(heap_, options.stream, block_size_, must_suit_well);
   if (reuse.block != nullptr) {
     outcome.status = Status::ok;
     outcome.address = arena_.hand_out(heap_, *reuse.block, account, block_size_, options.site);
@@ -66,7 +67,7 @@ bool PooledRequest::reuse_in_stream_or(auto find_new_block) {
 
 bool PooledRequest::serve_async_from_pools() {
   return serve([this]() ARENA_LOCKED { return heap_.pools.take(block_size_, arena_.pressure); }) ||
-         reuse_in_stream_or([this]() ARENA_LOCKED {
+         reuse_in_stream_or(true, [this]() ARENA_LOCKED {
            device_.pending.collect();
            return retry_from_cache() || release_surplus_and_grow() ||
                   grow_by_the_least(Headroom::preferred) ||
@@ -75,7 +76,7 @@ bool PooledRequest::serve_async_from_pools() {
 }
 
 bool PooledRequest::serve_async_by_spilling() {
-  const bool is_served = reuse_in_stream_or([this]() ARENA_LOCKED {
+  const bool is_served = reuse_in_stream_or(false, [this]() ARENA_LOCKED {
     if (scavenge() || serve_from_spilled() || serve_from_idle_spill()) return true;
     device_.reclaimer.release_surplus_if_idle(heap_, {}, always);
     return spill(Headroom::spilling);

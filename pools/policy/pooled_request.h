@@ -63,7 +63,7 @@ class PooledRequest final : public SlowRequest {
   bool serve_at(Pool& pool, Address start) ARENA_LOCKED;
   bool serve_from_spilled() ARENA_LOCKED;
   bool serve_from_idle_spill() ARENA_LOCKED;
-  bool reuse_in_stream_or(auto find_new_block) ARENA_LOCKED;
+  bool reuse_in_stream_or(bool must_suit_well, auto find_new_block) ARENA_LOCKED;
 
   /// Returns whether any segment has been released since the budget last asked the driver.
   bool release_idle(size_t wanted) ARENA_LOCKED;

@@ -31,6 +31,25 @@ void Mover::move_and_wait(const std::vector<Move>& plan) {
   for (land(true); !planned_.empty(); land(true)) start_batch(always, true);
 }
 
+void Mover::renew(const std::vector<MovableSegment>& segments) {
+  const NoCancellation no_cancellation;
+  std::vector<Move> runs;
+  for (const MovableSegment& segment : segments) {
+    for (size_t at = 0; at < segment.granules->count(); ++at) {
+      if (segment.granules->place(at) == GranuleMap::Place::device)
+        add_to_plan(runs, segment, at, false);
+    }
+  }
+  std::set<SpillBackend*> used;
+  for (const Move& each : runs) {
+    const Segment* segment = segment_of(each);
+    if (segment == nullptr) continue;
+    SpillBackend& backend = **used.insert(&segment->heap->backends.spill).first;
+    arena_.unlocked([&, extent = segment->extent] { backend.renew(extent, each.run); });
+  }
+  arena_.unlocked([&] { std::ranges::for_each(used, &SpillBackend::finish_prefetches); });
+}
+
 void Mover::take_plan(const std::vector<Move>& plan) {
   planned_.assign(plan.begin(), plan.end());
   is_swapping_ = is_swap(plan);

@@ -41,7 +41,7 @@ class Mover {
   Mover(Arena& arena, Budget& budget, MovableSegments& segments, UseLog* log)
       : arena_(arena), budget_(budget), segments_(segments), log_(log) {}
 
-  // The next three calls need a turn.
+  // The next four calls need a turn.
 
   /// Takes a new plan in place of what is left of the last one, and starts its first batch.
   void start(const std::vector<Move>& plan, ShouldContinue should_continue) ARENA_LOCKED;
@@ -52,6 +52,9 @@ class Mover {
   /// Drops what is left of the last plan, makes these moves, and waits until every move has
   /// arrived. It waits for none of the program's work, and runs during a stream capture too.
   void move_and_wait(const std::vector<Move>& plan) ARENA_LOCKED;
+
+  /// Renews these segments' granules on the device, and waits for that. See `SpillBackend::renew`.
+  void renew(const std::vector<MovableSegment>& segments) ARENA_LOCKED;
 
   /// Whether no move is planned or on its way.
   bool is_idle() const noexcept ARENA_LOCKED { return planned_.empty() && on_the_way_.empty(); }

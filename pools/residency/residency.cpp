@@ -74,7 +74,30 @@ void Residency::place_by_use(Instant now, bool observe, ShouldContinue should_co
          room, should_continue);
 }
 
+/// Each offer prefetches all the other segments, and modules load early in a run. So only the first
+/// few are made.
+void Residency::offer_for_eviction(Address base) try {
+  constexpr unsigned most_offers = 8;
+  if (offers_ == most_offers) return;
+  ++offers_;
+  if (const Mover::Turn turn(mover_, true); turn) {
+    mover_.renew(segments_.select(Selection::all, unlimited, {base}));
+  }
+} catch (const std::exception&) {
+  // The request has succeeded, and the program must get its block.
+}
+
+void Residency::recall_evicted_pages(const JobTime& time) {
+  if (!has_been_full_ || lacks_headroom(true)) roomy_since_ = time;
+  if (!time.has_run_since(roomy_since_, 1)) return;
+  if (const Mover::Turn turn(mover_, false); turn && mover_.is_idle()) {
+    has_been_full_ = false;
+    mover_.renew(segments_.select(Selection::all));
+  }
+}
+
 void Residency::note_demand() noexcept {
+  has_been_full_ |= budget_.movable_device_bytes() > 0 && lacks_headroom(false);
   const size_t room =
       budget_.room(budget_.fixed_headroom(), budget_.idle()) + budget_.spare_in_program_pools();
   if (budget_.spilled_segments() <= room) return;

@@ -55,6 +55,13 @@ class Residency {
   void note_demand() noexcept ARENA_LOCKED;
   bool notice_that_job_fits(const JobTime& time) noexcept ARENA_LOCKED;
 
+  /// Has the driver evict the segment at `base` before any other, if a module needs room.
+  void offer_for_eviction(Address base) ARENA_LOCKED;
+
+  /// For each round. The driver may have evicted pages while the device was full. They are brought
+  /// back once it has had room for a whole step and a second.
+  void recall_evicted_pages(const JobTime& time) ARENA_LOCKED;
+
   /// Starts to promote as much as there is room for. Where the heat is known it leaves that to the
   /// next round, which picks the hottest granules.
   void promote(ShouldContinue should_continue = always) ARENA_LOCKED;
@@ -110,6 +117,10 @@ class Residency {
   size_t headroom() const noexcept ARENA_LOCKED {
     return mover_.may_fill_headroom ? budget_.fixed_headroom() : budget_.headroom();
   }
+  /// Whether less of the device is free than an automatic headroom, before or after a spill.
+  bool lacks_headroom(bool after_a_spill) const noexcept ARENA_LOCKED {
+    return budget_.excess(sizing::automatic_headroom(budget_.usable_bytes(), after_a_spill)) > 0;
+  }
   Room room() const noexcept ARENA_LOCKED;
   bool is_paused() const noexcept ARENA_LOCKED { return arena_.occupancy.sweeps < paused_until_; }
 
@@ -127,6 +138,9 @@ class Residency {
   bool was_spilled_ ARENA_GUARDED = false;     ///< At the last round.
   bool has_been_short_ ARENA_GUARDED = false;  ///< Since the last round. See `note_demand`.
   JobTime fits_since_ ARENA_GUARDED;
+  bool has_been_full_ ARENA_GUARDED = false;  ///< Since the last recall of evicted pages.
+  JobTime roomy_since_ ARENA_GUARDED;
+  unsigned offers_ ARENA_GUARDED = 0;
   unsigned demotions_ ARENA_GUARDED = 0;  ///< How many requests have had room made for them.
   std::uint64_t paused_until_ ARENA_GUARDED = 0;  ///< In sweeps.
   bool has_unmet_limit_ ARENA_GUARDED = false;

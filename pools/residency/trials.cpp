@@ -5,8 +5,9 @@
 namespace spillway {
 namespace {
 
-/// A smaller change of the pace counts as none. With the error of the measurement, a job then never
-/// loses more than about a tenth.
+/// A change of the pace within `least_change` counts as none, as the clock is no finer. In a noisy
+/// job so does any that the noise can explain, but never more than `tolerance`.
+constexpr double least_change = 0.01;
 constexpr double tolerance = 0.05;
 
 constexpr size_t fewest_samples = 3;
@@ -49,7 +50,8 @@ void Trials::observe(const PaceSample& sample) {
   is_pace_known_ |= (is_same_work && sample.is_whole_steps) || samples_seen_ >= most_samples;
 
   if (is_settling_ || sample.start < settled_at_) return;
-  if (reported_mix_ && reported_mix_->is_like(sample.mix)) latest_.add(sample.pace());
+  if (reported_mix_ && reported_mix_->is_like(sample.mix) && latest_.count() < most_samples)
+    latest_.add(sample.pace());
   if (phase_ == Phase::resting) {
     before_.add(sample.pace());
   } else if (phase_ == Phase::measuring) {
@@ -70,16 +72,16 @@ size_t Trials::samples_needed() const noexcept {
   return std::clamp(static_cast<size_t>(needed), fewest_samples, most_samples);
 }
 
-/// A clear fall or rise decides early. "Clear" is three standard errors beyond the tolerance.
+/// A clear fall or rise decides early. "Clear" is three standard errors beyond `least_change`.
 void Trials::judge_stage(Instant now) {
   const double change = after_.mean() / before_.mean() - 1;
   const double variance = before_.noise() * (1 / static_cast<double>(before_.count()) +
                                              1 / static_cast<double>(after_.count()));
-  const double beyond = std::abs(change) - tolerance;
+  const double beyond = std::abs(change) - least_change;
   const bool is_clear = beyond > 0 && squared(beyond) > squared(3) * variance;
   const bool is_complete = after_.count() >= samples_needed();
 
-  if (change < -tolerance && (is_clear || is_complete)) {
+  if ((change < 0 && is_clear) || (change < -tolerance && is_complete)) {
     const unsigned rest = rest_after_failure << std::min(failures_++, most_doublings);
     next_trial_ = now + rest * (now - trial_start_);
     ++swaps_.trials_undone;

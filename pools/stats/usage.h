@@ -216,7 +216,7 @@ struct PoolUsage {
 /// hasn't been measured.
 struct Swaps {
   double pace_before = 0;  ///< Just before the first swap.
-  double pace_after = 0;   ///< Since the latest move, while the job did the same kind of work.
+  double pace_after = 0;   ///< Just after the latest move, while the job did the same kind of work.
   std::uint64_t trials_kept = 0;
   std::uint64_t trials_undone = 0;
 };

@@ -193,7 +193,12 @@ void advise(CUdeviceptr base, size_t bytes, CUmem_advise advice, CUdevice where)
 
 void prefetch(CUdeviceptr base, size_t bytes, CUdevice where) {
   for (auto& [address, page] : pages_in(base, bytes)) {
-    if (up_to_date(page).place != where || page.is_discarded) move(page, where, Transfer::copy);
+    if (up_to_date(page).place != where || page.is_discarded) {
+      move(page, where, Transfer::copy);
+    } else if (page.is_managed && where != host) {
+      // `uvm_va_block_make_resident_finish` counts the page as newly resident all the same.
+      card_of(where).mark(page.chunks[where], Content::resident);
+    }
     if (where == host) page.is_mapped_by_cpu = true;
   }
 }
