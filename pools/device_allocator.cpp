@@ -192,8 +192,6 @@ void DeviceAllocator::place_by_use(const JobTime& time, bool observe,
                                    ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
   if (!parts_.budget.wants_movable_memory()) return;
-  // New blocks are stand-ins now, so what the program's pools have cached would lie unused.
-  if (observe && parts_.budget.spilled_segments() > 0) parts_.budget.trim_program_pools();
   if (parts_.residency.notice_that_job_fits(time)) {
     parts_.pending.collect();
     for (Heap& heap : arena().heaps) {

@@ -29,7 +29,7 @@ Context::Context(CUcontext handle, Device& device, HostBudget& budget, Callers& 
               .context = stand_in_context_,
               .plain = stand_in_movable_,
               .spill = stand_in_spills_,
-              .movable = device.placement() != Placement::order ? &stand_in_movable_ : nullptr})) {}
+              .movable = device.placement() == Placement::use ? &stand_in_movable_ : nullptr})) {}
 
 void Context::end() {
   fill_stream_.end();

@@ -77,7 +77,9 @@ bool PooledRequest::serve_async_from_pools() {
 
 bool PooledRequest::serve_async_by_spilling() {
   const bool is_served = reuse_in_stream_or(false, [this]() ARENA_LOCKED {
-    if (scavenge() || serve_from_spilled() || serve_from_idle_spill()) return true;
+    const auto take = [this]()
+                          ARENA_LOCKED { return heap_.pools.take(block_size_, arena_.pressure); };
+    if (serve(take) || scavenge() || serve_from_spilled() || serve_from_idle_spill()) return true;
     device_.reclaimer.release_surplus_if_idle(heap_, {}, always);
     return spill(Headroom::spilling);
   });

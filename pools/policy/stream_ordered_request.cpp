@@ -70,13 +70,10 @@ size_t StreamOrderedRequest::cost(size_t headroom) const noexcept {
 }
 
 bool StreamOrderedRequest::prefers_stand_in() const noexcept {
-  if (!budget_.wants_movable_memory() || !may_stand_in() || !heap_->backends.spill.can_move()) {
-    return false;
-  }
-  // Under `auto` small requests stay with the pool. Without pooling they have to, as each would
-  // take a whole granule of movable memory.
-  return bytes > sizing::largest_small ||
-         (device_.options.placement == Placement::use && !heap_->stand_ins->pools.routed().empty());
+  // Without pooling, a small request would take a whole granule of movable memory.
+  return device_.options.placement == Placement::use && !budget_.has_ever_spilled() &&
+         may_stand_in() &&
+         (!heap_->stand_ins->pools.routed().empty() || bytes > sizing::largest_small);
 }
 
 bool StreamOrderedRequest::is_gpu_idle() {

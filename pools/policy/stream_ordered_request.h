@@ -50,8 +50,9 @@ class StreamOrderedRequest final : public NativeRequest {
            pool_.accepts_stand_in();
   }
 
-  /// Where memory is placed by use, a request gets a stand-in even on the device, as the pool's
-  /// blocks can't move.
+  /// Under SPILLWAY_PLACEMENT=use a request gets a stand-in even on the device, as the pool's
+  /// blocks can't move. That ends with the first spill. The driver's pool packs temporaries more
+  /// tightly than segments can, which on a full device gains more than moving them would.
   bool prefers_stand_in() const noexcept ARENA_LOCKED;
 
   StreamOrderedSource& pool_;

@@ -250,7 +250,8 @@ void Budget::publish() noexcept {
   const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);
   if (uses_ != nullptr) uses_->set_watching(is_watched);
   can_skip_budget_.store(device_limit() == unlimited && fixed_headroom() == 0 &&
-                             spilled_.now == 0 && movable_device_bytes_ == 0 && !by_use,
+                             spilled_.now == 0 && movable_device_bytes_ == 0 &&
+                             options_.placement != Placement::use,
                          std::memory_order_relaxed);
   arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);
   arena_.pressure.held = held_for_sizing_.now;

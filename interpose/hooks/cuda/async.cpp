@@ -2,7 +2,7 @@
 // program's memory pools. `cuMemFreeAsync` is hooked in memory.cpp.
 //
 // The program's own pool normally serves a request, and Spillway only counts the block. If the pool
-// has no room, or where memory is placed by use, the request may get a stand-in: a block of
+// has no room, or under SPILLWAY_PLACEMENT=use, the request may get a stand-in: a block of
 // Spillway's in place of the pool's.
 #include "interpose/hooks/cuda/budgeted_call.h"
 #include "interpose/hooks/cuda/out_of_memory.h"
