@@ -178,6 +178,16 @@ def test_placed_by_use_it_trains_with_the_same_losses(output_alone, tmp_path):
     assert done.stdout == output_alone("train")[0] and len(warnings_in(done)) == 1
 
 
+@pytest.mark.parametrize("name", ["outlast_a_private_pool", "outlast_a_graph"])
+def test_its_cache_is_turned_over_beside_private_pools(name, tmp_path):
+    done = job(tmp_path, name, mib=SMALL, log="info", refuse_first="off")
+    assert done.stdout == "42\n" and 1 <= done.stderr.count("asked to empty its cache") <= 4
+
+
+def test_a_job_that_never_spills_keeps_its_cache(tmp_path):
+    assert "empty its cache" not in job(tmp_path, "train", mib=ROOMY, log="info").stderr
+
+
 def host_share(folder, name, mebibytes, placement, **variables):
     """The job's own figures, and those of its report."""
     options = {"mib": mebibytes, "placement": placement, "script": "use_jobs.py"}
@@ -190,9 +200,9 @@ def host_share(folder, name, mebibytes, placement, **variables):
     return figures, done.stderr
 
 
-def test_the_newest_memory_is_hot_and_the_last_line_says_so(tmp_path):
-    figures, said = host_share(tmp_path, "accumulation", 546, "order")
-    assert figures["share"] > 3 * figures["best"] and "--placement use" in said.splitlines()[-1]
+def test_under_order_the_newest_memory_is_hot(tmp_path):
+    figures, _ = host_share(tmp_path, "accumulation", 546, "order")
+    assert figures["share"] > 3 * figures["best"]
 
 
 def test_with_its_tensors_the_coldest_memory_is_what_spills(tmp_path):

@@ -113,6 +113,41 @@ def use_a_private_pool(mebibytes):
         print(ones(int(mebibytes))[-1].item(), flush=True)
 
 
+def spill_and_go_on(step):
+    """It spills, and then frees its plain memory and runs for long enough to be turned over."""
+    held = [ones(20) for _ in range(10)]
+    time.sleep(0.5)
+    held.clear()
+    for _ in range(20):
+        ones(20)
+        step()
+        time.sleep(0.05)
+
+
+def outlast_a_private_pool():
+    """The pool has an idle segment, which `torch.cuda.empty_cache` doesn't release."""
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        total = ones(2)[:1].add_(1)
+        ones(40)
+
+    def step():
+        with torch.cuda.use_mem_pool(pool):
+            total.add_(ones(40)[:1] * 2)
+
+    spill_and_go_on(step)
+    print(total.item())
+
+
+def outlast_a_graph():
+    """The graph goes on using a temporary that has been freed, as those of `torch.compile` do."""
+    total, graph = ones(2)[:1].add_(1), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        total.add_(ones(40)[:1] * 2)
+    spill_and_go_on(graph.replay)
+    print(total.item())
+
+
 def keep_to_a_fraction(mebibytes):
     torch.cuda.set_per_process_memory_fraction(0.9)
     live = [ones(20) for _ in range(int(mebibytes) // 20)]

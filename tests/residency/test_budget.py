@@ -13,7 +13,7 @@ DEVICE = 8 * GiB
 HEADROOM = DEVICE // 20
 GRANULE = 2 * MiB
 TENSOR = 64 * MiB
-PLACEMENTS = ["order", "use"]
+PLACEMENTS = ["order", "auto", "use"]
 
 
 def allocator(cuda, family):

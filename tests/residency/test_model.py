@@ -181,7 +181,7 @@ def run_program(folder, seed, count, placement, tier):
 
 
 @pytest.mark.parametrize("tier", ["managed", "sam"])
-@pytest.mark.parametrize("placement", ["order", "use"])
+@pytest.mark.parametrize("placement", ["order", "auto", "use"])
 def test_the_maps_agree_with_the_simulator_after_every_step(placement, tier, tmp_path):
     run_program(tmp_path, 1, 300, placement, tier)
 
@@ -189,6 +189,6 @@ def test_the_maps_agree_with_the_simulator_after_every_step(placement, tier, tmp
 @pytest.mark.long_runs
 @pytest.mark.parametrize("seed", range(2, 6))
 @pytest.mark.parametrize("tier", ["managed", "sam"])
-@pytest.mark.parametrize("placement", ["order", "use"])
+@pytest.mark.parametrize("placement", ["order", "auto", "use"])
 def test_they_agree_in_long_programs_too(placement, tier, seed, tmp_path):
     run_program(tmp_path, seed, 1200, placement, tier)

@@ -105,9 +105,11 @@ def use_until(use, condition):
     wait_until(once)
 
 
-def outgrow(cuda, allocate=None):
-    """The last two of these lie on the host."""
+def outgrow(cuda, allocate=None, is_uploaded=True):
+    """The last two of these lie on the host. A copy into a block shows Spillway its extent."""
     blocks = [(allocate or cuda.allocate)(SIZE) for _ in range(6)]
+    for block in blocks if is_uploaded else ():
+        cuda.write(block, bytes(SIZE))
     cuda.call("cuCtxSynchronize")
     assert on_host(cuda, blocks[-1]) == SIZE
     return blocks
@@ -164,8 +166,11 @@ def test_placement_follows_the_hot_set_within_the_limit(family, tier, tmp_path):
 def capture_meanwhile(cuda):
     blocks = outgrow(cuda)
     use, stream = user_of(cuda, blocks[-1], "plain"), cuda.new_stream()
-    for _ in range(5000):
+    cuda.fail("cuMemPrefetchAsync", NOT_SUPPORTED, times=1_000_000)
+    for _ in range(40):
         use()
+        pass_time(0.05)
+    cuda.fail("cuMemPrefetchAsync", NOT_SUPPORTED, times=0)
     with cuda.capturing(stream, RELAXED):
         before = cuda.figure("cuMemPrefetchAsync")
         pass_time(2)
@@ -294,7 +299,7 @@ def launch_on_a_roomy_device(cuda):
     assert cuda.figure("cuFuncGetParamInfo") == 0
 
 
-@pytest.mark.parametrize("placement", ["order", "use"])
+@pytest.mark.parametrize("placement", ["order", "auto", "use"])
 def test_on_a_roomy_device_no_launch_is_looked_at(placement, tmp_path):
     assert play(launch_on_a_roomy_device, tmp_path, placement=placement).stderr == ""
     assert "host_share_estimate" not in exit_report(tmp_path)["devices"][0]
@@ -310,17 +315,17 @@ def use_the_newest_three_times_as_much(cuda):
         cuda.free(block)
 
 
-def test_under_order_the_cost_is_estimated_and_use_is_suggested(tmp_path):
-    done = play(use_the_newest_three_times_as_much, tmp_path, mib=72, stacks=4, report="r.json")
-    assert "an estimated 75% of the bytes" in (line := warnings_in(done)[-1])
-    assert "--placement use" in line and line.endswith("about 0%")
+def test_under_order_the_cost_is_estimated(tmp_path):
+    options = {"mib": 72, "placement": "order", "stacks": 4, "report": "r.json"}
+    done = play(use_the_newest_three_times_as_much, tmp_path, **options)
+    assert "--placement use" not in done.stderr  # Nothing shows that it would beat the default.
     report = exit_report(tmp_path)
     assert [site.get("host_share_estimate") for site in report["sites"]] == [
         pytest.approx(0.75, 0.01)
     ]
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
     assert "An estimated 75% of the bytes that device 0 used lay on the host. 75.0% from" in shown
-    assert "With `spillway run --placement use` it would be about 0%." in shown
+    assert "With the coldest memory there, it would be about 0%." in shown
 
 
 def use_two_devices_at_different_paces(cuda):
@@ -338,7 +343,7 @@ def use_two_devices_at_different_paces(cuda):
 
 
 def test_each_device_has_an_estimate_of_its_own(tmp_path):
-    play(use_two_devices_at_different_paces, tmp_path, mib=72, devices=2)
+    play(use_two_devices_at_different_paces, tmp_path, mib=72, devices=2, placement="order")
     shares = [device["host_share_estimate"] for device in exit_report(tmp_path)["devices"]]
     assert shares == [pytest.approx(0.75, 0.02), 0]
 

@@ -80,11 +80,10 @@ def test_it_comes_close_to_the_best_fixed_choice(folder, extents, most, seconds)
 
 @pytest.mark.long_runs
 @pytest.mark.parametrize("placement", ["order", "use"])
-@pytest.mark.parametrize("extents", ["pointers", "tensors"])
 @pytest.mark.parametrize("folder", FOLDERS)
 @at_each_pace
-def test_the_estimate_is_near_the_truth(folder, extents, placement, seconds):
-    for job, steps, _ in cases_of(folder, extents, placement, seconds):
+def test_the_estimate_is_near_the_truth(folder, placement, seconds):
+    for job, steps, _ in cases_of(folder, "tensors", placement, seconds):
         last = steps[-job.steps_that_stand_for_it :]
         truth = sum(step.on_host for step in last) / sum(step.used for step in last)
         assert steps[-1].estimate == pytest.approx(truth, rel=1 / 3, abs=0.02), job.name

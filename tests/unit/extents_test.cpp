@@ -18,7 +18,7 @@ struct Job {
     for (const size_t offset : offsets) {
       const OperandRole role = kernel * 100 + lengths.size();
       double& length = lengths.emplace_back();
-      for (const auto& [from, to, chance] :
+      for (const auto& [from, to, chance, is_guess] :
            extents.follow(region.base + offset, role, region, now)) {
         length += static_cast<double>(to - from) / MiB * chance;
       }
@@ -100,7 +100,7 @@ BOOST_AUTO_TEST_CASE(stretches_run_from_the_pointer_inside_its_region_and_grow_l
     float last_chance = 1;
     const auto stretches = extents.follow(reached, random() % 8, own, now);
     BOOST_REQUIRE(!stretches.empty() && stretches.front().chance == 1);
-    for (const auto& [from, to, chance] : stretches) {
+    for (const auto& [from, to, chance, is_guess] : stretches) {
       BOOST_REQUIRE(from == reached && from <= to && to <= own.base + own.size);
       BOOST_REQUIRE(chance > 0 && chance <= last_chance);
       reached = to;

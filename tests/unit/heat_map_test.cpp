@@ -22,7 +22,7 @@ BOOST_AUTO_TEST_CASE(the_heat_of_192_gibibytes_takes_under_16_mebibytes) {
       map.launch(1, std::span(&pointer, 1));
     }
   }
-  BOOST_TEST(map.traffic().has_value());
+  BOOST_TEST(map.now() == 192 * GiB / segment * (segment / MiB));
   BOOST_TEST(heap_bytes() - before < 16 * MiB);
   BOOST_TEST_MESSAGE("it takes " << heap_bytes() - before << " bytes");
 }
