@@ -215,8 +215,11 @@ bool DeviceAllocator::wait_for_work(std::chrono::seconds longest) {
   const Arena::Lock locked(arena());
   for (Heap& heap : arena().heaps) {
     const bool has_ended = arena().unlocked([&] {
-      const std::unique_ptr<Fence> fence = heap.backends.context.fence(heap.lifetime);
-      while (fence != nullptr && !fence->passed()) {
+      const auto new_fence = [&] { return heap.backends.context.fence(heap.lifetime); };
+      const std::unique_ptr<Fence> fence = new_fence();
+      // After a kernel's fault the fence never passes, and no further one can be set.
+      for (unsigned polls = 1; fence != nullptr && !fence->passed(); ++polls) {
+        if (polls % 500 == 0 && new_fence() == nullptr) break;
         if (std::chrono::steady_clock::now() > deadline) return false;
         std::this_thread::sleep_for(std::chrono::microseconds(200));
       }

@@ -57,12 +57,15 @@ void Residency::place_by_use(Instant now, bool observe, ShouldContinue should_co
   // The pace of a job with nothing on the host is no measure for its pace after a spill.
   const bool has_been_spilled = std::exchange(was_spilled_, budget_.spilled_segments() > 0);
   is_heat_known_ = arena_.unlocked([&] {
+    for (const PaceSample& sample : uses_->take_pace_samples()) {
+      if (has_been_spilled) trials_.observe(sample);
+    }
     if (!has_been_spilled) trials_.forget_paces(now);
-    for (const PaceSample& sample : uses_->take_pace_samples()) trials_.observe(sample);
     return uses_->with_heat([](const HeatMap& heat) { return heat.are_extents_known(); });
   });
   swaps_ = trials_.describe();
   if (budget_.spilled_segments() == 0 || advance(should_continue)) return;
+  if (!mover_.failed().empty() && !observe) return;  // Moves that fail are tried less often.
   if (const Segment* any = arena_.segments.first_from(0); observe && any != nullptr) {
     observe_at(any->extent.base);
   }

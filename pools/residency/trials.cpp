@@ -1,7 +1,5 @@
 #include "pools/residency/trials.h"
 
-#include <numeric>
-
 namespace spillway {
 namespace {
 
@@ -27,19 +25,32 @@ constexpr double squared(double value) { return value * value; }
 
 }  // namespace
 
+/// A job's first steps differ from its later ones, and would pass for noise. So once the latest
+/// samples agree more closely than noise would let them, the earlier ones are dropped.
 void Trials::Paces::add(double pace) {
-  if (paces_.size() == most_samples) paces_.pop_front();
+  constexpr size_t latest = 4;
+  if (count() == most_samples) paces_.pop_front();
   paces_.push_back(pace);
+  if (count() <= latest) return;
+  const auto [least, most] = std::minmax_element(paces_.end() - latest, paces_.end());
+  const double earlier = *(paces_.end() - latest - 1);
+  const bool do_latest_agree = *most < *least * (1 + 2 * least_change);
+  if (do_latest_agree && std::abs(earlier / pace - 1) > tolerance) {
+    paces_.erase(paces_.begin(), paces_.end() - latest);
+  }
 }
 
+/// The harmonic mean, which is the pace over all the samples if each has as many launches.
 double Trials::Paces::mean() const noexcept {
-  return std::accumulate(paces_.begin(), paces_.end(), 0.0) / static_cast<double>(count());
+  double time = 0;
+  for (const double pace : paces_) time += 1 / pace;
+  return static_cast<double>(count()) / time;
 }
 
 double Trials::Paces::noise() const noexcept {
   const double average = mean();
   double sum = 0;
-  for (const double pace : paces_) sum += squared(pace / average - 1);
+  for (const double pace : paces_) sum += squared(average / pace - 1);
   return count() > 1 ? sum / static_cast<double>(count() - 1) : 0;
 }
 
@@ -48,10 +59,18 @@ void Trials::observe(const PaceSample& sample) {
   if (!is_same_work) start_new_workload(sample.mix);
   samples_seen_ += sample.is_whole_steps ? most_samples / 4 : 1;
   is_pace_known_ |= (is_same_work && sample.is_whole_steps) || samples_seen_ >= most_samples;
+  if (!has_swapped_ && sample.is_whole_steps) {
+    // This stands if other moves leave no undisturbed sample before the first swap.
+    swaps_.pace_before = sample.pace();
+    reported_mix_ = sample.mix;
+  }
 
   if (is_settling_ || sample.start < settled_at_) return;
-  if (reported_mix_ && reported_mix_->is_like(sample.mix) && latest_.count() < most_samples)
+  if (has_swapped_ && reported_mix_ && reported_mix_->is_like(sample.mix) &&
+      latest_.count() < most_samples) {
     latest_.add(sample.pace());
+    swaps_.pace_after = latest_.mean();
+  }
   if (phase_ == Phase::resting) {
     before_.add(sample.pace());
   } else if (phase_ == Phase::measuring) {
@@ -170,10 +189,6 @@ void Trials::note_first_swap() {
   reported_mix_ = mix_;
 }
 
-Swaps Trials::describe() const noexcept {
-  Swaps swaps = swaps_;
-  if (latest_.count() > 0) swaps.pace_after = latest_.mean();
-  return swaps;
-}
+Swaps Trials::describe() const noexcept { return has_swapped_ ? swaps_ : Swaps(); }
 
 }  // namespace spillway

@@ -138,6 +138,19 @@ def test_use_is_advised_where_only_plain_memory_is_cold(tmp_path):
     assert "With `spillway run --placement use` it would be about 0%." in shown
 
 
+def use_the_end_of_a_spilled_async_block(cuda):
+    """Its start lies on the device, and is the only movable memory there."""
+    block = cuda.make("cuMemAllocAsync", 6 * SIZE, None)
+    last = block + 5 * SIZE
+    assert on_host(cuda, last) == SIZE
+    run_steps(100, user_of(cuda, last, "set"), lambda: 0.05)
+    assert on_host(cuda, last) == 0
+
+
+def test_a_spilled_async_block_is_placed_by_use(tmp_path):
+    play(use_the_end_of_a_spilled_async_block, tmp_path, **AUTO, **CONTROLLED)
+
+
 def use_two_devices(cuda):
     """Only the first has spilled."""
     spill_once(cuda)

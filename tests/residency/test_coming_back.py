@@ -76,6 +76,7 @@ def test_it_is_prefetched_and_makes_way_again(tier, tmp_path):
     play(
         watch_the_driver,
         tmp_path,
+        placement="order",  # Otherwise the new block would count as migrated too.
         spill=tier,
         mib=132,
         headroom="4M",

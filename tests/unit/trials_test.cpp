@@ -67,8 +67,15 @@ BOOST_AUTO_TEST_CASE(swaps_that_raise_the_pace_are_kept_and_both_paces_are_known
   const Swaps swaps = job.trials.describe();
   BOOST_TEST(swaps.trials_kept == 1U);
   BOOST_TEST(swaps.trials_undone == 0U);
-  BOOST_TEST(swaps.pace_before == 25);
-  BOOST_TEST(swaps.pace_after == 100);
+  BOOST_TEST(swaps.pace_before == 25, boost::test_tools::tolerance(1e-9));
+  BOOST_TEST(swaps.pace_after == 100, boost::test_tools::tolerance(1e-9));
+}
+
+BOOST_AUTO_TEST_CASE(the_quick_first_steps_of_a_job_are_no_measure_for_a_trial) {
+  Job job;
+  job.run(2, [] { return 0.3; });
+  job.run(25, [&] { return 4 - 3 * job.swapped(); });
+  BOOST_TEST(job.swapped() == 1);
 }
 
 BOOST_AUTO_TEST_CASE(swaps_that_leave_the_pace_alone_are_kept) {
