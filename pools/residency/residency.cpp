@@ -80,11 +80,10 @@ void Residency::place_by_use(Instant now, bool observe, ShouldContinue should_co
 /// Each offer prefetches all the other segments, and modules load early in a run. So only the first
 /// few are made.
 void Residency::offer_for_eviction(Address base) try {
-  constexpr unsigned most_offers = 8;
-  if (offers_ == most_offers) return;
-  ++offers_;
+  constexpr size_t most_offers = 8;
+  if (offered_.size() == most_offers || !offered_.insert(base).second) return;
   if (const Mover::Turn turn(mover_, true); turn) {
-    mover_.renew(segments_.select(Selection::all, unlimited, {base}));
+    mover_.renew(segments_.select(Selection::all, unlimited, offered_));
   }
 } catch (const std::exception&) {
   // The request has succeeded, and the program must get its block.

@@ -55,7 +55,8 @@ class Residency {
   void note_demand() noexcept ARENA_LOCKED;
   bool notice_that_job_fits(const JobTime& time) noexcept ARENA_LOCKED;
 
-  /// Has the driver evict the segment at `base` before any other, if a module needs room.
+  /// Has the driver evict the segment at `base` if a module needs room, after those that have been
+  /// offered before and ahead of all others.
   void offer_for_eviction(Address base) ARENA_LOCKED;
 
   /// For each round. The driver may have evicted pages while the device was full. They are brought
@@ -140,8 +141,8 @@ class Residency {
   JobTime fits_since_ ARENA_GUARDED;
   bool has_been_full_ ARENA_GUARDED = false;  ///< Since the last recall of evicted pages.
   JobTime roomy_since_ ARENA_GUARDED;
-  unsigned offers_ ARENA_GUARDED = 0;
-  unsigned demotions_ ARENA_GUARDED = 0;  ///< How many requests have had room made for them.
+  std::set<Address> offered_ ARENA_GUARDED;  ///< See `offer_for_eviction`.
+  unsigned demotions_ ARENA_GUARDED = 0;     ///< How many requests have had room made for them.
   std::uint64_t paused_until_ ARENA_GUARDED = 0;  ///< In sweeps.
   bool has_unmet_limit_ ARENA_GUARDED = false;
 };

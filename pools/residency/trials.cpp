@@ -40,18 +40,31 @@ void Trials::Paces::add(double pace) {
   }
 }
 
-/// The harmonic mean, which is the pace over all the samples if each has as many launches.
-double Trials::Paces::mean() const noexcept {
-  double time = 0;
-  for (const double pace : paces_) time += 1 / pace;
-  return static_cast<double>(count()) / time;
+/// A sample that is several times slower than the median has a pause in it, as when a server waits
+/// for a request. Before a trial it would make any swap look like a gain.
+std::vector<double> Trials::Paces::without_pauses() const {
+  constexpr double slowest = 3;
+  std::vector<double> paces(paces_.begin(), paces_.end());
+  std::ranges::sort(paces);
+  const double median = paces[paces.size() / 2];
+  std::erase_if(paces, [median](double pace) { return pace * slowest < median; });
+  return paces;
 }
 
-double Trials::Paces::noise() const noexcept {
+/// The harmonic mean, which is the pace over all the samples if each has as many launches.
+double Trials::Paces::mean() const {
+  const std::vector<double> paces = without_pauses();
+  double time = 0;
+  for (const double pace : paces) time += 1 / pace;
+  return static_cast<double>(paces.size()) / time;
+}
+
+double Trials::Paces::noise() const {
+  const std::vector<double> paces = without_pauses();
   const double average = mean();
   double sum = 0;
-  for (const double pace : paces_) sum += squared(average / pace - 1);
-  return count() > 1 ? sum / static_cast<double>(count() - 1) : 0;
+  for (const double pace : paces) sum += squared(average / pace - 1);
+  return paces.size() > 1 ? sum / static_cast<double>(paces.size() - 1) : 0;
 }
 
 void Trials::observe(const PaceSample& sample) {
@@ -65,7 +78,8 @@ void Trials::observe(const PaceSample& sample) {
     reported_mix_ = sample.mix;
   }
 
-  if (is_settling_ || sample.start < settled_at_) return;
+  // The first sample of a workload may hold the end of the one before.
+  if (!is_same_work || is_settling_ || sample.start < settled_at_) return;
   if (has_swapped_ && reported_mix_ && reported_mix_->is_like(sample.mix) &&
       latest_.count() < most_samples) {
     latest_.add(sample.pace());
@@ -86,7 +100,7 @@ void Trials::start_new_workload(const KernelMix& mix) {
   if (!all_.empty()) undo(std::exchange(all_, {}));
 }
 
-size_t Trials::samples_needed() const noexcept {
+size_t Trials::samples_needed() const {
   const double needed = before_.noise() / squared(tolerance / 2);
   return std::clamp(static_cast<size_t>(needed), fewest_samples, most_samples);
 }
@@ -101,18 +115,23 @@ void Trials::judge_stage(Instant now) {
   const bool is_complete = after_.count() >= samples_needed();
 
   if ((change < 0 && is_clear) || (change < -tolerance && is_complete)) {
-    const unsigned rest = rest_after_failure << std::min(failures_++, most_doublings);
-    next_trial_ = now + rest * (now - trial_start_);
-    ++swaps_.trials_undone;
-    undo(std::exchange(unproven_, {}));
+    fail(now);
   } else if (is_complete) {
     phase_ = Phase::passed;
+    may_hide_a_loss_ = squared(change + 2 * tolerance) < variance;
     if (!is_clear) return;
     // Later stages have to keep this gain, and only they are undone if they don't.
     unproven_.clear();
     before_ = after_;
     failures_ = 0;
   }
+}
+
+void Trials::fail(Instant now) {
+  const unsigned rest = rest_after_failure << std::min(failures_++, most_doublings);
+  next_trial_ = now + rest * (now - trial_start_);
+  ++swaps_.trials_undone;
+  undo(std::exchange(unproven_, {}));
 }
 
 void Trials::undo(Origins swaps) {
@@ -168,6 +187,10 @@ std::vector<Move> Trials::plan_stage(const Situation& situation, size_t device_b
   stage_bytes_ = is_first ? round_up(device_bytes / parts_of_first_stage, sizing::granule)
                           : std::min(stage_growth * stage_bytes_, device_bytes);
   std::vector<Move> moves = plan_by_use({situation.segments, {}, situation.heat}, stage_bytes_);
+  if (moves.empty() && !is_first && may_hide_a_loss_) {
+    fail(now);
+    return {};
+  }
   if (moves.empty()) {
     swaps_.trials_kept += is_first ? 0 : 1;
     unproven_.clear();

@@ -39,12 +39,14 @@ class Trials {
     void add(double pace);
     void clear() noexcept { paces_.clear(); }
     size_t count() const noexcept { return paces_.size(); }
-    double mean() const noexcept;
 
-    /// The samples' variance, relative to their squared mean.
-    double noise() const noexcept;
+    /// These two need at least one sample.
+    double mean() const;
+    double noise() const;  ///< The variance, relative to the squared mean.
 
    private:
+    std::vector<double> without_pauses() const;
+
     std::deque<double> paces_;
   };
 
@@ -57,8 +59,9 @@ class Trials {
   };
 
   /// How many samples it takes to know the pace well enough, given the noise before the trial.
-  size_t samples_needed() const noexcept;
+  size_t samples_needed() const;
   void judge_stage(Instant now);
+  void fail(Instant now);
   void undo(Origins swaps);
   void start_new_workload(const KernelMix& mix);
 
@@ -74,6 +77,11 @@ class Trials {
   Paces after_;
 
   size_t stage_bytes_ = 0;
+
+  /// The last stage has passed, but a loss of a tenth is within the noise. A larger stage may yet
+  /// show a gain. If there is none to make, the trial fails.
+  bool may_hide_a_loss_ = false;
+
   Instant trial_start_;
   Instant next_trial_;
   unsigned failures_ = 0;  ///< Trials undone since the last one that raised the pace.

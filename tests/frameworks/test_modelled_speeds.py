@@ -35,11 +35,16 @@ def test_a_job_that_fits_again_soon_uses_nothing_on_the_host(allocator):
 
 
 @pytest.mark.parametrize(
-    ("job", "outgrown_by"),
-    [("decode_512", 1.05), ("decode_4096", 1.2), ("prompt_then_decode", 1.5)],
+    ("job", "outgrown_by", "pace"),
+    [
+        ("decode_512", 1.05, "steady"),
+        ("decode_4096", 1.2, "steady"),
+        ("prompt", 1.05, "steady"),
+        ("prompt_then_decode", 1.2, "noisy"),
+    ],
 )
-def test_no_guess_slows_llama_cpp(job, outgrown_by):
-    order, *others = runs_of(Case("llama", job, outgrown_by), "order", "auto", "use")
+def test_no_guess_slows_llama_cpp(job, outgrown_by, pace):
+    order, *others = runs_of(Case("llama", job, outgrown_by, pace=pace), "order", "auto", "use")
     for run in others:
         assert run.whole_speed > 0.9 * order.whole_speed
         assert "--placement use" not in run.stderr

@@ -94,6 +94,14 @@ BOOST_AUTO_TEST_CASE(a_harmful_guess_is_tried_on_a_little_and_ever_less_often) {
   BOOST_TEST(job.trials.describe().trials_undone <= 7U);
 }
 
+BOOST_AUTO_TEST_CASE(a_pause_before_a_trial_makes_no_loss_look_like_a_gain) {
+  Job job;
+  int samples = 0;
+  job.run(100, [&] { return (++samples == 3 ? 60 : 1 + samples % 3 * 0.1) * (1 + job.swapped()); });
+  BOOST_TEST(job.most_swapped > 0);
+  BOOST_TEST(job.swapped() == 0);
+}
+
 BOOST_AUTO_TEST_CASE(a_later_stage_is_undone_without_the_gain_before_it) {
   Job job;
   job.run(30, [&] { return job.swapped() == 0 ? 2 : job.swapped() < 0.05 ? 1 : 3; });
