@@ -6,6 +6,7 @@
 # make test-clients  the tests that need real programs, such as PyTorch and Chromium
 # make test-extras   the slow ones that those two leave out; EXTRAS="sanitizers" picks among them
 # make bench      Spillway beside RMM and CUB, on the simulator; BENCH="--help" lists the options
+# make speeds     the modelled speeds of spilled jobs; SPEEDS="--help" lists the options
 # make gpu-check  the tests that need a GPU; `make gpu-bundle` packs them where there is none
 # make lint       formatting and static checks; `make format` and `make docs` mend what they can
 

@@ -191,7 +191,6 @@ void DeviceAllocator::sweep(ShouldContinue should_continue) {
 void DeviceAllocator::place_by_use(const JobTime& time, bool observe,
                                    ShouldContinue should_continue) {
   const Arena::Lock locked(arena());
-  if (!parts_.budget.wants_movable_memory()) return;
   if (parts_.residency.notice_that_job_fits(time)) {
     parts_.pending.collect();
     for (Heap& heap : arena().heaps) {

@@ -75,8 +75,8 @@ class DeviceAllocator {
   /// it has found the GPU idle, so it never waits for work that was queued before that check.
   void sweep(ShouldContinue should_continue);
 
-  /// The device thread calls this ten times a second. It does nothing while new memory is plain.
-  /// See `Residency::place_by_use`.
+  /// The device thread calls this ten times a second while `Shortfall::is_placed_by_use`. See
+  /// `Residency::place_by_use`.
   void place_by_use(const JobTime& time, bool observe, ShouldContinue should_continue);
 
   /// How short of memory the device is, in bytes.

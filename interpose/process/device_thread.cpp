@@ -77,7 +77,7 @@ class DeviceThread {
     if (clock_.now() >= next_look_) look();
     if (clock_.now() >= next_round_) run_round(time);
     const bool needs_rounds =
-        device_.placement() == Placement::use || device_.uses().log.is_watching() || has_spilled_;
+        device_.placement() == Placement::use || device_.uses().log.is_watching() || is_placing_;
     const Instant next = needs_rounds ? std::min(next_look_, next_round_) : next_look_;
     const bool is_moving = device_.allocator().advance_moves(may_continue);
     poll_ = is_moving ? std::clamp(2 * poll_, first_poll, between_rounds) : 0ms;
@@ -94,8 +94,8 @@ class DeviceThread {
 
   void run_round(const JobTime& time) {
     const DeviceAllocator::Shortfall shortfall = device_.allocator().shortfall();
-    has_spilled_ = shortfall.is_placed_by_use;
-    if (has_spilled_ && may_continue()) {
+    is_placing_ = shortfall.is_placed_by_use;
+    if (is_placing_ && may_continue()) {
       if (Tensors::any() && prepare_to_empty_cache()) {
         device_.tensors().review_cache(time, shortfall);
       }
@@ -109,7 +109,7 @@ class DeviceThread {
   Device& device_;
   HostBudget* host_budget_;
   Clock& clock_;
-  bool has_spilled_ = false;  ///< And memory is placed by use.
+  bool is_placing_ = false;  ///< Something has spilled, and memory is placed by use.
   unsigned looks_ = 0;
   Instant next_look_;
   Instant next_round_;

@@ -195,9 +195,14 @@ void TierBackend::renew(const Extent& extent, GranuleMap::Run run) noexcept try 
   if (!is_managed(extent) || !no_capture) return;
   const std::shared_lock alive(context_lifetimes);
   const LockGuard locked(moving_);
-  if (context_.is_live() && context_.still_owns(extent) && budget_.holds(extent)) {
-    prefetch_run({extent, run});
-  }
+  if (!context_.is_live() || !context_.still_owns(extent) || !budget_.holds(extent)) return;
+  // This is no move of the tier's, which after a failure would send the run to the host.
+  const RelaxedCaptureMode relaxed;
+  in_context(context_.handle(), [&] {
+    CUstream stream = context_.own_stream();
+    if (stream == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+    return prefetch(extent.base + run.offset, run.bytes, tiers_.device(), stream);
+  });
 } catch (const std::exception&) {
   // The pages stay where they are, which is never wrong.
 }
