@@ -3,7 +3,8 @@ groups:
   - name: spillway
     rules:
       - alert: JobIsSpilling
-        expr: spillway_spilled_bytes > 0
+        # An idle job that has yielded its memory to a neighbour is doing as it should.
+        expr: spillway_spilled_bytes > 0 unless (spillway_busy == 0 and spillway_yielded_bytes > 0)
         for: 5m
         labels:
           severity: warning

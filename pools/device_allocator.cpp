@@ -150,10 +150,22 @@ void DeviceAllocator::finish_deferred_frees(Heap& heap) {
 
 Status DeviceAllocator::quote_free_bytes(Heap& heap, size_t& bytes, size_t extra) {
   const Arena::Lock locked(arena());
+  return quote(heap, std::nullopt, bytes, extra);
+}
+
+bool DeviceAllocator::quote_free_bytes(size_t& bytes, size_t extra) {
+  const Arena::Lock locked(arena());
+  Heap* heap = arena().live_heap();
+  return heap != nullptr && quote(*heap, heap->lifetime.load(), bytes, extra) == Status::ok;
+}
+
+Status DeviceAllocator::quote(Heap& heap, std::optional<std::uint64_t> lifetime, size_t& bytes,
+                              size_t extra) {
   parts_.pending.collect();
   parts_.pending.collect_deferred(heap);
   parts_.reclaimer.trim_backend_cache_for_quote(heap);
-  return parts_.budget.quote(heap, extra, bytes);
+  parts_.sharing.review();
+  return parts_.budget.quote(heap, lifetime, extra, parts_.sharing.entitlement(), bytes);
 }
 
 Status DeviceAllocator::observe(Heap& heap) {
@@ -205,8 +217,9 @@ void DeviceAllocator::place_by_use(const JobTime& time, bool observe,
 DeviceAllocator::Shortfall DeviceAllocator::shortfall() {
   const Arena::Lock locked(arena());
   const Budget& budget = parts_.budget;
-  return {budget.wants_movable_memory() && budget.has_ever_spilled(), budget.spilled(),
-          budget.room(budget.fixed_headroom(), budget.idle()), budget.usable_bytes()};
+  return {budget.wants_movable_memory() && (budget.has_ever_spilled() || budget.has_neighbours()),
+          budget.spilled(), budget.room(budget.fixed_headroom(), budget.idle()),
+          budget.usable_bytes()};
 }
 
 bool DeviceAllocator::wait_for_work(std::chrono::seconds longest) {
@@ -239,17 +252,62 @@ bool DeviceAllocator::advance_moves(ShouldContinue should_continue) {
   return parts_.residency.advance(should_continue);
 }
 
-size_t DeviceAllocator::set_limit(size_t bytes) {
+void DeviceAllocator::set_limit(size_t bytes) {
+  const Arena::Lock locked(arena());
+  parts_.budget.set_device_limit(bytes);
+  parts_.residency.resume_promotions();
+  parts_.residency.retry_limit();
+  is_limit_settled_ = false;
+}
+
+DeviceAllocator::LimitState DeviceAllocator::limit_state() {
+  const Arena::Lock locked(arena());
+  const Budget& budget = parts_.budget;
+  return {budget.on_device(), budget.movable_device_bytes(),
+          budget.share(),     parts_.residency.is_limit_due(),
+          is_limit_settled_,  parts_.sharing.is_idle_beside_others()};
+}
+
+void DeviceAllocator::work_towards_limit() {
   const Arena::Lock locked(arena());
   Budget& budget = parts_.budget;
-  budget.set_device_limit(bytes);
   if (budget.beyond_limit() > 0) {
     parts_.pending.collect();
     budget.trim_program_pools();
-    parts_.reclaimer.release_idle(budget.beyond_limit());
   }
-  parts_.residency.meet_new_limit();
-  return budget.beyond_limit();
+  if (budget.beyond_limit() > 0 && budget.idle() > 0) {
+    // On a GPU that a neighbour keeps busy, a new fence may be slow to pass although this job has
+    // no work there.
+    const bool can_wait = parts_.sharing.is_idle_beside_others() || parts_.reclaimer.is_gpu_idle();
+    can_wait ? void(parts_.reclaimer.release_idle(budget.beyond_limit()))
+             : parts_.reclaimer.release_idle_at_once();
+  }
+  parts_.residency.demote_towards_limit();
+  is_limit_settled_ |= !parts_.residency.is_limit_due();
+  parts_.sharing.announce_changes(true);
+  if (budget.beyond_limit() == 0) parts_.residency.promote();
+}
+
+void DeviceAllocator::join(Neighbourhood& neighbourhood) {
+  const Arena::Lock locked(arena());
+  parts_.sharing.join(neighbourhood);
+}
+
+ShareFigures DeviceAllocator::share_figures() {
+  const Arena::Lock locked(arena());
+  return parts_.sharing.figures();
+}
+
+void DeviceAllocator::review_share(size_t framework_cache, ShouldContinue should_continue) {
+  const Arena::Lock locked(arena());
+  parts_.sharing.note_framework_cache(framework_cache);
+  if (!should_continue()) return;
+  parts_.sharing.watch_queued_work();
+  parts_.sharing.review();
+  const Heap* heap = arena().live_heap();
+  if (parts_.budget.has_neighbours() && heap != nullptr && parts_.residency.may_promote(*heap)) {
+    parts_.residency.promote(should_continue);
+  }
 }
 
 void DeviceAllocator::release_cache_if_unused(ShouldContinue should_continue) {
@@ -324,6 +382,7 @@ DeviceUsage DeviceAllocator::totals() {
   DeviceUsage usage;
   const Arena::Lock locked(arena());
   arena().stats.describe_totals(usage);
+  usage.is_busy = parts_.sharing.is_busy();
   parts_.budget.describe(usage);
   return usage;
 }

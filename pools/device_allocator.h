@@ -58,6 +58,9 @@ class DeviceAllocator {
   /// SPILLWAY_OVERSUBSCRIBE adds to the device's size.
   Status quote_free_bytes(Heap& heap, size_t& bytes, size_t extra = 0);
 
+  /// The same for a thread that may have no current context. Returns false if the device has none.
+  bool quote_free_bytes(size_t& bytes, size_t extra);
+
   /// Asks the driver how much of the device is used outside Spillway's pools. The heap's context
   /// must be current.
   Status observe(Heap& heap);
@@ -81,7 +84,7 @@ class DeviceAllocator {
 
   /// How short of memory the device is, in bytes.
   struct Shortfall {
-    bool is_placed_by_use = false;  ///< Something has spilled, and new memory is movable.
+    bool is_placed_by_use = false;  ///< New memory is movable, and some has spilled or may yield.
     size_t spilled = 0;
     size_t room = 0;    ///< Idle segments and an automatic headroom count as room.
     size_t device = 0;  ///< The device's size, or the limit if that is lower.
@@ -101,10 +104,30 @@ class DeviceAllocator {
   /// The most device memory that the process may hold, or `unlimited`.
   size_t limit() const noexcept { return parts_.budget.device_limit(); }
 
-  /// Changes that limit. To meet a lower limit it releases cached memory, which waits for the GPU,
-  /// and then moves movable memory to the host. Returns how many bytes the process still holds
-  /// beyond the limit.
-  size_t set_limit(size_t bytes);
+  /// Changes that limit for new requests. It makes no driver call, and leaves the rest to
+  /// `work_towards_limit`.
+  void set_limit(size_t bytes);
+
+  /// How the process stands with its limit and its share, in bytes.
+  struct LimitState {
+    size_t on_device = 0;
+    size_t movable = 0;  ///< The part of `on_device` that could go to the host.
+    size_t share = unlimited;
+    bool is_due = false;      ///< `work_towards_limit` has work to do.
+    bool is_settled = false;  ///< Since the last `set_limit`, all that could move has moved.
+    bool is_idle_beside_others = false;
+  };
+  LimitState limit_state();
+
+  /// The device thread calls this while `LimitState::is_due`. Each call releases cached memory, or
+  /// moves a part of the excess to the host. It never waits for the program's work.
+  void work_towards_limit();
+
+  /// These three serve SPILLWAY_SHARE=on. The device thread calls `review_share` whenever it wakes.
+  /// See residency/sharing.h.
+  void join(Neighbourhood& neighbourhood);
+  ShareFigures share_figures();
+  void review_share(size_t framework_cache, ShouldContinue should_continue);
 
   /// The options that the allocator was made with, but with its current limit.
   AllocatorOptions options() const {
@@ -159,7 +182,11 @@ class DeviceAllocator {
   /// free.
   Status free_after_failed_wait(const FreeRequest& request, Status why);
 
+  Status quote(Heap& heap, std::optional<std::uint64_t> lifetime, size_t& bytes,
+               size_t extra) ARENA_LOCKED;
+
   Policies parts_;
+  bool is_limit_settled_ ARENA_GUARDED = true;
 };
 
 }  // namespace spillway

@@ -4,6 +4,7 @@ TEST_BUILD := $(BUILD)/tests
 SIM := $(TEST_BUILD)/sim/libcuda.so.1
 SIM_CUDA11 := $(TEST_BUILD)/sim-cuda11/libcuda.so.1
 SIM_INSTANT := $(TEST_BUILD)/sim-instant/libcuda.so.1
+SIM_NVML := $(TEST_BUILD)/sim-nvml/libnvidia-ml.so.1
 CLIENTS := $(BUILD)/obj/tests/clients
 
 built = $(addprefix $(TEST_BUILD)/,$(1))
@@ -16,7 +17,7 @@ C_LIBRARIES := $(call built,liblazy_stubs.so libpointer_variables.so liblinked_p
     libexporter.so liblinked_nccl.so libtensorflow_version.so libcalls_back.so libtorch_layers.so)
 TEST_PROGRAMS := $(HOOK_PROGRAMS) $(C_LIBRARIES) $(call built,outgrow-for-gprof unit differential guest lifecycle replay warm_path \
     placement_model windows server weights weights-unoptimised solver solver-without-id known_causes uses_header liblate_free.so libcaller.so \
-    controlled/libspillway.so)
+    controlled/libspillway.so libasks_nvml.so) $(SIM_NVML)
 # What `make test-clients` builds as well.
 CLIENT_PROGRAMS := $(TEST_BUILD)/real_runtime stand-ins
 
@@ -32,6 +33,10 @@ $(SIM_CUDA11): SIM_FLAGS := -Wl,--version-script=tests/sim/cuda11.map
 $(SIM_CUDA11): tests/sim/cuda11.map $(call objects,tests/sim/cuda11/version.cpp)
 $(SIM_INSTANT): $(call objects,tests/sim/instant/driver.cpp)
 	@$(LINK) -shared -Wl,-soname,libcuda.so.1,-Bsymbolic,-z,defs -ldl
+$(SIM_NVML): $(call objects,tests/sim/nvml/library.cpp) $(SIM)
+	@$(LINK) -shared -Wl,-soname,libnvidia-ml.so.1,-z,defs
+$(TEST_BUILD)/libasks_nvml.so: tests/clients/asks_nvml.c $(SIM_NVML)
+	@$(CC) -Wall -Wextra -Werror -fPIC -shared -Wl,-z,now $^ -o $@
 
 UNIT_OBJECTS := $(call objects,$(wildcard tests/unit/*.cpp))
 $(UNIT_OBJECTS): OBJECT_FLAGS := -O1 -g1 -DBOOST_TEST_DYN_LINK

@@ -28,6 +28,8 @@ struct Api {
   void* (*call)(void* function, void* arguments) = nullptr;
   void* (*release_gil)() = nullptr;
   void (*take_gil)(void* thread) = nullptr;
+  int (*enter)() = nullptr;
+  void (*leave)(int state) = nullptr;
 
   /// Returns a borrowed reference to a global variable of an imported module, or null if the module
   /// or the variable doesn't exist.
@@ -52,7 +54,8 @@ std::optional<Api> find_api() {
       bind(api.new_bytes, "PyBytes_FromString") && bind(api.text_of, "PyUnicode_AsUTF8") &&
       bind(api.release, "Py_DecRef") && bind(api.clear_error, "PyErr_Clear") &&
       bind(api.add_pending_call, "Py_AddPendingCall") && bind(api.call, "PyObject_CallObject") &&
-      bind(api.release_gil, "PyEval_SaveThread") && bind(api.take_gil, "PyEval_RestoreThread");
+      bind(api.release_gil, "PyEval_SaveThread") && bind(api.take_gil, "PyEval_RestoreThread") &&
+      bind(api.enter, "PyGILState_Ensure") && bind(api.leave, "PyGILState_Release");
   // Clear the failed look-up's error, or the program's next `dlerror` would return it.
   if (!has_all) dlerror();
   return has_all ? std::optional(api) : std::nullopt;
@@ -111,6 +114,14 @@ bool add_pending_call(int (*function)(void*)) noexcept {
   const Api* api = api_for_pending_calls;
   return api != nullptr && api->is_initialized() != 0 &&
          api->add_pending_call(function, nullptr) == 0;
+}
+
+void with_gil(const std::function<void()>& work) {
+  const Api& api = *api_for_pending_calls;
+  if (api.is_initialized() == 0) return;
+  const int state = api.enter();
+  work();
+  api.leave(state);
 }
 
 void call(const char* module, const char* function) {

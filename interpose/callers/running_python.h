@@ -31,7 +31,11 @@ IsInitialized find_is_initialized();
 bool prepare_pending_calls();
 bool add_pending_call(int (*function)(void*)) noexcept;
 
-/// These two are for use inside a pending call. `call` calls a function of an imported module, with
+/// Takes the GIL in a thread that Python doesn't know, as a C library's callback does, and runs
+/// `work`. Call `prepare_pending_calls` first. It does nothing once Python is shutting down.
+void with_gil(const std::function<void()>& work);
+
+/// These two need the GIL. `call` calls a function of an imported module, with
 /// no arguments, and ignores its result and any exception.
 void call(const char* module, const char* function);
 void without_gil(const std::function<void()>& wait);

@@ -83,6 +83,12 @@ void Tensors::log_all_if_due() {
   });
 }
 
+std::optional<std::pair<size_t, size_t>> Tensors::live_and_cached() {
+  const LockGuard locked(lock_);
+  if (ledger_ == nullptr) return std::nullopt;
+  return std::pair(live(), saturating_sub(bytes_in_pieces_, live()));
+}
+
 std::optional<TensorUsage> Tensors::describe() {
   const LockGuard locked(lock_);
   if (ledger_ == nullptr) return std::nullopt;

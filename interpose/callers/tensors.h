@@ -82,6 +82,10 @@ class Tensors {
   /// added later. The device thread calls this whenever it wakes.
   void relog_tensors_if_due();
 
+  /// Returns the bytes of the live tensors and those of the rest of PyTorch's cache, or nothing if
+  /// the device has never had a tensor.
+  std::optional<std::pair<size_t, size_t>> live_and_cached();
+
   /// Returns the figures for a report, or nothing if the device has never had a tensor.
   std::optional<TensorUsage> describe();
 

@@ -13,8 +13,8 @@ namespace spillway {
 namespace {
 
 /// Whether every `dlsym` call must check for a new driver library, and not just look-ups of names
-/// that start with "cu". Each check takes the dynamic loader's lock, so this is set only in a
-/// process where Spillway isn't notified of each library's start.
+/// that start with "cu" or "nvml". Each check takes the dynamic loader's lock, so this is set only
+/// in a process where Spillway isn't notified of each library's start.
 bool must_always_search = false;
 [[gnu::constructor]] void decide_when_to_search() {
   must_always_search = !sees_every_library_start();
@@ -29,7 +29,9 @@ choose_dlsym(void* handle, const char* name, Address caller) noexcept {
   if (const DlsymFunction own = dlsym_if_reentered(name)) return own;
   const bool may_be_cuda = name != nullptr && name[0] == 'c' && name[1] == 'u';
   if (may_be_cuda) Exporters::note_look_up(name, caller);
-  if (must_always_search || may_be_cuda) redirect_drivers();
+  const bool may_be_nvml =
+      name != nullptr && name[0] == 'n' && name[1] == 'v' && name[2] == 'm' && name[3] == 'l';
+  if (must_always_search || may_be_cuda || may_be_nvml) redirect_drivers();
   return next_dlsym(handle);
 }
 

@@ -7,6 +7,7 @@
 
 #include "interpose/callers/arenas.h"
 #include "interpose/driver/next_dlsym.h"
+#include "interpose/hooks/frameworks/nvml.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/loader/table.h"
 #include "report/base/text.h"
@@ -117,10 +118,11 @@ void vacate_unloaded() {
   }
 }
 
-/// Redirects every driver library that has no slot yet. Returns a description of what failed, or
-/// null on success. The caller must hold the loader's lock on its list of modules.
+/// Redirects every driver library that has no slot yet, and NVML. Returns a description of what
+/// failed, or null on success. The caller must hold the loader's lock on its list of modules.
 const char* redirect_new_drivers() {
   vacate_unloaded();
+  redirect_nvml();
   const char* failure = nullptr;
   for_each_module([&](const dl_phdr_info& module) {
     if (!is_driver(module) || slot_of(module) != nullptr) return true;
@@ -138,10 +140,10 @@ const char* redirect_new_drivers() {
   return failure;
 }
 
-/// Returns whether a driver library may have been loaded or unloaded since the last call. The
-/// loader appends new modules to its list, so only the tail is examined, unless something has been
-/// unloaded. Each examined module is also passed to `arenas::note_module`. The caller must hold the
-/// loader's lock on the list.
+/// Returns whether a driver library or NVML may have been loaded or unloaded since the last call.
+/// The loader appends new modules to its list, so only the tail is examined, unless something has
+/// been unloaded. Each examined module is also passed to `arenas::note_module`. The caller must
+/// hold the loader's lock on the list.
 bool may_drivers_have_changed(ModuleChanges changes) {
   static constinit std::atomic<const link_map*> last_seen{nullptr};
   static constinit std::atomic<std::uint64_t> unloads_seen{0};
@@ -152,7 +154,8 @@ bool may_drivers_have_changed(ModuleChanges changes) {
   }
   const link_map* module = last_seen != nullptr ? last_seen.load()->l_next : _r_debug.r_map;
   for (; module != nullptr; module = module->l_next) {
-    may_have |= is_driver(module->l_name, soname_of(*module));
+    const std::string_view soname = soname_of(*module);
+    may_have |= is_driver(module->l_name, soname) || is_nvml(module->l_name, soname);
     arenas::note_module(module->l_name);
     last_seen = module;
   }

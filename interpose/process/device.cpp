@@ -3,6 +3,7 @@
 #include <array>
 
 #include "interpose/backends/vmm_backend.h"
+#include "interpose/sharing/other_processes.h"
 #include "pools/heap/inspect.h"
 #include "report/base/text.h"
 
@@ -66,8 +67,12 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
       tiers_(ordinal, settings.spill, options_.limit != unlimited),
       managed_segments_(ordinal),
       host_handles_(ordinal, settings.spill),
+      exchange_(
+          identity_.uuid, total_bytes, [this] { return allocator_.share_figures(); }, alarm_),
       call_sites_(reporter.call_sites()),
-      oom_reporter_(ordinal, allocator_, tensors_, tiers_, reporter),
+      oom_reporter_(
+          ordinal, allocator_, tensors_, tiers_, reporter,
+          [this] { return find_other_processes(identity_.uuid, exchange_.demands_by_pid()); }),
       next_(next) {
   log(LogLevel::info, "device %d is %s with %s; spill tier: %s", ordinal, identity_.name.c_str(),
       readable_size(total_bytes).c_str(), tiers_.expected_name());
@@ -82,11 +87,16 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
                                         const Settings& settings) {
   AllocatorOptions options = settings.options_for(total_bytes);
   if (settings.placement == Placement::use) {
-    if (const std::string why = obstacle_to_placing(ordinal, settings); !why.empty()) {
+    if (const std::string why = obstacle_to_placing(ordinal, settings); why.empty()) {
+      options.placement = Placement::use;
+    } else if (settings.shares) {
+      WARN_ONCE(
+          "device %d can't move its memory (%s), so under SPILLWAY_SHARE=on it yields only its "
+          "cache",
+          ordinal, why.c_str());
+    } else {
       WARN_ONCE("device %d can't have SPILLWAY_PLACEMENT=use (%s), so it uses order", ordinal,
                 why.c_str());
-    } else {
-      options.placement = Placement::use;
     }
   } else if (settings.placement == Placement::automatic && options.pooling != Pooling::mapped &&
              options.pooling != Pooling::async && obstacle_to_placing(ordinal, settings).empty()) {
@@ -95,7 +105,8 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
   std::string obstacle;
   if (options.placement == Placement::use &&
       (options.pooling == Pooling::mapped || options.pooling == Pooling::async)) {
-    obstacle = "its memory can't move, as SPILLWAY_PLACEMENT=use needs";
+    obstacle = settings.shares ? "its memory can't move, as SPILLWAY_SHARE=on needs"
+                               : "its memory can't move, as SPILLWAY_PLACEMENT=use needs";
   } else if (options.pooling == Pooling::mapped) {
     obstacle = VmmBackend::obstacle(ordinal);
   } else if (options.pooling == Pooling::async) {
@@ -108,6 +119,18 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
     options.pooling = Pooling::adaptive;
   }
   return options;
+}
+
+void Device::set_limit(const std::optional<Size>& limit) {
+  allocator_.set_limit(limit ? limit->of(options_.device_bytes) : unlimited);
+  alarm_.ring();
+}
+
+void Device::start_sharing() {
+  const std::string why_not = uuid().empty() ? "the driver gives no UUID" : exchange_.join();
+  if (why_not.empty()) return allocator_.join(exchange_);
+  log(LogLevel::warn, "device %d can't have SPILLWAY_SHARE=on (%s), so it yields nothing",
+      ordinal(), why_not.c_str());
 }
 
 DeviceSnapshot Device::snapshot(Detail detail, std::uint64_t wanted_account) {

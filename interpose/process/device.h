@@ -8,6 +8,7 @@
 #include "interpose/process/oom_reporter.h"
 #include "interpose/process/reported_capacity.h"
 #include "interpose/settings/settings.h"
+#include "interpose/sharing/exchange.h"
 #include "interpose/spill/host_handles.h"
 #include "interpose/spill/managed_pool.h"
 #include "interpose/spill/managed_segments.h"
@@ -27,6 +28,7 @@ class Device {
          Device* next);
 
   CUdevice ordinal() const noexcept { return identity_.ordinal; }
+  const std::string& uuid() const noexcept { return identity_.uuid; }
   DeviceAllocator& allocator() noexcept { return allocator_; }
   Pooling pooling() const noexcept { return options_.pooling; }
   Placement placement() const noexcept { return options_.placement; }
@@ -41,8 +43,19 @@ class Device {
   HostHandles& host_handles() noexcept { return host_handles_; }
   DevicePools& program_pools() noexcept { return program_pools_; }
   const ReportedCapacity& reported_capacity() const noexcept { return reported_capacity_; }
+  size_t reported_total() const noexcept {
+    return reported_capacity_.total(Size{allocator_.limit()});
+  }
   CallSites& call_sites() noexcept { return call_sites_; }
   OomReporter& oom_reporter() noexcept { return oom_reporter_; }
+
+  /// Changes the device limit, which the device thread then meets. It makes no driver call.
+  void set_limit(const std::optional<Size>& limit);
+
+  /// Joins the other processes that share this device, under SPILLWAY_SHARE=on.
+  void start_sharing();
+  bool shares() const noexcept { return options_.shares; }
+  void stop_sharing_in_child() const noexcept { exchange_.leave_in_child(); }
 
   /// Devices form a list that only grows at its head, so that it can be walked without a lock.
   Device* next() const noexcept { return next_; }
@@ -60,7 +73,10 @@ class Device {
 
   /// Returns only the totals, which are cheap enough to gather for the live page.
   DeviceSnapshot totals() {
-    return {.identity = identity_, .bytes_limit = allocator_.limit(), .usage = allocator_.totals()};
+    return {.identity = identity_,
+            .bytes_limit = allocator_.limit(),
+            .usage = allocator_.totals(),
+            .tensors_and_cache = tensors_.live_and_cached()};
   }
 
   /// Called at exit. Tells the user if SPILLWAY_PLACEMENT=use would have spared much of the traffic
@@ -95,6 +111,7 @@ class Device {
   ManagedSegments managed_segments_;
   ManagedPool managed_pool_;
   HostHandles host_handles_;
+  Exchange exchange_;
   CallSites& call_sites_;
   OomReporter oom_reporter_;
   Device* next_;

@@ -6,6 +6,7 @@
 
 #include "interpose/process/empty_cache.h"
 #include "interpose/process/library.h"
+#include "interpose/process/limits.h"
 #include "report/base/start_thread.h"
 
 namespace spillway {
@@ -75,9 +76,10 @@ class DeviceThread {
     device_.tensors().relog_tensors_if_due();
     const JobTime time = device_.uses().catch_up(clock_.now());
     if (clock_.now() >= next_look_) look();
+    limit_keeper_.work(may_continue);
     if (clock_.now() >= next_round_) run_round(time);
-    const bool needs_rounds =
-        device_.placement() == Placement::use || device_.uses().log.is_watching() || is_placing_;
+    const bool needs_rounds = device_.placement() == Placement::use || device_.shares() ||
+                              device_.uses().log.is_watching() || is_placing_;
     const Instant next = needs_rounds ? std::min(next_look_, next_round_) : next_look_;
     const bool is_moving = device_.allocator().advance_moves(may_continue);
     poll_ = is_moving ? std::clamp(2 * poll_, first_poll, between_rounds) : 0ms;
@@ -109,7 +111,8 @@ class DeviceThread {
   Device& device_;
   HostBudget* host_budget_;
   Clock& clock_;
-  bool is_placing_ = false;  ///< Something has spilled, and memory is placed by use.
+  LimitKeeper limit_keeper_{device_};
+  bool is_placing_ = false;  ///< See `Shortfall::is_placed_by_use`.
   unsigned looks_ = 0;
   Instant next_look_;
   Instant next_round_;

@@ -2,6 +2,7 @@
 
 #include "interpose/callers/running_python.h"
 #include "interpose/process/library.h"
+#include "report/base/start_thread.h"
 
 namespace spillway {
 namespace {
@@ -13,6 +14,26 @@ constexpr std::chrono::seconds longest_wait_for_gpu{30};
 
 constinit std::atomic<bool> is_queued{false};
 
+// The state of `empty_cache_now`.
+constinit std::atomic<bool> is_thread_emptying{false};
+constinit std::atomic<bool> is_wait_queued{false};
+
+/// Needs the GIL.
+void empty_cache() {
+  const NoCaptureGuard no_capture;
+  if (!no_capture) return;
+  // `torch.cuda.empty_cache` only calls this function. Python code could run the program's signal
+  // handlers, whose exceptions must not be lost here.
+  running_python::call("torch._C", "_cuda_emptyCache");
+  log(LogLevel::info, "PyTorch has been asked to empty its cache");
+  for_each_device([](Device& each) { each.tensors().note_emptied(); });
+}
+
+bool is_any_gpu_stuck() {
+  return any_device(
+      [](Device& each) { return !each.allocator().wait_for_work(longest_wait_for_gpu); });
+}
+
 void empty_cache_if_due() {
   if (Captures::any() ||
       !any_device([](Device& each) { return each.tensors().is_emptying_due(); })) {
@@ -20,23 +41,14 @@ void empty_cache_if_due() {
     return;
   }
   bool is_stuck = false;
-  running_python::without_gil([&] {
-    is_stuck = any_device(
-        [](Device& each) { return !each.allocator().wait_for_work(longest_wait_for_gpu); });
-  });
+  running_python::without_gil([&] { is_stuck = is_any_gpu_stuck(); });
   if (is_stuck) {  // `is_queued` stays set, so that it never happens again.
     return log(LogLevel::warn,
                "the GPU was still busy after %d seconds, so PyTorch's cache is left as it is from "
                "now on; SPILLWAY_PLACEMENT=order avoids that wait",
                static_cast<int>(longest_wait_for_gpu.count()));
   }
-  if (const NoCaptureGuard no_capture; no_capture) {
-    // `torch.cuda.empty_cache` only calls this function. Python code could run the program's signal
-    // handlers, whose exceptions must not be lost here.
-    running_python::call("torch._C", "_cuda_emptyCache");
-    log(LogLevel::info, "PyTorch has been asked to empty its cache");
-    for_each_device([](Device& each) { each.tensors().note_emptied(); });
-  }
+  empty_cache();
   is_queued = false;
 }
 
@@ -48,7 +60,50 @@ int run_pending_call(void* /*nothing*/) try {
   return 0;
 }
 
+/// Without a current context, the CUDA runtime would create one on the first device.
+void* empty_in_thread(void* context) {
+  try {
+    if (!is_any_gpu_stuck()) {
+      in_context(static_cast<CUcontext>(context), [] {
+        running_python::with_gil(empty_cache);
+        return CUDA_SUCCESS;
+      });
+    }
+  } catch (const std::exception&) {
+    // The cache then moves to the host like any other memory.
+  }
+  is_thread_emptying = false;
+  return nullptr;
+}
+
+/// A pending call that holds the main thread until that thread has finished. Python runs pending
+/// calls before it shuts down, and would otherwise end the thread inside PyTorch, which aborts.
+int wait_for_thread(void* /*nothing*/) {
+  is_wait_queued = false;
+  if (Library::running() == nullptr) return 0;  // A forked child lacks the thread.
+  running_python::without_gil([] {
+    while (is_thread_emptying) std::this_thread::sleep_for(std::chrono::microseconds(200));
+  });
+  return 0;
+}
+
 }  // namespace
+
+void empty_cache_now(Device& device, std::chrono::milliseconds longest) {
+  CUcontext context = Library::running()->registry().any_context_on(device.ordinal());
+  if (context == nullptr || !prepare_to_empty_cache()) return;
+  if (!is_thread_emptying.exchange(true)) {
+    if (!is_wait_queued.exchange(true) && !running_python::add_pending_call(wait_for_thread)) {
+      is_thread_emptying = is_wait_queued = false;
+    } else if (start_thread(empty_in_thread, context) != 0) {
+      is_thread_emptying = false;
+    }
+  }
+  const auto end = std::chrono::steady_clock::now() + longest;
+  while (is_thread_emptying && std::chrono::steady_clock::now() < end) {
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+}
 
 bool prepare_to_empty_cache() { return running_python::prepare_pending_calls(); }
 

@@ -9,6 +9,7 @@
 
 #include "interpose/callers/arenas.h"
 #include "interpose/callers/running_python.h"
+#include "interpose/process/limits.h"
 #include "pools/heap/inspect.h"
 #include "report/base/report_thread.h"
 #include "report/output/live_page.h"
@@ -98,7 +99,7 @@ void Library::begin_reporting() {
   if (reporting_.exchange(true)) return;
   // Install the handler even if there is no report to write, or the signal would kill the program.
   if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
-  report_on_request(reporter_);
+  report_on_request(reporter_, answer_limit_command);
   publish_live_page(reporter_.process(), [] {
     std::vector<DeviceSnapshot> devices;
     for_each_device([&](Device& device) { devices.push_back(device.totals()); });
@@ -214,6 +215,7 @@ void Library::add_notes(Snapshot& snapshot) {
 /// the descriptors that it has inherited.
 void Library::forget_in_child() noexcept {
   const bool has_devices = any_device([](Device& /*device*/) { return true; });
+  for_each_device([](Device& device) { device.stop_sharing_in_child(); });
   const Library* parent_library = running_.exchange(nullptr);
   if (parent_library == nullptr || !(parent_library->reporting_ || has_devices)) return;
   is_disabled_ = true;

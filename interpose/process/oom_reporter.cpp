@@ -72,6 +72,33 @@ void OomReporter::report_room_made_for(const char* call) {
   report_first_demotion({0, demoted}, reporter_.call_sites().here(), call);
 }
 
+void OomReporter::report_yield(size_t bytes, size_t share) {
+  if (has_yielded_.exchange(true)) return;
+  const DeviceUsage usage = allocator_.usage();
+  Event yield = event("spill", 0, no_site,
+                      "device " + std::to_string(device_) + " is shared, so " +
+                          readable_size(bytes) + " has moved to host memory for a busy neighbour");
+  // The neighbours have yet to fill the room, which is theirs all the same.
+  Shortage shortage = Shortage::of({}, usage, tensors_.describe(), allocator_.options());
+  shortage.outside = std::max(shortage.outside, saturating_sub(usage.bytes_total, share));
+  add_figures(yield, shortage, unlimited);
+  reporter_.record(yield);
+  log(LogLevel::warn, "%s", yield.message.c_str());
+}
+
+void OomReporter::report_lowered_limit(size_t bytes) {
+  reporter_.call_sites().start_if_automatic();
+  Event spill = event("spill", 0, no_site,
+                      "the limit of device " + std::to_string(device_) + " is now " +
+                          readable_size(allocator_.limit()) + ", so " + readable_size(bytes) +
+                          " has moved to host memory");
+  add_figures(spill,
+              Shortage::of({}, allocator_.usage(), tensors_.describe(), allocator_.options()),
+              unlimited);
+  reporter_.record(spill);
+  log(LogLevel::warn, "%s", spill.message.c_str());
+}
+
 void OomReporter::report_first_demotion(const OomEvent& oom, SiteId site,
                                         const std::string& purpose) {
   report_first_spill(oom, site,
@@ -137,6 +164,9 @@ void OomReporter::add_figures(Event& event, Shortage shortage, size_t unserved_b
         "SPILLWAY_POOL=off avoids";
   }
   event.shortage = shortage;
+  // The search is slow, and less than this is most likely the process's own context.
+  if (shortage.outside >= allocator_.options().device_bytes / 20)
+    event.neighbours = find_neighbours_();
 }
 
 Event OomReporter::event(const char* kind, size_t bytes, SiteId site, std::string message) {

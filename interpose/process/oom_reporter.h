@@ -13,13 +13,16 @@ namespace spillway {
 
 class OomReporter {
  public:
+  using FindNeighbours = std::function<std::vector<OtherProcess>()>;
+
   OomReporter(int device, DeviceAllocator& allocator, Tensors& tensors, TierChoice& tiers,
-              Reporter& reporter)
+              Reporter& reporter, FindNeighbours find_neighbours)
       : device_(device),
         allocator_(allocator),
         tensors_(tensors),
         tiers_(tiers),
-        reporter_(reporter) {}
+        reporter_(reporter),
+        find_neighbours_(std::move(find_neighbours)) {}
 
   /// Under SPILLWAY_STACKS=auto, turns on the recording of stacks if this request has spilled or
   /// failed. It then stores the request's call site in `options`, and returns the site. Otherwise
@@ -33,6 +36,11 @@ class OomReporter {
   /// Call this after `DeviceAllocator::make_room` has run for the driver function `call`. Reports
   /// the device's first spill, if making room has caused it.
   void report_room_made_for(const char* call);
+
+  /// Call these after `bytes` have moved to the host, to meet the job's share of the device or a
+  /// limit that has been lowered. Only the first yield is reported.
+  void report_yield(size_t bytes, size_t share);
+  void report_lowered_limit(size_t bytes);
 
   /// Reports that a call such as a module load or a launch has run out of memory. `observed` says
   /// whether the figure of the memory used outside the pools is up to date.
@@ -59,7 +67,9 @@ class OomReporter {
   Tensors& tensors_;
   TierChoice& tiers_;
   Reporter& reporter_;
+  FindNeighbours find_neighbours_;
   std::atomic<bool> has_spilled_{false};
+  std::atomic<bool> has_yielded_{false};
   Mutex quota_mutex_;
   RefusalQuota quota_ GUARDED_BY(quota_mutex_);
 };

@@ -35,10 +35,38 @@ Device* Registry::device_for(CUdevice ordinal) {
     return ask_true_size(driver().cuDeviceTotalMem_v2, &total_bytes, ordinal);
   };
   if (retry_once(ask) != CUDA_SUCCESS) return nullptr;
-  first_device_ = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
+  auto* device = new Device(ordinal, total_bytes, settings_, reporter_, first_device_);
+  {
+    const LockGuard limit_locked(limit_mutex_);
+    first_device_ = device;
+    if (has_limit_changed_) device->set_limit(limit_);
+  }
+  if (device->shares()) device->start_sharing();
   // The host's budget is the whole process's, so only the first device's thread refreshes it.
-  start_device_thread(*first_device_, first_device_.load()->next() == nullptr ? &budget_ : nullptr);
-  return first_device_;
+  start_device_thread(*device, device->next() == nullptr ? &budget_ : nullptr);
+  return device;
+}
+
+CUcontext Registry::any_context_on(CUdevice ordinal) {
+  const LockGuard locked(mutex_);
+  for (auto& [key, context] : contexts_) {
+    if (key.second == ordinal && context.cuda().is_live()) return key.first;
+  }
+  return nullptr;
+}
+
+std::optional<Size> Registry::device_limit() {
+  const LockGuard locked(limit_mutex_);
+  return limit_;
+}
+
+void Registry::set_device_limit(const std::optional<Size>& limit) {
+  const LockGuard locked(limit_mutex_);
+  limit_ = limit;
+  has_limit_changed_ = true;
+  for (Device* device = first_device_; device != nullptr; device = device->next()) {
+    device->set_limit(limit);
+  }
 }
 
 void Registry::add_green(CUgreenCtx context, const Green& green) {

@@ -55,6 +55,14 @@ class Registry {
   /// waited for the work that used the memory.
   void finish_deferred_frees(CUcontext handle);
 
+  /// Returns a context on the device that hasn't been destroyed, or null.
+  CUcontext any_context_on(CUdevice ordinal);
+
+  /// The limit of every device, including those that the program has yet to use. It starts as
+  /// SPILLWAY_DEVICE_LIMIT. Neither call waits for the driver.
+  std::optional<Size> device_limit();
+  void set_device_limit(const std::optional<Size>& limit);
+
   HostBudget& host_budget() noexcept { return budget_; }
   EventCaches& events() noexcept { return events_; }
 
@@ -72,6 +80,10 @@ class Registry {
   Exporters exporters_;
   HostBudget budget_;
   EventCaches events_;
+
+  Mutex limit_mutex_;
+  std::optional<Size> limit_ GUARDED_BY(limit_mutex_) = settings_.device_limit;
+  bool has_limit_changed_ GUARDED_BY(limit_mutex_) = false;
 
   Mutex mutex_;
   std::atomic<Device*> first_device_{nullptr};

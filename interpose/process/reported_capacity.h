@@ -1,5 +1,5 @@
 // The size that `cuMemGetInfo` and `cuDeviceTotalMem` report for a device: its true size, cut to
-// SPILLWAY_DEVICE_LIMIT, plus what SPILLWAY_OVERSUBSCRIBE adds.
+// the device limit, plus what SPILLWAY_OVERSUBSCRIBE adds.
 #pragma once
 
 #include "interpose/settings/settings.h"
@@ -11,35 +11,42 @@
 namespace spillway {
 
 struct ReportedCapacity {
-  ReportedCapacity(const Settings& settings, CUdevice device, size_t true_bytes)
-      : on_device(std::min(true_bytes, settings.options_for(true_bytes).limit)) {
+  /// `device` is empty if CUDA may not have started. Any tier is then assumed to work, and the
+  /// warnings are left for when it has.
+  ReportedCapacity(const Settings& settings, std::optional<CUdevice> device, size_t true_bytes)
+      : true_bytes(true_bytes) {
     if (!settings.oversubscribe) return;
+    const size_t on_device = total(settings.device_limit);
     const size_t wanted = settings.oversubscribe->of(on_device);
     if (wanted < on_device) {
+      if (!device) return;
       WARN_ONCE(
           "SPILLWAY_OVERSUBSCRIBE is ignored, as %s is less than the %s of device %d; it is the "
           "whole size, such as 150%%, and SPILLWAY_DEVICE_LIMIT makes a device smaller",
-          readable_size(wanted).c_str(), readable_size(on_device).c_str(), device);
+          readable_size(wanted).c_str(), readable_size(on_device).c_str(), *device);
       return;
     }
     // The added size has to be backed by spills, so it is cut to the spill limit.
-    TierChoice tiers(device, settings.spill);
+    std::optional<TierChoice> tiers;
+    if (device) tiers.emplace(*device, settings.spill);
+    const bool can_spill =
+        tiers ? tiers->expected() != nullptr : settings.spill != SpillChoice::off;
     const size_t backed =
-        tiers.expected() == nullptr
-            ? 0
-            : settings.spill_limit.of(HostMemory::read().total / ranks_on_this_host());
+        can_spill ? settings.spill_limit.of(HostMemory::read().total / ranks_on_this_host()) : 0;
     on_host = round_down(std::min(wanted - on_device, backed), sizing::granule);
-    if (backed >= wanted - on_device) return;
+    if (backed >= wanted - on_device || !tiers) return;
     WARN_ONCE("SPILLWAY_OVERSUBSCRIBE is cut from %s to %s, as %s", readable_size(wanted).c_str(),
-              readable_size(total()).c_str(),
-              tiers.expected() != nullptr
-                  ? ("SPILLWAY_SPILL_LIMIT is " + readable_size(backed)).c_str()
-                  : ("nothing can spill (" + tiers.obstacles() + ')').c_str());
+              readable_size(on_device + on_host).c_str(),
+              can_spill ? ("SPILLWAY_SPILL_LIMIT is " + readable_size(backed)).c_str()
+                        : ("nothing can spill (" + tiers->obstacles() + ')').c_str());
   }
 
-  size_t total() const noexcept { return on_device + on_host; }
+  /// The limit may have changed since the start. What oversubscription adds stays the same.
+  size_t total(const std::optional<Size>& limit) const noexcept {
+    return std::min(true_bytes, limit ? limit->of(true_bytes) : unlimited) + on_host;
+  }
 
-  size_t on_device;    ///< The true size or the device limit, whichever is less.
+  size_t true_bytes;
   size_t on_host = 0;  ///< Added by oversubscription, in whole granules.
 };
 

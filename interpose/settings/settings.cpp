@@ -116,9 +116,16 @@ constexpr Setting table[] = {
      }},
     {"SPILLWAY_DEVICE_LIMIT", "none", "none, or a size such as 8G or 50%",
      "The most device memory that this process's allocations may hold, on each device. Requests "
-     "beyond it spill.",
+     "beyond it spill. spillway limit changes it while the process runs.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.device_limit, value, "none", parse_size);
+     }},
+    {"SPILLWAY_SHARE", "off", "off or on",
+     "Whether the process yields device memory to your other processes that have this on. An idle "
+     "process yields what a busy one lacks, and busy ones divide the device fairly. It implies "
+     "SPILLWAY_PLACEMENT=use.",
+     [](std::string_view value, Settings& settings) {
+       return choose(settings.shares, value, {"off", "on"});
      }},
     {"SPILLWAY_OVERSUBSCRIBE", "off", "off, or a size such as 150% or 40G",
      "The size of each device as the program is told it, for one that sizes itself to the device. "
@@ -136,11 +143,9 @@ constexpr Setting table[] = {
      }},
     {"SPILLWAY_PLACEMENT", "auto", "auto, order or use",
      "What lies on the host. auto changes nothing until the first spill. From then on new memory "
-     "is "
-     "movable, what is used least goes to the host, and PyTorch is told when to empty its cache. "
-     "use "
-     "makes memory movable from the start. Movable memory can't be exported. order leaves the "
-     "requests that came last on the host.",
+     "is movable, what is used least goes to the host, and PyTorch is told when to empty its "
+     "cache. use makes memory movable from the start. Movable memory can't be exported. order "
+     "leaves the requests that came last on the host.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.placement, value, {"auto", "order", "use"});
      }},
@@ -246,6 +251,7 @@ std::span<const Setting> settings_table() { return table; }
 
 AllocatorOptions Settings::options_for(size_t device_bytes) const {
   AllocatorOptions options{.device_bytes = device_bytes, .pooling = pool, .freeing = free};
+  options.shares = shares;
   if (device_limit) options.limit = device_limit->of(device_bytes);
   if (headroom) options.headroom = headroom->of(device_bytes);
   if (release_threshold) options.release_threshold = release_threshold->of(device_bytes);
@@ -276,6 +282,11 @@ Settings Settings::read(const char* const* environment) {
     settings.in_force.emplace_back(setting.variable, value);
   }
   settings.selects_framework_allocator &= names_framework_allocator;
+  if (settings.shares && std::exchange(settings.placement, Placement::use) == Placement::order) {
+    settings.problems.push_back(
+        {"SPILLWAY_SHARE=on needs memory that can move, which SPILLWAY_PLACEMENT=order rules out",
+         "The placement is use"});
+  }
   // The loop above removed every known variable, so those that remain are unknown.
   for (const auto& [unknown, value] : variables) {
     settings.problems.push_back(

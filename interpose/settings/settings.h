@@ -45,7 +45,8 @@ struct Settings {
   Size spill_limit;
   ExportHandle export_handle{};
   SpillChoice spill{};
-  Placement placement{};
+  Placement placement{};  ///< Always `use` if `shares` is set.
+  bool shares = false;
   RefuseFirst refuse_first{};
 
   /// Whether Spillway may switch JAX and TensorFlow to their on-demand allocators. This is true

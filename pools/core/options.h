@@ -22,6 +22,7 @@ struct AllocatorOptions {
   size_t initial_size = 0;
   std::optional<size_t> release_threshold;  ///< Automatic if empty.
   Placement placement = Placement::order;
+  bool shares = false;  ///< SPILLWAY_SHARE
 };
 
 /// Whether a request that doesn't fit should get an out-of-memory error before it may spill.

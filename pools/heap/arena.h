@@ -51,6 +51,15 @@ class Arena {
     unlocked([] { std::this_thread::sleep_for(std::chrono::microseconds(50)); });
   }
 
+  /// Returns the ordinary heap of a context that hasn't been destroyed, or null. Each such heap
+  /// comes after its context's heap of stand-ins.
+  Heap* live_heap() noexcept ARENA_LOCKED {
+    for (auto heap = heaps.rbegin(); heap != heaps.rend(); ++heap) {
+      if (heap->backends.context.is_live()) return &*heap;
+    }
+    return nullptr;
+  }
+
   /// Lets a signal handler find out whether it has interrupted the allocator, and so must not take
   /// the lock.
   bool is_locked_by_this_thread() const noexcept { return lock_.held_by_this_thread(); }

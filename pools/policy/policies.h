@@ -3,6 +3,7 @@
 
 #include "pools/policy/grower.h"
 #include "pools/policy/pending_frees.h"
+#include "pools/residency/sharing.h"
 
 namespace spillway {
 
@@ -19,6 +20,7 @@ struct Policies {
   Arena arena;
   Budget budget;
   Residency residency;
+  Sharing sharing{arena, budget, residency, options};
   Grower grower{arena, budget, residency};
   Reclaimer reclaimer{arena, budget, residency, options};
   PendingFrees pending{arena, budget, reclaimer, options};

@@ -56,6 +56,15 @@ void Reclaimer::release_each(const Heap::Segments& leaving, auto release_one) {
   }
 }
 
+bool Reclaimer::is_gpu_idle() {
+  for (Heap& heap : arena_.heaps) {
+    if (heap.idle.empty() && heap.idle_reserved.empty()) continue;
+    const std::uint64_t lifetime = heap.lifetime;
+    if (!arena_.unlocked([&] { return heap.backends.context.is_idle(lifetime); })) return false;
+  }
+  return true;
+}
+
 /// Movable segments are skipped, because managed memory can be freed only by a call that waits.
 void Reclaimer::release_idle_at_once() {
   least_kept = 0;

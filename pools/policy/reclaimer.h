@@ -48,6 +48,9 @@ class Reclaimer {
   /// Releases the segments that are kept on the host for small spills.
   void release_idle_on_host() ARENA_LOCKED;
 
+  /// Whether every context that has idle segments has no queued work.
+  bool is_gpu_idle() ARENA_LOCKED;
+
   /// Releases the idle segments that can go without a wait for the program's work.
   void release_idle_at_once() ARENA_LOCKED;
 

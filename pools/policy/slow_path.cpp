@@ -13,15 +13,22 @@ class SlowPath {
   /// Returns whether a step has ended the request.
   bool run() ARENA_LOCKED {
     const Residency::RequestUnderWay under_way(device_.residency);
+    device_.sharing.review();
     if (request_.allocate_as_usual()) return true;
     const NoCancellation no_cancellation;  // These steps make driver calls that the program didn't.
     return request_.reclaim_and_allocate() ||
-           (budget_.may_use_headroom() && request_.allocate_in_headroom()) || refuse_first() ||
+           (budget_.may_use_headroom() && request_.allocate_in_headroom()) || ask_neighbours() ||
+           refuse_first() ||
            demote_and_allocate(Headroom::before_spilling, request_.must_stay_on_device()) ||
            spill() || give_up_headroom();
   }
 
  private:
+  bool ask_neighbours() ARENA_LOCKED {
+    return device_.sharing.wait_for_room(request_.in_granules()) &&
+           request_.allocate_on_device(Headroom::required);
+  }
+
   /// A caller with a cache of its own empties that after a refusal, and may then need no spill.
   bool refuse_first() ARENA_LOCKED {
     outcome_.refused_first =
@@ -86,6 +93,7 @@ Outcome run_slow_path(Policies& device, SlowRequest& request) {
     device.arena.stats.refused(request.account, options.site, request.bytes, options.call);
   }
   device.residency.note_demand();
+  device.sharing.announce_changes();
   return std::move(request.outcome);
 }
 

@@ -48,7 +48,7 @@ void StreamOrderedRequest::release_idle_segments() {
   if (!may_spill()) return NativeRequest::release_idle_segments();
   device_.pending.collect();
   if (budget_.idle() == 0) return;
-  if (!is_gpu_idle()) return device_.reclaimer.release_idle_at_once();
+  if (!device_.reclaimer.is_gpu_idle()) return device_.reclaimer.release_idle_at_once();
   device_.reclaimer.release_idle(unlimited);
   budget_.wait_for_releases();
 }
@@ -70,19 +70,11 @@ size_t StreamOrderedRequest::cost(size_t headroom) const noexcept {
 }
 
 bool StreamOrderedRequest::prefers_stand_in() const noexcept {
+  // After a spill the driver's pool is faster, but its memory couldn't yield to a neighbour.
   // Without pooling, a small request would take a whole granule of movable memory.
-  return device_.options.placement == Placement::use && !budget_.has_ever_spilled() &&
-         may_stand_in() &&
+  return device_.options.placement == Placement::use &&
+         (device_.options.shares || !budget_.has_ever_spilled()) && may_stand_in() &&
          (!heap_->stand_ins->pools.routed().empty() || bytes > sizing::largest_small);
-}
-
-bool StreamOrderedRequest::is_gpu_idle() {
-  for (Heap& heap : arena_.heaps) {
-    if (heap.idle.empty() && heap.idle_reserved.empty()) continue;
-    const std::uint64_t lifetime = heap.lifetime;
-    if (!arena_.unlocked([&] { return heap.backends.context.is_idle(lifetime); })) return false;
-  }
-  return true;
 }
 
 }  // namespace spillway

@@ -43,7 +43,6 @@ class StreamOrderedRequest final : public NativeRequest {
 
   /// Makes a request for a stand-in, and passes it to `serve`. Returns whether it has been served.
   bool stand_in(auto serve) ARENA_LOCKED;
-  bool is_gpu_idle() ARENA_LOCKED;
 
   bool may_stand_in() const noexcept {
     return !options.resident && heap_ != nullptr && heap_->stand_ins != nullptr &&

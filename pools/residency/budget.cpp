@@ -20,8 +20,14 @@ void Budget::count_segment(const Segment& segment) noexcept {
 }
 
 void Budget::segment_moved(const Segment& segment, Split before) noexcept {
+  const size_t beyond_share = share_ < device_limit() ? saturating_sub(on_device(), share_) : 0;
+  const size_t left = saturating_sub(before.device, segment.split().device);
   change(segment.pool, before, segment.split());
+  yielded_.replace(yielded_.now,
+                   std::min(yielded_.now + std::min(left, round_up(beyond_share, sizing::granule)),
+                            spilled_.now));
   arena_.stats.segment_changed(segment, before, segment.split());
+  if (on_promotion && segment.split().device > before.device) on_promotion();
 }
 
 void Budget::begin_release(const Segment* segment) noexcept {
@@ -113,8 +119,10 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   follow_backend_cache(heap);
   // If a segment was released meanwhile, the driver's figure may or may not include it. Ignore the
   // figure.
-  if (status != Status::ok || releases_under_way_ > 0 || releases_ != releases_before)
+  if (status != Status::ok || releases_under_way_ > 0 || releases_ != releases_before ||
+      has_neighbours()) {
     return status;
+  }
 
   // The driver's figure may or may not include the device parts of movable segments, and other
   // threads' reservations. So it gives only a lower and an upper bound for `outside_`. On a full
@@ -127,10 +135,44 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   // each move to the host would look as if another process had grown, and would cause a further
   // move.
   const size_t most_ours = std::max(ours_before, held_.now + heap.backends.spill.leftover_bytes());
+  // Movable memory can hide another program's exit from those bounds. But the driver's figure then
+  // falls while this process's figures stay as they were.
+  const Reading before = std::exchange(last_observed_, {used, on_device(), most_ours - held_.now});
+  if (std::exchange(releases_observed_, releases_) == releases_ && spilled_.now > 0 &&
+      before.held == last_observed_.held && before.leftovers == last_observed_.leftovers) {
+    outside_ -= std::min(unshared(), saturating_sub(before.used, used));
+  }
   outside_ = std::clamp(outside_, saturating_sub(used, most_ours + in_flight),
                         saturating_sub(used, saturating_sub(held_.now, unseen + in_flight)));
   publish();
   return status;
+}
+
+std::optional<Budget::Reading> Budget::read_driver(Heap& heap) {
+  follow_program_pools();
+  const std::uint64_t releases_before = releases_;
+  const size_t finished_before = ever_reserved_ - in_reservations_;
+  const size_t held = on_device() + slack_;
+  size_t driver_free = 0;
+  const Status status = arena_.unlocked([&, lifetime = heap.lifetime.load()] {
+    return heap.backends.context.free_bytes(driver_free, lifetime);
+  });
+  if (status != Status::ok) return std::nullopt;
+  // Memory that has come or gone meanwhile may or may not be in the driver's figure.
+  const size_t now = on_device() + slack_;
+  const size_t certain = saturating_sub(std::min(held, now), bytes_leaving_);
+  if (releases_ != releases_before && ever_reserved_ != finished_before) return std::nullopt;
+  return Reading{
+      saturating_sub(options_.device_bytes, driver_free), certain,
+      std::max(held, now) - certain + in_reservations_ + heap.backends.spill.leftover_bytes()};
+}
+
+void Budget::set_neighbours(std::optional<size_t> held, size_t unshared) noexcept {
+  neighbours_ = held;
+  last_observed_ = {};
+  outside_ =
+      std::min(options_.device_bytes, held.value_or(0) + unshared + natives_.held() + slack_);
+  publish();
 }
 
 void Budget::follow_backend_cache(const Heap& heap, size_t change_in_blocks) noexcept {
@@ -141,8 +183,9 @@ void Budget::follow_backend_cache(const Heap& heap, size_t change_in_blocks) noe
   arena_.stats.backend_cache_changed(before, backend_cache.spare());
 }
 
-Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
-  if (const Status status = observe(heap); status != Status::ok) return status;
+Status Budget::quote(Heap& heap, std::optional<std::uint64_t> lifetime, size_t extra,
+                     size_t entitlement, size_t& bytes) {
+  if (const Status status = observe(heap, lifetime); status != Status::ok) return status;
   size_t usable = idle();
   for (const Pool* pool : heap.pools.routed()) usable -= pool->likely_overhang(heap.idle);
   // Under SPILLWAY_OVERSUBSCRIBE, what has spilled counts as used. An automatic headroom isn't
@@ -150,7 +193,10 @@ Status Budget::quote(Heap& heap, size_t extra, size_t& bytes) {
   const size_t left = extra > 0
                           ? saturating_sub(room(fixed_headroom(), usable) + extra, spilled_.now)
                           : room(headroom(Headroom::required), usable);
-  bytes = round_down(saturating_sub(left, in_reservations_), sizing::granule);
+  const size_t after_yields = saturating_sub(std::min(entitlement, device_limit()) + usable + extra,
+                                             on_device() + spilled_.now);
+  const size_t most = entitlement > 0 ? std::max(left, after_yields) : left;
+  bytes = round_down(saturating_sub(most, in_reservations_), sizing::granule);
   arena_.start_quote();
   return Status::ok;
 }
@@ -205,6 +251,7 @@ void Budget::describe(DeviceUsage& usage) const noexcept {
   usage.bytes_outside = outside_ - usage.bytes_native - usage.bytes_native_cached;
   usage.bytes_reserved = held_;
   usage.bytes_spilled = spilled_;
+  usage.bytes_yielded = yielded_;
   usage.bytes_idle = idle();
   usage.bytes_stranded += backend_cache.stranded();
   for (const Heap& heap : arena_.heaps) {
@@ -229,6 +276,7 @@ void Budget::change(const Pool* pool, Split before, Split after) noexcept {
 
 void Budget::change_spilled(size_t before, size_t after) noexcept {
   spilled_.replace(before, after);
+  yielded_.now = std::min(yielded_.now, spilled_.now);
   if (spilled_.now == 0) refusal_mark_.reset();
   if (refusal_mark_ > spilled_.now) refusal_mark_ = spilled_.now;
 }
@@ -247,11 +295,12 @@ void Budget::follow_packing() noexcept {
 /// arena's `pressure`.
 void Budget::publish() noexcept {
   const bool by_use = wants_movable_memory();
-  const bool is_watched = spilled_.now > 0 || (by_use && room(0) < held_.now / 9);
+  const bool is_watched =
+      spilled_.now > 0 || has_neighbours() || (by_use && room(0) < held_.now / 9);
   if (uses_ != nullptr) uses_->set_watching(is_watched);
   can_skip_budget_.store(device_limit() == unlimited && fixed_headroom() == 0 &&
                              spilled_.now == 0 && movable_device_bytes_ == 0 &&
-                             options_.placement != Placement::use,
+                             options_.placement != Placement::use && !options_.shares,
                          std::memory_order_relaxed);
   arena_.pressure.capacity = std::min(limit(), options_.device_bytes - outside_);
   arena_.pressure.held = held_for_sizing_.now;

@@ -64,6 +64,24 @@ class Budget {
     publish();
   }
 
+  /// The most that the process should hold beside its neighbours. It acts as a second limit.
+  size_t share() const noexcept ARENA_LOCKED { return share_; }
+  void set_share(size_t bytes) noexcept ARENA_LOCKED {
+    share_ = bytes;
+    publish();
+  }
+
+  /// `Sharing` says here what the sharing neighbours hold, or nothing if there are none, and what
+  /// else is used outside this process. While there are neighbours, `observe` leaves both alone.
+  void set_neighbours(std::optional<size_t> held, size_t unshared) noexcept ARENA_LOCKED;
+  bool has_neighbours() const noexcept ARENA_LOCKED { return neighbours_.has_value(); }
+  size_t unshared() const noexcept ARENA_LOCKED {
+    return saturating_sub(outside_, neighbours_.value_or(0) + natives_.held() + slack_);
+  }
+
+  /// What counts against the limit: the pools' memory on the device, and native allocations.
+  size_t on_device() const noexcept ARENA_LOCKED { return held_.now + natives_.held(); }
+
   /// Returns the device's size, or the limit if that is lower.
   size_t usable_bytes() const noexcept { return std::min(options_.device_bytes, device_limit()); }
 
@@ -105,13 +123,27 @@ class Budget {
   /// outside the pools. See `DriverContext::free_bytes` for `lifetime`.
   Status observe(Heap& heap, std::optional<std::uint64_t> lifetime = {}) ARENA_LOCKED;
 
+  /// The driver's figure of used bytes, with how much of it this process holds for certain, and how
+  /// much more it may hold.
+  struct Reading {
+    size_t used = 0;
+    size_t held = 0;
+    size_t leftovers = 0;
+  };
+
+  /// Like `observe`, for any thread, but it changes no estimate. Returns nothing if the driver has
+  /// failed, or if segments have both come and gone meanwhile.
+  std::optional<Reading> read_driver(Heap& heap) ARENA_LOCKED;
+
   /// Updates the totals from the size of the heap's `BackendCache`, if it has one. Makes no driver
   /// call.
   void follow_backend_cache(const Heap& heap, size_t change_in_blocks = 0) noexcept ARENA_LOCKED;
 
   /// Sets `bytes` to the free memory that `cuMemGetInfo` should report: what can be allocated
   /// without spilling, or with up to `extra` bytes spilled. Idle segments count as free.
-  Status quote(Heap& heap, size_t extra, size_t& bytes) ARENA_LOCKED;
+  /// `entitlement` is what the process could hold once its neighbours had yielded.
+  Status quote(Heap& heap, std::optional<std::uint64_t> lifetime, size_t extra, size_t entitlement,
+               size_t& bytes) ARENA_LOCKED;
 
   /// Returns the headroom of that kind in bytes. Every family of calls and every move gets its
   /// headroom from here.
@@ -150,7 +182,7 @@ class Budget {
   }
 
   size_t beyond_limit() const noexcept ARENA_LOCKED {
-    return saturating_sub(held_.now + natives_.held(), device_limit());
+    return saturating_sub(on_device(), std::min(device_limit(), share_));
   }
 
   /// Returns how many bytes have to leave the device to meet the limit and to leave `headroom`
@@ -187,6 +219,9 @@ class Budget {
 
   BackendCacheUsage backend_cache ARENA_GUARDED;
 
+  /// If set, it is called under the lock whenever granules have begun to move to the device.
+  std::function<void()> on_promotion ARENA_GUARDED;
+
  private:
   void count_segment(const Segment& segment) noexcept ARENA_LOCKED;
   void change(const Pool* pool, Split before, Split after) noexcept ARENA_LOCKED;
@@ -195,9 +230,9 @@ class Budget {
   void follow_packing() noexcept ARENA_LOCKED;
   void publish() noexcept ARENA_LOCKED;
 
-  /// Returns how much of the device limit the native allocations leave for the pools.
+  /// Returns how much of the limit and the share the native allocations leave for the pools.
   size_t limit() const noexcept ARENA_LOCKED {
-    return saturating_sub(device_limit(), natives_.held());
+    return saturating_sub(std::min(device_limit(), share_), natives_.held());
   }
   size_t free() const noexcept ARENA_LOCKED {
     return saturating_sub(options_.device_bytes - outside_, held_.now);
@@ -209,6 +244,14 @@ class Budget {
   UseLog* uses_;
   std::atomic<size_t> device_limit_;
   std::atomic<bool> can_skip_budget_;
+
+  size_t share_ ARENA_GUARDED = unlimited;
+  std::optional<size_t> neighbours_ ARENA_GUARDED;  ///< The part of `outside_` that they hold.
+  Gauge yielded_ ARENA_GUARDED;  ///< The part of `spilled_` that has left to meet the share.
+
+  // The figures at the last `observe`.
+  Reading last_observed_ ARENA_GUARDED;
+  std::uint64_t releases_observed_ ARENA_GUARDED = 0;
 
   /// The pools' device bytes, including those of movable segments that have yet to migrate.
   Gauge held_ ARENA_GUARDED;

@@ -90,7 +90,10 @@ void Residency::offer_for_eviction(Address base) try {
 }
 
 void Residency::recall_evicted_pages(const JobTime& time) {
-  if (!has_been_full_ || lacks_headroom(true)) roomy_since_ = time;
+  // Beside sharing neighbours, the shares keep room free, and the budget's figure is up to date.
+  const bool is_full =
+      budget_.has_neighbours() ? budget_.excess(granule) > 0 : lacks_headroom(true);
+  if (!has_been_full_ || is_full) roomy_since_ = time;
   if (!time.has_run_since(roomy_since_, 1)) return;
   if (const Mover::Turn turn(mover_, false); turn && mover_.is_idle()) {
     has_been_full_ = false;
@@ -184,18 +187,22 @@ Planner Residency::demotion_planner(bool may_demote_any) const {
   return [may_demote_any](const Situation& now) { return plan_demotion(now, may_demote_any); };
 }
 
-void Residency::meet_new_limit() {
-  paused_until_ = 0;
-  if (budget_.beyond_limit() > 0) demote_and_wait(budget_.beyond_limit(), true);
-  has_unmet_limit_ = budget_.beyond_limit() > 0;
-  promote();
+/// The host may have room for less than a whole part, so a part that fails is halved.
+void Residency::demote_towards_limit() {
+  const size_t part = std::max(budget_.usable_bytes() / 16, 16 * granule);
+  bool has_moved = false;
+  for (size_t bytes = round_up(std::min(budget_.beyond_limit(), part), granule);
+       bytes >= granule && !has_moved && budget_.movable_device_bytes() > 0; bytes /= 2) {
+    has_moved = demote_and_wait(bytes, true) > 0;
+  }
+  is_limit_due_ = budget_.beyond_limit() > 0 && has_moved;
+  has_failed_limit_ = budget_.beyond_limit() > 0 && !has_moved;
 }
 
 void Residency::sweep(ShouldContinue should_continue) {
-  has_unmet_limit_ &= budget_.beyond_limit() > 0;
-  if (!has_unmet_limit_) return promote(should_continue);
-  if (advance(should_continue) || budget_.movable_device_bytes() == 0) return;
-  follow(demotion_planner(true), {.excess = budget_.beyond_limit()}, should_continue);
+  has_failed_limit_ = has_failed_to_meet_limit();
+  if (has_failed_limit_) return retry_limit();
+  promote(should_continue);
 }
 
 Status Residency::observe_at(Address base) {

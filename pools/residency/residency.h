@@ -90,11 +90,28 @@ class Residency {
   /// left, and returns how many have. `unlimited` is for a call that doesn't say how much it needs.
   size_t demote(size_t wanted, bool cannot_spill) ARENA_LOCKED;
 
-  /// For after the budget's limit has changed. It demotes what lies beyond the limit and waits for
-  /// that, or starts to promote into the new room.
-  void meet_new_limit() ARENA_LOCKED;
+  /// Call this when the process may hold more than its limit or its share, after either has been
+  /// lowered. `is_limit_due` is then true until that has been met or has failed. A sweep makes it
+  /// true again after a failure.
+  void expect_limit_to_be_met() noexcept ARENA_LOCKED { is_limit_due_ |= !has_failed_limit_; }
+  void retry_limit() noexcept ARENA_LOCKED { is_limit_due_ = true; }
+  bool is_limit_due() const noexcept ARENA_LOCKED { return is_limit_due_; }
+  bool has_failed_to_meet_limit() const noexcept ARENA_LOCKED {
+    return has_failed_limit_ && budget_.beyond_limit() > 0;
+  }
 
-  /// For once a second. It promotes, and tries again to meet a limit that it has failed to meet.
+  /// Demotes a part of what lies beyond the limit, and waits for that. The parts are small, so that
+  /// a neighbour can begin to fill the room.
+  void demote_towards_limit() ARENA_LOCKED;
+
+  /// Ends any pause of `promote`, as there is new room.
+  void resume_promotions() noexcept ARENA_LOCKED { paused_until_ = 0; }
+
+  /// Has `recall_evicted_pages` act, as the device may have been full for other processes' reasons.
+  void suspect_evictions() noexcept ARENA_LOCKED { has_been_full_ = true; }
+  bool is_moving() const noexcept ARENA_LOCKED { return !mover_.is_idle(); }
+
+  /// For once a second. It promotes, or has a limit that it has failed to meet tried again.
   void sweep(ShouldContinue should_continue) ARENA_LOCKED;
 
   void describe(DeviceUsage& usage) const noexcept ARENA_LOCKED {
@@ -144,7 +161,8 @@ class Residency {
   std::set<Address> offered_ ARENA_GUARDED;  ///< See `offer_for_eviction`.
   unsigned demotions_ ARENA_GUARDED = 0;     ///< How many requests have had room made for them.
   std::uint64_t paused_until_ ARENA_GUARDED = 0;  ///< In sweeps.
-  bool has_unmet_limit_ ARENA_GUARDED = false;
+  bool is_limit_due_ ARENA_GUARDED = false;
+  bool has_failed_limit_ ARENA_GUARDED = false;
 };
 
 }  // namespace spillway

@@ -242,6 +242,8 @@ struct DeviceUsage {
   Gauge bytes_in_use;
   Gauge bytes_reserved;
   Gauge bytes_spilled;
+  Gauge bytes_yielded;   ///< The part of `bytes_spilled` that has left for a neighbour's sake.
+  bool is_busy = false;  ///< See `Activity`. Only the totals for the live page have it.
   PerPool<PoolUsage> pools{};
   PerCall calls{};
   std::vector<Account> accounts;

@@ -10,6 +10,13 @@
 
 namespace spillway {
 
+/// Another process on the device, with the bytes that it held or was asking for.
+struct OtherProcess {
+  int pid = 0;
+  std::string command;
+  size_t bytes = 0;
+};
+
 struct Event {
   double seconds = 0;  ///< Since the library was loaded.
   std::string kind;
@@ -20,6 +27,7 @@ struct Event {
   /// The device's figures at the time. Empty for a refusal that `RefusalQuota` didn't admit.
   std::optional<Shortage> shortage;
   Stack stack;
+  std::vector<OtherProcess> neighbours;
 };
 
 /// A bounded list of events, oldest first.

@@ -1,5 +1,6 @@
 #include "report/output/live_page.h"
 
+#include <dirent.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -11,6 +12,7 @@
 #include "report/base/files.h"
 #include "report/base/log.h"
 #include "report/base/report_thread.h"
+#include "report/base/text.h"
 
 namespace spillway {
 namespace {
@@ -91,20 +93,29 @@ class History {
 
 Json json_of(const DeviceSnapshot& device, const History& history) {
   const DeviceUsage& usage = device.usage;
-  return {{"ordinal", device.identity.ordinal},
-          {"name", device.identity.name},
-          {"uuid", device.identity.uuid},
-          {"bytes_total", usage.bytes_total},
-          {"bytes_limit", std::min(device.bytes_limit, usage.bytes_total)},
-          {"bytes_in_use", usage.bytes_in_use.now},
-          {"bytes_in_use_peak", usage.bytes_in_use.peak},
-          {"bytes_reserved", usage.bytes_reserved.now},
-          {"bytes_spilled", usage.bytes_spilled.now},
-          {"bytes_spilled_peak", usage.bytes_spilled.peak},
-          {"requests", usage.requests},
-          {"refusals", usage.refusals},
-          {"requests_per_second", history.requests_per_second()},
-          {"history", history.in_use()}};
+  Json json{{"ordinal", device.identity.ordinal},
+            {"name", device.identity.name},
+            {"uuid", device.identity.uuid},
+            {"bytes_total", usage.bytes_total},
+            {"bytes_limit", std::min(device.bytes_limit, usage.bytes_total)},
+            {"bytes_in_use", usage.bytes_in_use.now},
+            {"bytes_in_use_peak", usage.bytes_in_use.peak},
+            {"bytes_reserved", usage.bytes_reserved.now},
+            {"bytes_spilled", usage.bytes_spilled.now},
+            {"bytes_spilled_peak", usage.bytes_spilled.peak},
+            {"requests", usage.requests},
+            {"refusals", usage.refusals},
+            {"requests_per_second", history.requests_per_second()},
+            {"history", history.in_use()},
+            {"bytes_on_device",
+             usage.bytes_reserved.now + usage.bytes_native + usage.bytes_native_cached},
+            {"bytes_yielded", usage.bytes_yielded.now},
+            {"busy", usage.is_busy}};
+  if (device.tensors_and_cache) {
+    json["bytes_tensors"] = device.tensors_and_cache->first;
+    json["bytes_tensor_cache"] = device.tensors_and_cache->second;
+  }
+  return json;
 }
 
 Json json_of(const Process& process) {
@@ -118,7 +129,57 @@ Json json_of(const Process& process) {
           {"command", command}};
 }
 
+/// Returns the entries of a folder under /proc that are numbers, or none if it can't be read.
+std::vector<int> numbers_in(const std::string& path) {
+  std::vector<int> numbers;
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.c_str()), closedir);
+  while (const dirent* entry = folder ? readdir(folder.get()) : nullptr) {
+    if (const auto number = whole_number(entry->d_name))
+      numbers.push_back(static_cast<int>(*number));
+  }
+  return numbers;
+}
+
+/// Returns the JSON in another process's page. It is no object if the process has no page, or was
+/// updating it.
+Json page_of(int pid) {
+  const std::string folder = "/proc/" + std::to_string(pid) + "/fd/";
+  for (const int number : numbers_in(folder)) {
+    const std::string path = folder + std::to_string(number);
+    std::array<char, 64> target{};
+    if (readlink(path.c_str(), target.data(), target.size() - 1) < 0 ||
+        std::string_view(target.data()) != "/memfd:spillway-live (deleted)") {
+      continue;
+    }
+    const std::string bytes = read_file(path, sizeof(Page));
+    if (bytes.size() != sizeof(Page)) break;
+    std::uint32_t length = 0;
+    std::memcpy(&length, &bytes[offsetof(Page, length)], sizeof length);
+    return Json::parse(std::string_view(bytes).substr(offsetof(Page, text), length), nullptr,
+                       false);
+  }
+  return {};
+}
+
 }  // namespace
+
+std::map<int, size_t> bytes_in_live_pages(const std::string& uuid) {
+  std::map<int, size_t> bytes;
+  for (const int pid : numbers_in("/proc")) {
+    try {
+      const Json page = pid != getpid() ? page_of(pid) : Json();
+      if (!page.is_object()) continue;
+      for (const Json& device : page.at("devices")) {
+        if (device.at("uuid") != uuid) continue;
+        // The pages of earlier releases have only the second figure.
+        bytes[pid] = device.value("bytes_on_device", device.at("bytes_reserved").get<size_t>());
+      }
+    } catch (const Json::exception&) {
+      // A page of another layout names no neighbour.
+    }
+  }
+  return bytes;
+}
 
 void publish_live_page(const Process& process,
                        std::function<std::vector<DeviceSnapshot>()> devices) {

@@ -17,6 +17,10 @@ namespace spillway {
 void publish_live_page(const Process& process,
                        std::function<std::vector<DeviceSnapshot>()> devices);
 
+/// Returns what this user's other processes hold on the device with that UUID, by their pids. It
+/// visits every descriptor of every process, so it is slow.
+std::map<int, size_t> bytes_in_live_pages(const std::string& uuid);
+
 /// Call this in a forked child. Through the inherited descriptor, readers would otherwise see the
 /// parent's figures as the child's.
 void close_live_page() noexcept;

@@ -93,6 +93,8 @@ Json json_of(const DeviceSnapshot& device, Reason reason) {
       {"bytes_stranded", usage.bytes_stranded},
       {"bytes_spilled", usage.bytes_spilled.now},
       {"bytes_spilled_peak", usage.bytes_spilled.peak},
+      {"bytes_yielded", usage.bytes_yielded.now},
+      {"bytes_yielded_peak", usage.bytes_yielded.peak},
       {"bytes_brought_back", usage.bytes_promoted},
       {"bytes_sent_back", usage.bytes_demoted},
       {"bytes_leaked", leaked(usage, reason)},
@@ -337,6 +339,10 @@ Json json_of(const Event& event, FrameTable& table) {
   if (event.shortage) {
     json["explanation"].push_back(event.shortage->in_words());
     json["figures"] = json_of(*event.shortage);
+  }
+  for (const OtherProcess& each : event.neighbours) {
+    json["neighbours"].push_back(
+        {{"pid", each.pid}, {"command", each.command}, {"bytes", each.bytes}});
   }
   table.add_both_forms(json, event.stack);
   return json;

@@ -44,6 +44,9 @@ struct DeviceSnapshot {
   size_t bytes_limit = unlimited;
   DeviceUsage usage;
   std::optional<TensorUsage> tensors;
+
+  /// For the live page, which gets no `tensors`: PyTorch's live tensors, and the rest of its cache.
+  std::optional<std::pair<size_t, size_t>> tensors_and_cache;
   std::vector<SegmentUse> segments;
   std::optional<Traffic> traffic;  ///< Set only once the device has spilled.
   bool would_use_help = false;     ///< See `Device::would_use_help`.

@@ -16,6 +16,7 @@ namespace {
 
 constexpr char write_a_file = 'f';
 constexpr char send_the_text = 't';
+constexpr char set_the_limit = 'l';
 
 constinit OwnDescriptor listener;
 
@@ -45,7 +46,21 @@ bool is_same_user(int connection) {
          peer.uid == geteuid();
 }
 
-void answer(int connection, Reporter& reporter) {
+/// Reads a size and its newline. It returns nothing if the client has gone, as it does when it
+/// finds this process stopped, and has then told the user that nothing was changed.
+std::optional<std::string> read_size(int connection) {
+  constexpr size_t longest = 64;
+  std::string size;
+  for (char letter = 0; size.size() <= longest && read(connection, &letter, 1) == 1;
+       size += letter) {
+    if (letter != '\n') continue;
+    pollfd client{connection, 0, 0};
+    return poll(&client, 1, 0) == 0 ? std::optional(size) : std::nullopt;
+  }
+  return std::nullopt;
+}
+
+void answer(int connection, Reporter& reporter, ChangeLimit change_limit) {
   if (!is_same_user(connection)) return;
   // A slow client delays the report thread's other tasks, so the timeouts are short.
   for (const auto& [option, seconds] : {std::pair(SO_RCVTIMEO, 1), std::pair(SO_SNDTIMEO, 2)}) {
@@ -57,6 +72,8 @@ void answer(int connection, Reporter& reporter) {
   try {
     if (request == write_a_file) write_all(connection, reporter.write(Reason::api));
     if (request == send_the_text) write_all(connection, to_json(reporter.snapshot(Reason::api)));
+    if (request != set_the_limit) return;
+    if (const auto size = read_size(connection)) write_all(connection, change_limit(*size));
   } catch (const std::bad_alloc&) {
     // The client gets no answer, and tells the user so.
   }
@@ -64,14 +81,14 @@ void answer(int connection, Reporter& reporter) {
 
 /// The report thread's task. It calls `accept` only once a client is waiting, because a blocked
 /// `accept` reserves the lowest free descriptor number, which the program may expect to get.
-report_thread::Wait answer_next(bool has_client, Reporter& reporter) {
+report_thread::Wait answer_next(bool has_client, Reporter& reporter, ChangeLimit change_limit) {
   if (!listener.is_still_ours()) return {};
   if (!has_client) return {listener.get(), POLLIN};
   const FileDescriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
   // Descriptors may have run out. Skip the socket in the next `poll`, so that the thread doesn't
   // spin.
   if (!connection.is_open()) return {};
-  answer(connection.get(), reporter);
+  answer(connection.get(), reporter, change_limit);
   // `close` alone wouldn't end the connection if the program had forked and a child had a copy.
   shutdown(connection.get(), SHUT_RDWR);
   return {listener.get(), POLLIN};
@@ -79,11 +96,14 @@ report_thread::Wait answer_next(bool has_client, Reporter& reporter) {
 
 }  // namespace
 
-void report_on_request(Reporter& reporter) {
+void report_on_request(Reporter& reporter, ChangeLimit change_limit) {
   if (!start_listening()) {
     log(LogLevel::info, "`spillway snapshot` can't reach this process: %s", std::strerror(errno));
-  } else if (!report_thread::add([&](bool is_ready) { return answer_next(is_ready, reporter); },
-                                 "no reports for `spillway snapshot`")) {
+  } else if (!report_thread::add(
+                 [&reporter, change_limit](bool is_ready) {
+                   return answer_next(is_ready, reporter, change_limit);
+                 },
+                 "no reports for `spillway snapshot`")) {
     listener.close();
   }
 }

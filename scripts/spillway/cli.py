@@ -22,6 +22,7 @@ SUBCOMMANDS = {
     "top": "watch the processes that are running under Spillway",
     "metrics": "give the same figures to Prometheus",
     "snapshot": "ask running processes for a report",
+    "limit": "change the device limit of a running process",
     "html": "draw reports as a page that works offline",
     "export": "convert a report for flame graph tools or Perfetto",
     "replay": "say what each pool policy would hold for a trace",

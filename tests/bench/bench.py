@@ -17,6 +17,7 @@ import placement
 import reporting
 import scaling
 import speeds
+import switches
 import tensors
 import workloads
 from measure import (
@@ -201,6 +202,7 @@ def main() -> None:
         print_the_extremes(options.rounds)
         scaling.print_table(options.rounds)
         placement.print_launches(options.rounds)
+        switches.print_table(options.rounds)
         speeds.print_for_bench(is_brief=options.rounds == 1)
         more = [*tensors.events(options.rounds), *tensors.watching(options.rounds)]
         if options.rounds > 1:

@@ -1,6 +1,7 @@
 """The second stage: PyTorch trains a transformer of twice what its device may hold."""
 
 import json
+import time
 
 import pytest
 
@@ -12,7 +13,8 @@ from comparing import (
     output_alone,
     python_job,
 )
-from harness import MiB, run
+from harness import MiB, run, spillway, started
+from sharers import PyTorchJob, figures_now, take_a_turn
 
 
 def job(*arguments):
@@ -39,6 +41,29 @@ def test_the_losses_are_those_of_a_roomy_device(name, allocator, tmp_path, recor
     # cuBLAS may pick its kernels by the addresses' alignment.
     assert len(losses) == 3 and losses == pytest.approx(alone, rel=1e-3)
     assert device["bytes_spilled_peak"] > 150 * MiB
+
+
+def test_two_sharing_jobs_take_turns_within_their_limits(tmp_path, record_property):
+    """The limits keep the sum within any card, so the driver never has to evict."""
+    command, options = job("train_on_demand"), {"share": "on", "device_limit": "64M", **OWN_PATH}
+    with started(command, tmp_path, **options) as one, started(command, tmp_path, **options) as two:
+        jobs, seconds = [PyTorchJob(one), PyTorchJob(two)], []
+        for each in jobs:
+            each.step()
+        for busy, idle in jobs, jobs[::-1], jobs:
+            start = time.monotonic()
+            spillway(tmp_path, "limit", str(idle.pid), "64M")
+            spillway(tmp_path, "limit", str(busy.pid), "1G")
+            take_a_turn(busy, tmp_path)
+            seconds.append(time.monotonic() - start)
+            assert figures_now(idle, tmp_path)["bytes_reserved"] <= 64 * MiB
+        for each in jobs:
+            each.end()
+    steps = b"\n" * max(len(each.answers) for each in jobs)
+    alone = run(command, tmp_path, stdin=steps, preload=False, **OWN_PATH).stdout.split()
+    record_property("seen", json.dumps({"seconds of each switch": seconds}))
+    for each in jobs:
+        assert each.answers == pytest.approx(list(map(float, alone))[: len(each.answers)], rel=1e-3)
 
 
 def test_a_private_pool_is_told_the_setting_that_lets_it_spill(tmp_path):

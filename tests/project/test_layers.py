@@ -18,6 +18,7 @@ LAYERS = [
     "interpose/process",
     "interpose/callers",
     "interpose/ipc",
+    "interpose/sharing",
     "interpose/native",
     "interpose/spill",
     "interpose/backends",

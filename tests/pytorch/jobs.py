@@ -59,6 +59,21 @@ def train():
     fit(transformer(), [torch.randint(VOCABULARY, (4, LENGTH))] * 3)
 
 
+def train_on_demand():
+    """Takes a step for each line of its input, and is idle between them."""
+    tokens = torch.randint(VOCABULARY, (4, LENGTH))
+    fit(transformer(), (tokens for _ in sys.stdin))
+
+
+def idle_with_a_cache(device="0"):
+    """It has 100 MiB of tensors and 300 MiB of cache, and says for each line what it has left."""
+    kept = torch.full((100 * MiB,), 7, dtype=torch.uint8, device=f"cuda:{device}")
+    torch.empty(300 * MiB, dtype=torch.uint8, device=kept.device)
+    for _ in sys.stdin:
+        print(torch.cuda.memory_reserved(kept.device) // MiB, flush=True)
+    assert kept.cpu().unique().tolist() == [7]
+
+
 def train_with_workers():
     """They are forked once CUDA has started, and a thread pins their batches."""
     model, rows = transformer(), torch.randint(VOCABULARY, (4, LENGTH)).repeat(3, 1)

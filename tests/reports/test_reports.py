@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import re
 import resource
 import select
 import signal
@@ -77,9 +78,12 @@ def test_the_signal_and_the_exit_each_leave_a_whole_report(tmp_path):
     assert_streams_add_up(report)
 
     first, second = report["devices"]
+    assert (
+        re.fullmatch(r"GPU-\w{8}(-\w{4}){3}-\w{12}", first["uuid"])
+        and first["uuid"] != second["uuid"]
+    )
     live = 1000 + 323 * MiB
     expected = {
-        "uuid": "GPU-00112233-4455-6677-8899-aabbccddeeff",
         "pci_bus_id": "0000:01:00.0",
         "requests": 5,
         "driver_allocs": 4,

@@ -94,12 +94,6 @@ void follow_the_process() {
   });
 }
 
-void make_uuid(CUuuid* uuid, CUdevice device) {
-  machine().device(device);
-  for (size_t at = 0; at < sizeof uuid->bytes; ++at) uuid->bytes[at] = static_cast<char>(17 * at);
-  uuid->bytes[0] = static_cast<char>(device);
-}
-
 }  // namespace
 
 SIM_CALL(cuGetProcAddress, 11030,
@@ -148,13 +142,13 @@ SIM_CALL(cuDeviceGetName, 2000, (char* name, int size, CUdevice device), {
   std::snprintf(name, size, "Simulated GPU");
 });
 
-SIM_CALL(cuDeviceGetPCIBusId, 4010, (char* id, int size, CUdevice device), {
-  machine().device(device);
-  std::snprintf(id, size, "0000:%02X:00.0", device + 1);
-});
+SIM_CALL(cuDeviceGetPCIBusId, 4010, (char* id, int size, CUdevice device),
+         { std::snprintf(id, size, "0000:%02X:00.0", machine().device(device).index + 1); });
 
-SIM_CALL(cuDeviceGetUuid, 9020, (CUuuid * uuid, CUdevice device), { make_uuid(uuid, device); });
-SIM_CALL(cuDeviceGetUuid_v2, 11040, (CUuuid * uuid, CUdevice device), { make_uuid(uuid, device); });
+SIM_CALL(cuDeviceGetUuid, 9020, (CUuuid * uuid, CUdevice device),
+         { *uuid = machine().device(device).uuid; });
+SIM_CALL(cuDeviceGetUuid_v2, 11040, (CUuuid * uuid, CUdevice device),
+         { *uuid = machine().device(device).uuid; });
 
 SIM_CALL(cuDeviceTotalMem_v2, 3020, (size_t * bytes, CUdevice device), {
   require(bytes != nullptr);

@@ -61,6 +61,7 @@ struct Card::State {
   size_t next_index;
   std::uint64_t clock;
   std::array<bool, most_processes> has_joined;
+  std::array<int, most_processes> pids;
   std::array<size_t, most_processes> plain_bytes;
 };
 
@@ -117,6 +118,7 @@ void Card::join() {
   process_ = static_cast<int>(vacant - state_->has_joined.begin());
   lock_byte(file_, F_SETLK, F_WRLCK, process_);
   state_->has_joined[process_] = true;
+  state_->pids[process_] = getpid();
 }
 
 void Card::forget_ended_processes() {
@@ -171,6 +173,15 @@ size_t Card::evict(size_t chunks) {
 size_t Card::free_bytes() {
   const Lock locked(*this);
   return unclaimed();
+}
+
+std::map<int, size_t> Card::plain_bytes_by_pid() {
+  const Lock locked(*this);
+  std::map<int, size_t> bytes{{getpid(), state_->plain_bytes[process_]}};
+  for (int other = 0; other < most_processes; ++other) {
+    if (state_->has_joined[other]) bytes[state_->pids[other]] = state_->plain_bytes[other];
+  }
+  return bytes;
 }
 
 bool Card::allocate(size_t bytes) {

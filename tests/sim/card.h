@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -33,6 +34,9 @@ class Card {
 
   /// As `cuMemGetInfo` counts it: every chunk is in use, whatever it holds.
   size_t free_bytes();
+
+  /// The plain memory of each process that uses the card, by its pid.
+  std::map<int, size_t> plain_bytes_by_pid();
 
   /// Takes plain memory, and evicts chunks if it has to. False if that wouldn't be enough.
   bool allocate(size_t bytes);

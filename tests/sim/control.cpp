@@ -4,6 +4,7 @@
 
 #include "tests/sim/memory.h"
 #include "tests/sim/migration.h"
+#include "tests/sim/nvml/card_state.h"
 #include "tests/sim/work.h"
 
 using namespace sim;
@@ -67,6 +68,16 @@ SIM_EXPORT std::uint64_t simcuda_figure(const char* name, int device) {
   if (!figure.starts_with("cu")) std::abort();
   const auto calls = machine().calls.find(figure);
   return calls != machine().calls.end() ? calls->second.count : 0;
+}
+
+SIM_EXPORT bool simcuda_card_state(int ordinal, CardState& state) {
+  const std::lock_guard locked(big_lock());
+  if (ordinal < 0 || static_cast<size_t>(ordinal) >= machine().devices.size()) return false;
+  Device& device = machine().device(ordinal);
+  state = {
+      device.index, {}, device.capacity, free_bytes(ordinal), device.card.plain_bytes_by_pid()};
+  std::ranges::copy(device.uuid.bytes, state.uuid.begin());
+  return true;
 }
 
 SIM_EXPORT size_t simcuda_bytes_on_host(CUdeviceptr address, size_t bytes) {

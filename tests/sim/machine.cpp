@@ -1,7 +1,13 @@
 #include "tests/sim/machine.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <numeric>
+#include <sstream>
 
 namespace sim {
 namespace {
@@ -11,16 +17,48 @@ std::string variable(const char* name, const char* fallback) {
   return value != nullptr ? value : fallback;
 }
 
+/// As in the driver, the list ends at the first entry that names no further card.
+std::vector<int> visible_cards(int count) {
+  std::vector<int> cards;
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (list == nullptr) {
+    cards.resize(count);
+    std::iota(cards.begin(), cards.end(), 0);
+    return cards;
+  }
+  std::istringstream entries(list);
+  for (int index = 0; entries >> index && index >= 0 && index < count; entries.ignore()) {
+    if (std::ranges::count(cards, index) > 0) break;
+    cards.push_back(index);
+  }
+  return cards;
+}
+
+/// Only processes that share a card see the same UUID.
+CUuuid uuid_of(const std::string& node, int index) {
+  CUuuid uuid{};
+  const size_t owner = std::hash<std::string>()(
+      node.empty()
+          ? std::to_string(getpid())
+          : (std::filesystem::weakly_canonical(std::filesystem::absolute(node)) / "").string());
+  uuid.bytes[0] = static_cast<char>(index);
+  std::memcpy(uuid.bytes + sizeof uuid.bytes - sizeof owner, &owner, sizeof owner);
+  return uuid;
+}
+
 }  // namespace
 
 Machine::Machine() : features(',' + variable("SIMCUDA_FEATURES", "sam,managed") + ',') {
   const size_t capacity = std::stoul(variable("SIMCUDA_MIB", "1024")) << 20;
   const std::string node = variable("SIMCUDA_NODE", "");
   const int count = std::stoi(variable("SIMCUDA_DEVICES", "1"));
-  for (CUdevice ordinal = 0; ordinal < count; ++ordinal) {
-    const std::string file = node.empty() ? "" : node + "/device-" + std::to_string(ordinal);
-    devices.push_back({.capacity = capacity, .card = {capacity, file}});
-    contexts.push_back({.device = ordinal, .primary = true});
+  for (const int index : visible_cards(count)) {
+    const std::string file = node.empty() ? "" : node + "/device-" + std::to_string(index);
+    contexts.push_back({.device = static_cast<CUdevice>(devices.size()), .primary = true});
+    devices.push_back({.capacity = capacity,
+                       .index = index,
+                       .uuid = uuid_of(node, index),
+                       .card = {capacity, file}});
   }
 }
 

@@ -28,6 +28,8 @@ struct Device {
   }
 
   size_t capacity = 0;
+  int index = 0;  ///< Among the machine's cards, whatever CUDA_VISIBLE_DEVICES says.
+  CUuuid uuid{};
   Card card;
   size_t used = 0;  ///< By this process's plain allocations and modules.
   size_t peak = 0;

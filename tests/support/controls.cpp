@@ -73,7 +73,10 @@ CONTROL void controls_advance(int milliseconds) {
 }
 
 CONTROL size_t controls_set_limit(int device, size_t bytes) {
-  return allocator_of(device).set_limit(bytes);
+  DeviceAllocator& allocator = allocator_of(device);
+  allocator.set_limit(bytes);
+  while (allocator.limit_state().is_due) allocator.work_towards_limit();
+  return saturating_sub(allocator.limit_state().on_device, bytes);
 }
 
 /// Calls back for each granule of each movable segment, with its `GranuleMap::Place`.

@@ -222,17 +222,18 @@ BOOST_FIXTURE_TEST_CASE(a_block_may_be_freed_while_its_granules_are_on_their_way
 }
 
 BOOST_FIXTURE_TEST_CASE(memory_follows_a_limit_that_changes, Halves) {
-  BOOST_TEST(allocator.set_limit(3 * MiB) == 0U);
+  BOOST_TEST(set_limit(3 * MiB) == 0U);
   BOOST_TEST(places() == "DHHHHHHH");
-  BOOST_TEST(allocator.set_limit(12 * MiB) == 0U);
+  BOOST_TEST(set_limit(12 * MiB) == 0U);
   BOOST_TEST(places() == "DDDDDDHH");
-  allocator.set_limit(unlimited);
+  set_limit(unlimited);
   BOOST_TEST(places_by_the_driver() == "DDDDDDDD");
 }
 
 BOOST_FIXTURE_TEST_CASE(a_limit_that_a_failed_move_has_missed_is_met_by_a_sweep, Halves) {
-  device.moves_to_fail = 1;
-  BOOST_TEST(allocator.set_limit(4 * MiB) == 4 * MiB);
+  device.moves_to_fail = 100;
+  BOOST_TEST(set_limit(4 * MiB) == 4 * MiB);
+  device.moves_to_fail = 0;
   sweep();
   BOOST_TEST(places() == "DDHHHHHH");
 }
@@ -241,7 +242,7 @@ BOOST_AUTO_TEST_CASE(a_lower_limit_takes_the_cache_and_says_how_much_cannot_move
   Rig rig({GiB}, unlimited);
   rig.allocate(100 * MiB);
   rig.free(rig.allocate(200 * MiB));
-  BOOST_TEST(rig.allocator.set_limit(60 * MiB) == 40 * MiB);
+  BOOST_TEST(rig.set_limit(60 * MiB) == 40 * MiB);
   BOOST_TEST(rig.device.used == 100 * MiB);
   BOOST_TEST(rig.ask(20 * MiB).host_bytes == 20 * MiB);
 }

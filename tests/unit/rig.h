@@ -54,7 +54,20 @@ struct Rig : FakeDriver {
   }
 
   void sweep(unsigned times = 1) {
-    while (times-- > 0) allocator.sweep([] { return true; });
+    while (times-- > 0) {
+      allocator.sweep([] { return true; });
+      meet_limit();
+    }
+  }
+
+  /// These two return how many bytes the allocator still holds beyond its limit.
+  size_t set_limit(size_t bytes) {
+    allocator.set_limit(bytes);
+    return meet_limit();
+  }
+  size_t meet_limit() {
+    while (allocator.limit_state().is_due) allocator.work_towards_limit();
+    return saturating_sub(allocator.limit_state().on_device, allocator.limit());
   }
 
   size_t quote() {

@@ -117,6 +117,7 @@ requires(sizeof(From) ==
 template <class... Arguments>
 CUresult pass_on(const auto& real, Arguments... arguments) {
   const CUresult result = real(arguments...);
+  Activity::note_work();
   if constexpr (requires { log_upload(arguments...); }) {
     if (result == CUDA_SUCCESS) log_upload(arguments...);
   }

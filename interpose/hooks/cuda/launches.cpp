@@ -12,6 +12,7 @@ namespace {
 /// a capture. A captured launch only adds a node to a graph, and is counted when the graph is
 /// launched.
 CUresult log_launch(CUresult result, CUfunction function, void** parameters, void** extra) {
+  Activity::note_work();
   if (UseLog::is_any_watching() && result == CUDA_SUCCESS && !Captures::any()) [[unlikely]] {
     for_each_watching_log([&](UseLog& log) {
       Library::running()->launch_reader().see_launch(log, function, parameters, extra);

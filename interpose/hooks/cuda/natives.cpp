@@ -89,6 +89,7 @@ CUresult add_node(Library& library, const auto& real, auto... arguments) {
 /// launch counts as a use of the kernels' pointers.
 CUresult launch_graph(const auto& real, CUgraphExec graph, CUstream stream) {
   return on_success(call_with_oom_retry_here(real, graph, stream), [&](Library& library) {
+    Activity::note_work();
     if (UseLog::is_any_watching() && !Captures::any() &&
         std::string_view(real.name).starts_with("cuGraphLaunch")) {
       for_each_watching_log([&](UseLog& log) { library.launch_reader().see_launch(log, graph); });

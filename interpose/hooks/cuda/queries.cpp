@@ -9,10 +9,10 @@ namespace {
 
 /// Returns the size to report to the program for a device whose true size is `total`.
 size_t reported_total(size_t total, std::optional<CUdevice> device) {
-  const Library* library = Library::running();
-  return library != nullptr && device
-             ? ReportedCapacity(library->settings(), *device, total).total()
-             : total;
+  Library* library = Library::running();
+  return library != nullptr && device ? ReportedCapacity(library->settings(), *device, total)
+                                            .total(library->registry().device_limit())
+                                      : total;
 }
 
 CUresult memory_info(const auto& real, size_t* free, size_t* total) {
@@ -20,7 +20,7 @@ CUresult memory_info(const auto& real, size_t* free, size_t* total) {
   const bool is_quoted = current != nullptr && free != nullptr;
   const CUresult result = is_quoted ? current->context->quote_free_bytes(*free) : real(free, total);
   if (result != CUDA_SUCCESS || total == nullptr) return result;
-  *total = current != nullptr ? current->context->device().reported_capacity().total()
+  *total = current != nullptr ? current->context->device().reported_total()
                               : reported_total(*total, current_device());
   if (free != nullptr) *free = std::min(*free, *total);
   return result;

@@ -77,6 +77,7 @@ Tensors::Piece piece_around(Address address) {
     if (tensors.remove(address)) empty_cache_soon();
     return;
   }
+  Activity::note_work();
   const SiteId site = library.call_sites().here();
   if (tensors.add(address, static_cast<size_t>(bytes), site, reserved, piece_around)) {
     tensors.note_bytes_beside(saturating_sub(device->allocator().bytes_in_use(), reserved));

@@ -30,6 +30,8 @@ WRAP(poll)
 WRAP(pread)
 WRAP(read)
 WRAP(recv)
+WRAP(recvmsg)
+WRAP(sendto)
 WRAP(sigtimedwait)
 WRAP(write)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..model.report import DEVICE, Device, Event, Layer, Report, Shortage
+from ..model.report import DEVICE, Device, Event, Layer, Neighbour, Report, Shortage
 from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .growth import GROWING, LEAK, Growth, growth_of
 from .piles import Loops, Pile, is_gathered_by_a_trainer
@@ -44,6 +44,7 @@ class Verdict(NamedTuple):
     split: Split | None = None  # only under PyTorch
     shortage: Shortage | None = None
     missing: str = ""  # of an unknown verdict
+    neighbours: tuple[Neighbour, ...] = ()  # those that had the room, largest first
 
     @property
     def wanted(self) -> int:
@@ -153,10 +154,17 @@ class _Case:
         total = self._device.bytes["total"] or shortage.limit
         alone = min(shortage.limit, total - shortage.headroom)
         if wanted <= alone and alone - room >= notable and wanted + wasted + notable > room:
-            return facts._replace(cause=NEIGHBOUR, bytes=shortage.outside)
+            return facts._replace(
+                cause=NEIGHBOUR, bytes=shortage.outside, neighbours=self._neighbours(shortage)
+            )
         if wanted + wasted + notable < room or not wanted:
             return facts._replace(cause=UNKNOWN, missing=THE_DRIVERS_REASON)
         return self._of_own_need(facts)
+
+    def _neighbours(self, shortage: Shortage) -> tuple[Neighbour, ...]:
+        """A process that had little of what lay outside the pools isn't to blame for it."""
+        found = next((each.neighbours for each in self._events if each.shortage is shortage), ())
+        return tuple(each for each in found if each.bytes >= NOTABLE_SHARE * shortage.outside)
 
     def _interrupted_pile(self, facts: Verdict, wasted: int) -> Verdict | None:
         """A loop that was refused would have gone on piling up, even with no gaps."""

@@ -25,7 +25,11 @@ FIGURES = {
     "bytes_reserved": ("reserved_bytes", "Device memory that Spillway holds for it"),
     "bytes_spilled": ("spilled_bytes", "Its memory that lies on the host"),
     "bytes_spilled_peak": ("spilled_peak_bytes", "The most that has lain there"),
-    "bytes_limit": ("limit_bytes", "SPILLWAY_DEVICE_LIMIT, or else the device's size"),
+    "bytes_yielded": ("yielded_bytes", "What it has moved to the host for a neighbour"),
+    "bytes_tensors": ("tensor_bytes", "PyTorch's live tensors"),
+    "bytes_tensor_cache": ("tensor_cache_bytes", "What PyTorch holds beyond its live tensors"),
+    "busy": ("busy", "1 if it has launched, copied or allocated in the last second"),
+    "bytes_limit": ("limit_bytes", "Its device limit, or else the device's size"),
     "bytes_total": ("device_bytes", "The device's size"),
     "requests": ("requests_total", "Requests for device memory"),
     "refusals": ("refusals_total", "Requests that were refused"),
@@ -57,7 +61,8 @@ class RunningProcesses(Collector):
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"spillway_{name}", meaning, labels=LABELS)
             for labels, device in series:
-                family.add_metric(labels, getattr(device, field))
+                if (value := getattr(device, field)) is not None:
+                    family.add_metric(labels, value)
             yield family
 
 

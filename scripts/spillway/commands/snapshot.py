@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
-import re
 import signal
-import socket
-import struct
-from pathlib import Path
 
 from ..errors import CommandError
-from ..progress import Progress
 from ..render.output import write_output
 from ..text import printable
+from .channel import ask
 
 WRITE_A_FILE, SEND_THE_TEXT = b"f", b"t"
 PATIENCE_SECONDS = 30
@@ -55,7 +50,7 @@ def main(arguments: list[str]) -> None:
 
 
 def _have_it_write(pid: int) -> None:
-    if not (path := os.fsdecode(_ask(pid, WRITE_A_FILE))):
+    if not (path := os.fsdecode(ask(pid, WRITE_A_FILE, PATIENCE_SECONDS))):
         raise CommandError(
             f"process {pid} wrote no report, as it is ending or SPILLWAY_REPORT is off or "
             "unwritable; -o FILE has this command write it"
@@ -64,53 +59,7 @@ def _have_it_write(pid: int) -> None:
 
 
 def _write(pid: int, output: str) -> None:
-    report = _ask(pid, SEND_THE_TEXT)
+    report = ask(pid, SEND_THE_TEXT, PATIENCE_SECONDS)
     if not report.endswith(b"\n}\n"):
         raise CommandError(f"process {pid} sent no whole report; it may have ended")
     write_output(report.decode(errors="replace"), output)
-
-
-def _ask(pid: int, request: bytes) -> bytes:
-    try:
-        with Progress(f"waiting for process {pid}"), _connect(pid) as channel:
-            channel.sendall(request)
-            return channel.makefile("rb").read()
-    except socket.timeout:
-        raise CommandError(
-            f"process {pid} gave no answer in {PATIENCE_SECONDS} s; is it stopped?"
-        ) from None
-    except FileNotFoundError:
-        raise CommandError(f"there is no process {pid}") from None
-    except PermissionError:
-        raise CommandError(f"process {pid} is another user's; ask as that user") from None
-    except OSError as error:
-        raise CommandError(f"process {pid} gave no answer: {error.strerror}") from None
-
-
-def _connect(pid: int) -> socket.socket:
-    """The channel is named after its own inode, so each of the process's sockets is tried."""
-    process = Path("/proc", str(pid))
-    for descriptor in (process / "fd").iterdir():
-        with (
-            contextlib.suppress(FileNotFoundError, ConnectionRefusedError),
-            contextlib.ExitStack() as unless_found,
-        ):
-            if inode := re.fullmatch(r"socket:\[(\d+)\]", os.readlink(descriptor)):
-                channel = unless_found.enter_context(socket.socket(socket.AF_UNIX))
-                channel.settimeout(PATIENCE_SECONDS)
-                channel.connect(f"\0spillway-{inode[1]}")
-                _, user, _ = struct.unpack(
-                    "iII", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-                )
-                if user != os.geteuid():
-                    raise PermissionError
-                unless_found.pop_all()
-                return channel
-    if os.readlink(process / "ns/net") != os.readlink("/proc/self/ns/net"):
-        raise CommandError(
-            f"process {pid} has another network namespace; ask from inside its container"
-        )
-    raise CommandError(
-        f"process {pid} doesn't answer: it isn't under Spillway, or hasn't started CUDA, "
-        "as a launcher never does"
-    )

@@ -18,16 +18,23 @@ COLUMNS = [
     "PID",
     "Rank",
     "GPU",
+    "State",
     "In use",
+    "Tensors",
+    "Cache",
     "Peak",
     "Reserved",
     "Spilled",
+    "Yielded",
     "Limit",
     "Req/s",
     "History",
 ]
-# A narrow terminal loses them in this order.
-SPARE_COLUMNS = ["Rank", "Limit", "Reserved", "Req/s", "History", "Peak", "GPU"]
+# A narrow terminal loses them in this order. They are also left out if no row has them.
+SPARE_COLUMNS = [
+    *("Rank", "Limit", "Reserved", "Req/s", "History", "Cache", "Peak"),
+    *("Yielded", "Tensors", "State", "GPU"),
+]
 SHORTEST_COMMAND = 12
 SECONDS_OF_HISTORY = 12
 NOBODY = "No process of yours is using CUDA under Spillway."
@@ -101,9 +108,11 @@ def _lines(processes: Sequence[LiveProcess], width: int | None = None) -> list[s
     rows = [dict(zip(COLUMNS, COLUMNS)), *(_cells(*pair) for pair in pairs)]
     widths = {name: max(len(row.get(name, "")) for row in rows) for name in COLUMNS}
     for name in SPARE_COLUMNS:
-        is_too_wide = width and sum(widths.values()) + 2 * len(widths) + SHORTEST_COMMAND > width
-        if is_too_wide or not any(row.get(name) for row in rows[1:]):
+        if not any(row.get(name) for row in rows[1:]):
             del widths[name]
+    for name in SPARE_COLUMNS:
+        if width and sum(widths.values()) + 2 * len(widths) + SHORTEST_COMMAND > width:
+            widths.pop(name, None)
     lines = []
     for row, command in zip(rows, ["Command", *(process.command for process, _ in pairs)]):
         figures = "".join(
@@ -120,7 +129,11 @@ def _cells(process: LiveProcess, device: LiveDevice | None) -> dict[str, str]:
     return cells | (
         {
             "GPU": str(device.ordinal),
+            "State": {True: "busy", False: "idle", None: ""}[device.busy],
             "In use": size(device.bytes_in_use),
+            "Tensors": _size_if_known(device.bytes_tensors),
+            "Cache": _size_if_known(device.bytes_tensor_cache),
+            "Yielded": _size_if_known(device.bytes_yielded or None),
             "Peak": size(device.bytes_in_use_peak),
             "Reserved": size(device.bytes_reserved),
             "Spilled": size(device.bytes_spilled),
@@ -131,6 +144,10 @@ def _cells(process: LiveProcess, device: LiveDevice | None) -> dict[str, str]:
         if device
         else {}
     )
+
+
+def _size_if_known(count: int | None) -> str:
+    return "" if count is None else size(count)
 
 
 def _bars(history: list[int], peak: int) -> str:

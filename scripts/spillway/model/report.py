@@ -207,6 +207,14 @@ class Shortage(NamedTuple):
     fits_without_pools: bool = False
 
 
+class Neighbour(NamedTuple):
+    """Another process on the device, with the bytes that it held or was asking for."""
+
+    pid: int
+    command: str
+    bytes: int
+
+
 class Event(NamedTuple):
     seconds: float
     kind: str
@@ -216,6 +224,7 @@ class Event(NamedTuple):
     stack: Stack
     bytes: int
     shortage: Shortage | None
+    neighbours: tuple[Neighbour, ...] = ()
 
 
 class Report(NamedTuple):
@@ -238,6 +247,7 @@ class Report(NamedTuple):
     host_peak: int = 0  # the most host memory that spills have held
     pool: str = ""  # the value of SPILLWAY_POOL
     has_initial_pool: bool = False
+    shares: bool = False  # SPILLWAY_SHARE
     is_cut_short: bool = False  # It ended on a request that was refused.
 
     @property

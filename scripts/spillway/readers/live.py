@@ -35,6 +35,11 @@ class LiveDevice(NamedTuple):
     refusals: int
     requests_per_second: float
     history: list[int]
+    # An earlier release's page lacks these, and a process without PyTorch lacks the last two.
+    busy: bool | None
+    bytes_yielded: int | None
+    bytes_tensors: int | None
+    bytes_tensor_cache: int | None
 
 
 class LiveProcess(NamedTuple):
@@ -108,7 +113,10 @@ def _device(device: Record) -> LiveDevice:
         "uuid": device.text("uuid"),
         "requests_per_second": device.number("requests_per_second"),
         "history": device.indices("history", 1 << 64),
+        "busy": device.is_set("busy") if device.has("busy") else None,
     }
+    for name in "bytes_yielded", "bytes_tensors", "bytes_tensor_cache":
+        others[name] = device.count(name) if device.has(name) else None
     return LiveDevice._make(
         others[name] if name in others else device.count(name) for name in LiveDevice._fields
     )

@@ -19,6 +19,7 @@ from ..model.report import (
     Device,
     Event,
     Layer,
+    Neighbour,
     Page,
     Pool,
     Report,
@@ -117,6 +118,7 @@ class _Reader:
             ),
             pool=settings.text_or_empty("SPILLWAY_POOL").strip().lower(),
             has_initial_pool=settings.text_or_empty("SPILLWAY_INITIAL_POOL_SIZE") not in ("", "0"),
+            shares=settings.text_or_empty("SPILLWAY_SHARE").strip().lower() == "on",
             is_cut_short=_is_cut_short(events, devices),
         )
 
@@ -242,6 +244,10 @@ class _Reader:
             stack=self._stack(event) if event.has("frames") else (),
             bytes=event.count_or_zero("bytes"),
             shortage=_shortage(event.record("figures")) if event.has("figures") else None,
+            neighbours=tuple(
+                Neighbour(each.count("pid"), each.text("command"), each.count("bytes"))
+                for each in (event.records("neighbours") if event.has("neighbours") else [])
+            ),
         )
 
     def _stack(self, owner: Record) -> Stack:

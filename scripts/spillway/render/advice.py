@@ -46,10 +46,7 @@ def step_for(verdict: Verdict, report: Report) -> str:
     if verdict.cause == FRAGMENTATION:
         return _to_close_gaps(verdict, report)
     if verdict.cause == NEIGHBOUR:
-        return (
-            "nvidia-smi lists the processes on the device. Stop the other one, or divide the "
-            "device with SPILLWAY_DEVICE_LIMIT in each."
-        )
+        return _to_get_room_from_a_neighbour(verdict, report)
     if verdict.cause != UNKNOWN:
         return ""
     if verdict.missing == STACKS:
@@ -58,6 +55,19 @@ def step_for(verdict: Verdict, report: Report) -> str:
         stacks = "" if verdict.stacks else ", with `spillway run --stacks 32`"
         return f"Let it run twice as long{stacks}. A leak goes on, and loading doesn't."
     return "nvidia-smi shows what else is on the device."
+
+
+def _to_get_room_from_a_neighbour(verdict: Verdict, report: Report) -> str:
+    where = "" if verdict.neighbours else "nvidia-smi lists the processes on the device. "
+    if report.shares:
+        return (
+            f"{where}Stop the other one, or let the two take turns. A neighbour yields all its "
+            "memory only while it is idle, and only if it runs with `--share on` too."
+        )
+    return (
+        f"{where}Stop the other one, or start both with `spillway run --share on`, so that "
+        "whichever is idle yields its memory."
+    )
 
 
 def to_keep_less(verdict: Verdict, report: Report) -> str:

@@ -92,6 +92,7 @@ def _of_verdict(judgement: Judgement, sites: Sites) -> Object:
         "bytes": verdict.bytes,
         "frames": of_site(sites.beneath(stack) + sites.by_stack(stack) if stack else ()),
         "roles": verdict.split and verdict.split.bytes,
+        "neighbours": [each._asdict() for each in verdict.neighbours],
         "advice": advice.step_for(verdict, report) or None,
         "missing": verdict.missing or None,
     }

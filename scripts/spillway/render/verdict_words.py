@@ -114,6 +114,12 @@ def _cause(verdict: Verdict, report: Report) -> str:
     subject = "request" if verdict.refused else "job"
     if verdict.cause == FRAGMENTATION:
         return f"This is fragmentation: the {subject} would have fitted, but {_gaps(verdict)}."
+    if verdict.cause == NEIGHBOUR and verdict.neighbours:
+        named = ", ".join(
+            f"process {each.pid}{f' ({each.command})' * bool(each.command)} with {size(each.bytes)}"
+            for each in verdict.neighbours
+        )
+        return f"The {subject} would have fitted, but a neighbour has the room: {named}."
     if verdict.cause == NEIGHBOUR:
         return (
             f"The {subject} would have fitted, but a neighbour has the room: {amount} is held by "
