@@ -76,7 +76,8 @@ std::string Exchange::join() {
     const ForkGuard no_fork;
     const FileDescriptor opened(new_socket());
     const int on = 1;
-    if (setsockopt(opened.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0) {
+    if (!opened.is_open() ||
+        setsockopt(opened.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0) {
       return "it can't open a socket";
     }
     for (;; ++own_slot_) {
@@ -107,6 +108,7 @@ std::vector<Neighbourhood::Neighbour> Exchange::neighbours() {
   const Instant now = real_now();
   std::vector<Neighbour> all;
   const LockGuard locked(mutex_);
+  all.reserve(heard_.size());
   for (const auto& [slot, heard] : heard_) {
     all.push_back({static_cast<std::uint64_t>(heard.pid) * slots + slot, heard.figures,
                    now - heard.time > time_until_silent});

@@ -47,8 +47,12 @@ class Uploads {
     if (each == uploads_.end()) return 0;
     const size_t chunk = each->second.bytes;
     Address end = pointer + chunk;
-    while (chunk % MiB == 0 && each->second.bytes == chunk && ++each != uploads_.end() &&
-           each->first == end && !each->second.starts_a_buffer && each->second.bytes <= chunk) {
+    while (chunk % MiB == 0 && each->second.bytes == chunk) {
+      ++each;
+      if (each == uploads_.end() || each->first != end || each->second.starts_a_buffer ||
+          each->second.bytes > chunk) {
+        break;
+      }
       end += each->second.bytes;
     }
     return end;

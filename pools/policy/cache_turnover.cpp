@@ -27,9 +27,8 @@ void CacheTurnover::tensor_freed(Address address, size_t live) noexcept {
   low_ = std::min(low_, live);
   is_at_low_point_ |= low_point_ && live <= *low_point_;
   PlainPiece* piece = plain_piece_around(address);
-  if (piece != nullptr && piece->tensors > 0 && --piece->tensors == 0) {
-    idle_plain_bytes_ += piece->size;
-  }
+  if (piece == nullptr || piece->tensors == 0) return;
+  if (--piece->tensors == 0) idle_plain_bytes_ += piece->size;
 }
 
 void CacheTurnover::review(const JobTime& now, Fit fit, size_t live) noexcept {

@@ -128,7 +128,7 @@ class Residency {
                          Room room) ARENA_LOCKED;
   void follow(const Planner& planner, Room room, ShouldContinue should_continue) ARENA_LOCKED;
   size_t demote_and_wait(size_t wanted, bool may_demote_any) ARENA_LOCKED;
-  Planner demotion_planner(bool may_demote_any) const;
+  Planner demotion_planner(bool may_demote_any) const ARENA_LOCKED;
 
   /// Asks the driver what others use, through the context of the segment at `base`.
   Status observe_at(Address base) ARENA_LOCKED;

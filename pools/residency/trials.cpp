@@ -134,7 +134,7 @@ void Trials::fail(Instant now) {
   undo(std::exchange(unproven_, {}));
 }
 
-void Trials::undo(Origins swaps) {
+void Trials::undo(const Origins& swaps) {
   for (const auto& [address, origin] : swaps) to_undo_[address] = origin;
   unproven_.clear();
   before_.clear();

@@ -16,6 +16,7 @@
 namespace spillway {
 
 /// It makes no move itself, and takes its time from the caller. Only one thread may use it.
+// NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): a device has only one.
 class Trials {
  public:
   /// Takes the next sample of the job's pace.
@@ -62,7 +63,7 @@ class Trials {
   size_t samples_needed() const;
   void judge_stage(Instant now);
   void fail(Instant now);
-  void undo(Origins swaps);
+  void undo(const Origins& swaps);
   void start_new_workload(const KernelMix& mix);
 
   std::vector<Move> plan_without_trial(const Situation& situation, size_t device_bytes);

@@ -118,6 +118,8 @@ def shell_in(folder, commands, mebibytes):
         HOME=folder,
         LANG="C.UTF-8",
     ) | {name: str(value) for name, value in ANY_MACHINE.items()}
+    if "--share" in commands:
+        variables["SIMCUDA_NODE"] = str(folder / ".node")
     command = [sandbox, "--dev-bind", "/", "/", "--bind", folder / ".hosts", "/etc/hosts"]
     command += ["--unshare-pid", "--proc", "/proc", "--die-with-parent", "--unshare-net"]
     if has_slurm:  # slurmd looks for its helper only there.

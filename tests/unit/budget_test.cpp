@@ -55,12 +55,12 @@ BOOST_FIXTURE_TEST_CASE(a_reservation_is_not_quoted_or_blamed_on_others_and_goes
     const auto reservation = budget.reserve(300 * MiB);
     for (const size_t arrived : {0 * MiB, 300 * MiB}) {
       device.used = arrived;
-      budget.quote(heap, 0, quoted);
+      budget.quote(heap, {}, 0, 0, quoted);
       BOOST_TEST(quoted == 700 * MiB);
     }
   }
   device.used = 0;
-  budget.quote(heap, 0, quoted);
+  budget.quote(heap, {}, 0, 0, quoted);
   BOOST_TEST(quoted == 1000 * MiB);
 }
 

@@ -10,7 +10,7 @@ namespace {
 /// Returns the size to report to the program for a device whose true size is `total`.
 size_t reported_total(size_t total, std::optional<CUdevice> device) {
   Library* library = Library::running();
-  return library != nullptr && device ? ReportedCapacity(library->settings(), *device, total)
+  return library != nullptr && device ? ReportedCapacity(library->settings(), device, total)
                                             .total(library->registry().device_limit())
                                       : total;
 }
