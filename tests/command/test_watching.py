@@ -74,7 +74,7 @@ def test_its_figures_are_those_of_a_report(jobs, tmp_path):
         (reported,) = json.loads((tmp_path / path).read_text())["devices"]
         (device,) = seen[job.pid]["devices"]
         shared = device.keys() & reported.keys()
-        assert len(shared) == 11 and all(device[name] == reported[name] for name in shared)
+        assert len(shared) == 12 and all(device[name] == reported[name] for name in shared)
         assert device["history"][-1] == device["bytes_in_use"]
     spilling, limited, _ = (seen[job.pid] for job in jobs)
     assert spilling["rank"] == 3 and spilling["devices"][0]["bytes_spilled"] > 40 * MiB
@@ -83,8 +83,10 @@ def test_its_figures_are_those_of_a_report(jobs, tmp_path):
     header, *rows = spillway(
         tmp_path, "top", "--once", *(str(job.pid) for job in jobs)
     ).stdout.splitlines()
-    assert header.split()[:4] == ["PID", "Rank", "GPU", "In"] and len(rows) == 3
-    assert re.match(rf" *{jobs[0].pid} +3 +0 +300\.0 MiB", rows[0]) and SPELT in rows[0]
+    assert header.split()[:4] == ["PID", "Rank", "GPU", "State"] and len(rows) == 3
+    assert (
+        re.match(rf" *{jobs[0].pid} +3 +0 +(busy|idle) +300\.0 MiB", rows[0]) and SPELT in rows[0]
+    )
 
 
 def allocate_and_watch(cuda):

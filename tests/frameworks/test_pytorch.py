@@ -184,6 +184,12 @@ def test_its_cache_is_turned_over_beside_private_pools(name, tmp_path):
     assert done.stdout == "42\n" and 1 <= done.stderr.count("asked to empty its cache") <= 4
 
 
+def test_its_cache_is_turned_over_beside_the_graphs_of_torch_compile(tmp_path):
+    """One graph is for the forward pass, and one for the backward. Neither is recorded again."""
+    done = job(tmp_path, "outlast_a_compiled_model", mib=SMALL, log="info", refuse_first="off")
+    assert done.stdout == "2\n" and "asked to empty its cache" in done.stderr
+
+
 def test_a_job_that_never_spills_keeps_its_cache(tmp_path):
     assert "empty its cache" not in job(tmp_path, "train", mib=ROOMY, log="info").stderr
 

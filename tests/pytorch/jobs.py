@@ -163,6 +163,28 @@ def outlast_a_graph():
     print(total.item())
 
 
+def outlast_a_compiled_model():
+    """`torch.compile` checks its private pool's blocks whenever it records or replays a graph.
+
+    It leaves a model under `Compute` uncompiled, so this job computes nothing.
+    """
+    from torch._inductor.cudagraph_trees import get_manager
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    with _disable_current_modes():
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))).cuda()
+        compiled, batch = torch.compile(model, backend="cudagraphs"), torch.zeros(2048, 1024).cuda()
+
+        def step():
+            torch.compiler.cudagraph_mark_step_begin()
+            model.zero_grad()
+            compiled(batch).sum().backward()
+
+        step()
+        spill_and_go_on(step)
+    print(get_manager(0, create_if_none_exists=False).new_graph_id().id)
+
+
 def keep_to_a_fraction(mebibytes):
     torch.cuda.set_per_process_memory_fraction(0.9)
     live = [ones(20) for _ in range(int(mebibytes) // 20)]

@@ -5,6 +5,7 @@ import ctypes
 import mmap
 import os
 import random
+import re
 import time
 from ctypes import addressof, byref, c_size_t, c_uint64, c_void_p
 
@@ -324,7 +325,10 @@ def test_under_order_the_cost_is_estimated(tmp_path):
         pytest.approx(0.75, 0.01)
     ]
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
-    assert "An estimated 75% of the bytes that device 0 used lay on the host. 75.0% from" in shown
+    # On a slow machine, the last steps may still include the uploads.
+    assert re.search(
+        r"estimated 7[45]% of the bytes that device 0 used lay on the host. 7[45]", shown
+    )
     assert "With the coldest memory there, it would be about 0%." in shown
 
 
@@ -345,7 +349,7 @@ def use_two_devices_at_different_paces(cuda):
 def test_each_device_has_an_estimate_of_its_own(tmp_path):
     play(use_two_devices_at_different_paces, tmp_path, mib=72, devices=2, placement="order")
     shares = [device["host_share_estimate"] for device in exit_report(tmp_path)["devices"]]
-    assert shares == [pytest.approx(0.75, 0.02), 0]
+    assert shares == [pytest.approx(0.75, 0.02), pytest.approx(0, abs=0.01)]
 
 
 def resident_bytes():

@@ -74,8 +74,9 @@ CONTROL void controls_advance(int milliseconds) {
 
 CONTROL size_t controls_set_limit(int device, size_t bytes) {
   DeviceAllocator& allocator = allocator_of(device);
-  allocator.set_limit(bytes);
-  while (allocator.limit_state().is_due) allocator.work_towards_limit();
+  Library::running()->registry().device_for(device)->set_limit(Size{bytes});
+  while (!allocator.limit_state().is_settled) std::this_thread::yield();
+  controls_advance(0);
   return saturating_sub(allocator.limit_state().on_device, bytes);
 }
 
