@@ -62,6 +62,7 @@ struct PaceSample {
   Instant end;
   bool is_whole_steps = false;
   KernelMix mix;
+  std::uint64_t step = 0;  ///< In launches. Early in a run, an inner loop can pass for the step.
 };
 
 class PaceMeter {
@@ -81,6 +82,7 @@ class PaceMeter {
       return;
     sample_.end = time;
     sample_.is_whole_steps = step > 0;
+    sample_.step = step;
     if (finished_.size() == most_samples) finished_.erase(finished_.begin());
     finished_.push_back(std::exchange(sample_, {.start = time}));
   }

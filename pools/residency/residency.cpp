@@ -56,9 +56,10 @@ bool Residency::advance(ShouldContinue should_continue) {
 void Residency::place_by_use(Instant now, bool observe, ShouldContinue should_continue) {
   // The pace of a job with nothing on the host is no measure for its pace after a spill.
   const bool has_been_spilled = std::exchange(was_spilled_, budget_.spilled_segments() > 0);
+  const size_t spilled = budget_.spilled();
   is_heat_known_ = arena_.unlocked([&] {
     for (const PaceSample& sample : uses_->take_pace_samples()) {
-      if (has_been_spilled) trials_.observe(sample);
+      if (has_been_spilled) trials_.observe(sample, spilled);
     }
     if (!has_been_spilled) trials_.forget_paces(now);
     return uses_->with_heat([](const HeatMap& heat) { return heat.are_extents_known(); });

@@ -67,16 +67,12 @@ double Trials::Paces::noise() const {
   return paces.size() > 1 ? sum / static_cast<double>(paces.size() - 1) : 0;
 }
 
-void Trials::observe(const PaceSample& sample) {
+void Trials::observe(const PaceSample& sample, size_t spilled) {
   const bool is_same_work = mix_ && mix_->is_like(sample.mix);
   if (!is_same_work) start_new_workload(sample.mix);
   samples_seen_ += sample.is_whole_steps ? most_samples / 4 : 1;
   is_pace_known_ |= (is_same_work && sample.is_whole_steps) || samples_seen_ >= most_samples;
-  if (!has_swapped_ && sample.is_whole_steps) {
-    // This stands if other moves leave no undisturbed sample before the first swap.
-    swaps_.pace_before = sample.pace();
-    reported_mix_ = sample.mix;
-  }
+  if (sample.is_whole_steps) report_pace_before(sample, spilled);
 
   // The first sample of a workload may hold the end of the one before.
   if (!is_same_work || is_settling_ || sample.start < settled_at_) return;
@@ -91,6 +87,24 @@ void Trials::observe(const PaceSample& sample) {
     after_.add(sample.pace());
     judge_stage(sample.end);
   }
+}
+
+/// The sample stands as the pace before the swaps, if other moves leave no undisturbed one. A job's
+/// first step has other kernels than the later ones, and often far less on the host. So the
+/// comparison starts again if it would be with such a step, or with an inner loop that passed for
+/// one.
+void Trials::report_pace_before(const PaceSample& sample, size_t spilled) {
+  const bool is_other_work = !reported_mix_ || !reported_mix_->is_like(sample.mix);
+  if (spilled > 2 * reported_spill_ || sample.step > 2 * reported_step_ ||
+      (is_other_work && swaps_.pace_after == 0)) {
+    has_swapped_ = false;
+  }
+  if (has_swapped_) return;
+  swaps_.pace_before = sample.pace();
+  swaps_.pace_after = 0;
+  reported_mix_ = sample.mix;
+  reported_spill_ = spilled;
+  reported_step_ = sample.step;
 }
 
 /// Swaps that have helped one workload can harm the next, and the guessed heat wouldn't show it.
@@ -212,6 +226,8 @@ void Trials::note_first_swap() {
   reported_mix_ = mix_;
 }
 
-Swaps Trials::describe() const noexcept { return has_swapped_ ? swaps_ : Swaps(); }
+Swaps Trials::describe() const noexcept {
+  return has_swapped_ ? swaps_ : Swaps{0, 0, swaps_.trials_kept, swaps_.trials_undone};
+}
 
 }  // namespace spillway

@@ -19,8 +19,8 @@ namespace spillway {
 // NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): a device has only one.
 class Trials {
  public:
-  /// Takes the next sample of the job's pace.
-  void observe(const PaceSample& sample);
+  /// Takes the next sample of the job's pace. `spilled` is how many bytes are on the host now.
+  void observe(const PaceSample& sample, size_t spilled = 0);
 
   /// Has the next trial, and the report, go only by samples that begin after `now`.
   void forget_paces(Instant now) noexcept {
@@ -69,6 +69,7 @@ class Trials {
   std::vector<Move> plan_without_trial(const Situation& situation, size_t device_bytes);
   std::vector<Move> plan_stage(const Situation& situation, size_t device_bytes, Instant now);
   void note_first_swap();
+  void report_pace_before(const PaceSample& sample, size_t spilled);
 
   Phase phase_ = Phase::resting;
   std::optional<KernelMix> mix_;  ///< That of the workload's first sample.
@@ -97,7 +98,9 @@ class Trials {
 
   // For the report.
   Swaps swaps_;
-  bool has_swapped_ = false;
+  bool has_swapped_ = false;   ///< Since the pace before was measured.
+  size_t reported_spill_ = 0;  ///< What was on the host then.
+  std::uint64_t reported_step_ = 0;
   std::optional<KernelMix> reported_mix_;  ///< The workload that the two paces belong to.
   Paces latest_;
 };

@@ -180,7 +180,8 @@ def outlast_a_compiled_model():
             model.zero_grad()
             compiled(batch).sum().backward()
 
-        step()
+        for _ in range(3):  # The graphs are recorded after a step of warming up.
+            step()
         spill_and_go_on(step)
     print(get_manager(0, create_if_none_exists=False).new_graph_id().id)
 

@@ -36,7 +36,8 @@ struct Job {
       PaceSample sample{.start = now, .is_whole_steps = true};
       for (int launch = 0; launch < 100; ++launch) sample.mix.add(kernel);
       sample.end = now += std::chrono::microseconds(static_cast<int>(1e6 * seconds()));
-      trials.observe(sample);
+      sample.step = step;
+      trials.observe(sample, spilled);
       for (int round = 0; round < 2; ++round) {
         for (const Move& move : trials.plan({segments, {}, heat}, half, now)) {
           maps[move.base == GiB ? 0 : 1]->end_move(move.run, move.to_host);
@@ -53,6 +54,8 @@ struct Job {
   Trials trials;
   Instant now = Instant() + 1h;
   double most_swapped = 0;
+  size_t spilled = half;
+  std::uint64_t step = 10;
 };
 
 }  // namespace
@@ -69,6 +72,18 @@ BOOST_AUTO_TEST_CASE(swaps_that_raise_the_pace_are_kept_and_both_paces_are_known
   BOOST_TEST(swaps.trials_undone == 0U);
   BOOST_TEST(swaps.pace_before == 25, boost::test_tools::tolerance(1e-9));
   BOOST_TEST(swaps.pace_after == 100, boost::test_tools::tolerance(1e-9));
+}
+
+BOOST_AUTO_TEST_CASE(paces_are_not_compared_across_a_larger_spill_or_a_longer_step) {
+  for (const bool has_spill_grown : {false, true}) {
+    Job job;
+    job.run(30, [&] { return 4 - 3 * job.swapped(); });
+    (has_spill_grown ? job.spilled : job.step) *= 10;
+    job.run(10, [] { return 8; });
+    const Swaps swaps = job.trials.describe();
+    BOOST_TEST(swaps.pace_before + swaps.pace_after == 0);
+    BOOST_TEST(swaps.trials_kept == 1U);
+  }
 }
 
 BOOST_AUTO_TEST_CASE(the_quick_first_steps_of_a_job_are_no_measure_for_a_trial) {
