@@ -13,10 +13,7 @@ import pytest
 
 from harness import MiB, command_without_cuda, started, wait_until
 from sharers import held_by, wait_for_laps
-
-DEVICE = 512 * MiB
-HEADROOM = DEVICE // 20
-NEARLY = DEVICE // 50
+from test_yielding import DEVICE, HEADROOM, NEARLY
 
 
 def slot_name(uuid, slot):

@@ -7,13 +7,13 @@ import urllib.request
 
 import pytest
 
-from harness import BUILD, DEPS, PROGRAMS, ROOT, MiB, lacking, spillway, started, wait_until
+from harness import DEPS, PROGRAMS, ROOT, MiB, lacking, spillway, started, wait_until
 from sharers import PyTorchJob, figures_now, live_device, take_a_turn
+from stand_ins import CLIENTS, need_llama
 
 pytestmark = pytest.mark.clients
 
 PYTHON = DEPS / "pytorch/bin/python"
-CLIENTS = BUILD / "clients"
 
 
 @pytest.fixture
@@ -91,8 +91,7 @@ class LlamaServer:
 
 
 def test_a_llama_server_and_a_trainer_take_turns(pytorch, card, tmp_path):
-    if not (CLIENTS / "lib/linked-for-llama").exists():
-        lacking("llama.cpp is not installed; `make llama-client` does that, with conda")
+    need_llama()
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [CLIENTS / "on", "512", "llama-server", "-m", CLIENTS / "model.gguf", "-ngl", "99"]
