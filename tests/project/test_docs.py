@@ -1,11 +1,12 @@
 """The manual's commands print what it shows, and its links lead somewhere."""
 
+import functools
 import re
 
 import pytest
 
-from harness import BUILD, ROOT, run, wait_until
-from reader import pattern_for, shell_in, steps_in
+from harness import BUILD, ROOT, run, spillway, wait_until
+from reader import MANUAL, pattern_for, shell_in, steps_in
 
 README = (ROOT / "README.md").read_text()
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("tests/*/README.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -14,17 +15,23 @@ PAGES = [*ROOT.glob("*.md"), *ROOT.glob("tests/*/README.md"), *sorted(ROOT.glob(
 TASK_PAGES = {
     "README.md": 512,
     "docs/pytorch.md": 512,
+    "docs/llama-cpp.md": 800,
+    "docs/jax-tensorflow.md": 256,
     "docs/leaks.md": 1024,
     "docs/sharing.md": 1024,
     "docs/clusters.md": 1024,
     "docs/watching.md": 256,
 }
+# These also need an extra's programs.
+MARKS = {"docs/jax-tensorflow.md": pytest.mark.frameworks}
 # Their figures lag behind the job's by up to a second.
 LIVE_COMMANDS = "spillway top", "spillway metrics |"
 
 
 @pytest.mark.clients
-@pytest.mark.parametrize("page", TASK_PAGES)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=MARKS.get(page, ())) for page in TASK_PAGES]
+)
 def test_each_command_prints_what_its_page_shows(page, tmp_path):
     steps = steps_in(ROOT / page)
     commands = "\n".join(command for command, _ in steps)
@@ -49,13 +56,56 @@ def test_only_what_varies_may_differ_from_the_page():
     assert not re.fullmatch(pattern, "pid 7 after 12.0 s: 8.0 MiB\nend\nmore\n")
 
 
-def test_every_other_command_is_run_elsewhere():
-    """test_installing.py runs the first three, and `.ci/run` the last two."""
-    blocks = [re.findall(r"(?s)```sh\n(.*?)```", (ROOT / page).read_text()) for page in TASK_PAGES]
-    lines = [line for page in blocks for block in page for line in block.splitlines()]
-    commands = [line.partition("#")[0].strip() for line in lines]
-    assert len(commands) == 5 and README.count("```sh") == 2
-    assert set(commands[3:]) <= set((ROOT / ".ci/run").read_text().splitlines())
+def test_every_page_with_a_session_is_typed_in():
+    """test_docs_commands.py accounts for the commands in `sh` blocks, which show no output."""
+    with_sessions = {str(page.relative_to(ROOT)) for page in PAGES if steps_in(page)}
+    assert with_sessions == set(TASK_PAGES)
+
+
+def test_no_command_is_in_a_kind_of_block_that_no_test_reads():
+    for page in MANUAL:
+        for kind, text in re.findall(r"(?ms)^ *```([^\n]*)\n(.*?)^ *```", page.read_text()):
+            assert kind not in ("bash", "shell", "shell-session", "zsh"), page
+            if kind == "console":
+                assert text.startswith("$ "), page
+            elif kind in ("", "text"):
+                assert not re.search(r"(?m)^ *(\$|spillway|make|pip) ", text), page
+
+
+def options_mentioned_in(text):
+    """Each `spillway SUBCOMMAND --option` in inline code, as a pair. Either may be empty."""
+    prose = re.sub(r"(?s)```.*?```", "", text)
+    for code in re.findall(r"`([^`]+)`", prose):
+        # What follows a bare `--`, a pipe or a semicolon belongs to another program.
+        calls = re.findall(r"(?:^|[ (])spillway (.*?)(?= -- |[|;)]|$)", " ".join(code.split()))
+        for call in calls:
+            subcommand = re.match(r"[a-z]*", call)[0]
+            for option in re.findall(r"(?<!\S)--?[a-z][\w-]*", call) or [""]:
+                yield subcommand, option
+
+
+def test_options_are_found_in_inline_code_only():
+    text = """`spillway run --a=1
+        -b 2 -- python -c x`, `spillway top | grep -v x`, `pip --d` and `$(spillway --prefix)`.
+        ```sh
+        spillway show --e
+        ```"""
+    expected = [("run", "--a"), ("run", "-b"), ("top", ""), ("", "--prefix")]
+    assert list(options_mentioned_in(text)) == expected
+
+
+def test_each_subcommand_and_option_in_the_text_exists(tmp_path):
+    @functools.cache
+    def options_of(subcommand):
+        """Those that its help lists, and not those that it only mentions. It must exist."""
+        text = spillway(tmp_path, *subcommand.split(), "--help").stdout
+        entries = " ".join(re.findall(r"(?m)^  (-\S+(?: \S+)*)", text))
+        return re.findall(r"(?<!\S)--?[a-z][\w-]*", entries)
+
+    mentions = [(page, *each) for page in MANUAL for each in options_mentioned_in(page.read_text())]
+    assert any(option for _, _, option in mentions)
+    for page, subcommand, option in mentions:
+        assert option in ["", *options_of(subcommand)], f"{page.name}: spillway {subcommand}"
 
 
 def test_what_the_demo_says_to_type_next_works(tmp_path):

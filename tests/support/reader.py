@@ -17,9 +17,12 @@ import time
 from harness import BUILD, DEPS, PATIENCE, PROGRAMS, ROOT, environment, lacking, wait_until
 from launchers import ANY_MACHINE
 
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 HOST = "gpu1"
 SLURM = DEPS / "slurm/usr"
 PROMPT = "=prompt="
+CLIENTS = BUILD / "clients"
+FRAMEWORK_JOBS = "train_jax.py", "train_tf.py"
 
 # What differs from one run to the next: pids, which the manual writes as 424x, times and histories.
 VARYING = {r"\b424\d\b": r"\d+", r"\b\d+\.\d s\b": r"[\d.]+ s", "[▁-█]+": "[▁-█]+"}
@@ -47,6 +50,13 @@ def steps_in(page):
     """Each command of its sessions, with the output that is shown for it."""
     sessions = "".join(re.findall(r"(?s)```console\n(.*?)```", page.read_text()))
     return [step.split("\n", 1) for step in re.split(r"(?m)^\$ ", sessions)[1:]]
+
+
+def sh_commands_in(page):
+    """Each command of its `sh` blocks, which show no output, on one line and without comments."""
+    blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", page.read_text()))
+    lines = re.sub(r"(?m)(^|\s)#.*", "", blocks).replace("\\\n", " ").splitlines()
+    return [" ".join(line.split()) for line in lines if line.strip()]
 
 
 def pattern_for(shown):
@@ -96,10 +106,32 @@ class Shell:
         wait_until(lambda: self.type("sinfo --noheader --format %t") == "idle\n")
 
 
+def provide_real_programs(folder, commands):
+    """Gives the folder the files that `commands` need for llama.cpp, JAX or TensorFlow.
+
+    Returns whether they use any of those programs, which run only through build/clients/on.
+    """
+    has_llama = "llama-" in commands
+    jobs = [job for job in FRAMEWORK_JOBS if job in commands]
+    if not has_llama and not jobs:
+        return False
+    import stand_ins  # Not at the top, because the bundle for a GPU's machine lacks it.
+
+    if has_llama:
+        stand_ins.need_llama()
+        (folder / "model.gguf").symlink_to(CLIENTS / "model.gguf")
+    for job in jobs:
+        stand_ins.need_frameworks()
+        shutil.copy(stand_ins.JOBS / job, folder)
+    return True
+
+
 @contextlib.contextmanager
 def shell_in(folder, commands, mebibytes):
     """It has what the text `commands` needs, and the folder gets the programs that they name."""
-    has_pytorch, has_slurm = "python" in commands or "torchrun" in commands, "srun" in commands
+    has_real_programs = provide_real_programs(folder, commands)
+    has_pytorch = not has_real_programs and ("python" in commands or "torchrun" in commands)
+    has_slurm = "srun" in commands
     if has_slurm and not SLURM.exists():
         lacking("Slurm could not be installed")
     sandbox = shutil.which("bwrap") or lacking("bubblewrap is not installed")
@@ -125,7 +157,8 @@ def shell_in(folder, commands, mebibytes):
     if has_slurm:  # slurmd looks for its helper only there.
         command += ["--cap-add", "CAP_NET_ADMIN", "--tmpfs", "/usr/sbin"]
         command += ["--symlink", SLURM / "sbin/slurmstepd-wlm", "/usr/sbin/slurmstepd"]
-    command += ["--unshare-uts", "--hostname", HOST, "bash"]
+    command += ["--unshare-uts", "--hostname", HOST]
+    command += [CLIENTS / "on", str(mebibytes), "bash"] if has_real_programs else ["bash"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, cwd=folder, env=variables, **pipes) as process:
         try:
