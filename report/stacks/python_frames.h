@@ -20,7 +20,7 @@ class PythonFrames {
   /// Finding a line number is slow, so results are cached by the code object's address and the
   /// instruction. But Python frees code objects and reuses their addresses, for example for each
   /// cell of a notebook. So an entry also keeps the code's details, which are compared on every
-  /// hit.
+  /// hit. All threads share the cache, under the lock that `PythonInterpreter` requires.
   struct Cached {
     const void* code = nullptr;
     int instruction = 0;

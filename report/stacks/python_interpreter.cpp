@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <cstdint>
 #include <cstring>
+#include <memory>
 
 #include "report/base/process.h"
 #include "report/base/text.h"
@@ -10,11 +12,8 @@
 namespace spillway {
 namespace {
 
-// Byte offsets in CPython's objects that are the same in all supported versions.
-constexpr size_t type_offset = 8;
-constexpr size_t length_offset = 16;
-constexpr size_t string_state_offset = 32;
-constexpr size_t bytes_data_offset = 32;
+/// The size in bytes of one unit of bytecode.
+constexpr int code_unit = 2;
 
 /// From 3.12 on, a frame whose `owner` is at least this value is a shim. It runs none of the
 /// program's code, and marks the place where C code called into Python.
@@ -28,6 +27,27 @@ T field(const void* object, size_t offset) noexcept {
   T value;
   std::memcpy(static_cast<void*>(&value), static_cast<const char*>(object) + offset, sizeof value);
   return value;
+}
+
+/// Returns the start of the copy of `code`'s bytecode that `frame` runs, or null if Python has
+/// freed that copy.
+///
+/// When a new thread needs a slot in the array of copies, it replaces the array with a larger one.
+/// Python delays freeing the old array, but not for the sake of a thread that has left the
+/// interpreter for a C call, as this thread may have. So an entry counts only if its array is still
+/// the current one after the entry was read. Reading a freed array does no harm, because Python's
+/// allocator, mimalloc, keeps its arenas mapped.
+const char* bytecode_copy_of(const char* frame, const char* code,
+                             const PythonLayout::ThreadLocalBytecode& at) noexcept {
+  using Array = const char* const*;
+  const auto* current = reinterpret_cast<const Array*>(code + at.copies);
+  const auto index = field<std::int32_t>(frame, at.index);
+  while (true) {
+    const Array array = __atomic_load_n(current, __ATOMIC_ACQUIRE);
+    // The array's first word is its size, and the entries follow.
+    const char* copy = __atomic_load_n(array + 1 + index, __ATOMIC_ACQUIRE);
+    if (__atomic_load_n(current, __ATOMIC_ACQUIRE) == array) return copy;
+  }
 }
 
 }  // namespace
@@ -75,7 +95,7 @@ PythonInterpreter::PythonInterpreter(const Module& module, SpinLock& lock)
       bind(py_.is_initialized, "Py_IsInitialized") &&
       (bind(py_.is_finalizing, "Py_IsFinalizing") || bind(py_.is_finalizing, "_Py_IsFinalizing")) &&
       bind(py_.this_thread_state, "PyGILState_GetThisThreadState") &&
-      bind(py_.addr_to_line, "PyCode_Addr2Line") &&
+      bind(py_.find_line, "_PyCode_CheckLineNumber") &&
       bind(py_.add_pending_call, "Py_AddPendingCall") &&
       bind(py_.import_module, "PyImport_ImportModule") &&
       bind(py_.new_function, "PyCFunction_NewEx") && bind(py_.call_method, "PyObject_CallMethod") &&
@@ -107,8 +127,8 @@ bool PythonInterpreter::may_read_frames() {
 }
 
 /// Registers `at_exit` with Python's `atexit` module. This is a `Py_AddPendingCall` callback, so
-/// Python runs it in the main thread with the GIL held, at the latest just before the `atexit`
-/// handlers.
+/// Python runs it in the main thread, where the whole C API may be used, at the latest just before
+/// the `atexit` handlers.
 int PythonInterpreter::register_at_exit(void* self) {
   constexpr int takes_no_arguments = 4;
   static struct {
@@ -153,40 +173,72 @@ std::span<PythonCall> PythonInterpreter::walk(std::span<PythonCall> calls) {
     }
     // 3.14 keeps flags in the low bits of the pointer to the code object.
     const auto* code = reinterpret_cast<const char*>(field<Address>(frame, at.code) & ~Address{7});
-    if (code == nullptr || field(code, type_offset) != code_type_) continue;
-    calls[count++] =
-        at.minor == 10
-            ? PythonCall{code, 2 * field<int>(frame, at.instruction), true}
-            : PythonCall{code,
-                         static_cast<int>(field(frame, at.instruction) - (code + at.instructions)),
-                         at.minor == 11 && field<char>(frame, at.owner) != 0};
+    if (code == nullptr || field(code, at.type) != code_type_) continue;
+    const bool is_entry = at.minor == 10 || (at.minor == 11 && field<char>(frame, at.owner) != 0);
+    calls[count++] = {code, instruction_of(frame, code), is_entry};
   }
   return calls.first(count);
+}
+
+/// Returns the value for `PythonCall::instruction`. All copies of a code object's bytecode have
+/// each instruction at the same offset, so the result doesn't depend on the thread.
+int PythonInterpreter::instruction_of(const char* frame, const char* code) const noexcept {
+  const PythonLayout& at = *layout_;
+  if (at.minor == 10) return code_unit * field<int>(frame, at.instruction);
+
+  const auto offset_in = [&](const char* bytecode) {
+    const Address offset =
+        field<Address>(frame, at.instruction) - reinterpret_cast<Address>(bytecode);
+    return offset < code_unit * field<size_t>(code, at.length) ? static_cast<int>(offset) : -1;
+  };
+  // The main thread always runs the original bytecode, which is part of the code object.
+  const int in_original = offset_in(code + at.instructions);
+  if (in_original >= 0 || !at.thread_local_bytecode) return in_original;
+  return offset_in(bytecode_copy_of(frame, code, *at.thread_local_bytecode));
 }
 
 /// Reads only compact strings, whose characters directly follow the object. An instance of a
 /// subclass of `str` isn't compact, and reads as empty.
 PythonText PythonInterpreter::text_of(const char* string) const noexcept {
-  constexpr unsigned is_compact = 0x20;
-  constexpr unsigned is_ascii = 0x40;
-  const auto state = field<unsigned char>(string, string_state_offset);
+  constexpr unsigned kind_mask = 0x7;
+  constexpr unsigned is_compact = 0x8;
+  constexpr unsigned is_ascii = 0x10;
+  const unsigned state = field<unsigned>(string, layout_->string_state) >> layout_->string_kind_bit;
   if ((state & is_compact) == 0) return {};
-  const unsigned width = state >> 2 & 7;
+  const unsigned width = state & kind_mask;
   const size_t start =
       (state & is_ascii) != 0 ? layout_->ascii_characters : layout_->other_characters;
-  return {{string + start, width * field<size_t>(string, length_offset)}, width};
+  return {{string + start, width * field<size_t>(string, layout_->length)}, width};
 }
 
 PythonCode PythonInterpreter::code_of(const PythonCall& call) const noexcept {
   const char* table = field(call.code, layout_->line_table);
   return {text_of(field(call.code, layout_->file)),
           text_of(field(call.code, layout_->name)),
-          {table + bytes_data_offset, field<size_t>(table, length_offset)},
+          {table + layout_->bytes_data, field<size_t>(table, layout_->length)},
           field<int>(call.code, layout_->first_line)};
 }
 
+/// This avoids `PyCode_Addr2Line`, which reads data that another thread changes when it starts a
+/// profiler or a debugger, and which locks the code object in some free-threaded releases of 3.14.
+/// `_PyCode_CheckLineNumber` reads only the line table, which never changes.
 int PythonInterpreter::line_of(const PythonCall& call) const {
-  return py_.addr_to_line(call.code, call.instruction);
+  const PythonCode code = code_of(call);
+  if (call.instruction < 0) return code.first_line;
+
+  // This has the layout of PyCodeAddressRange, and points before the table's first entry.
+  struct {
+    int start = -1;
+    int end = 0;
+    int line = -1;
+    struct {
+      int line;
+      const char* next;
+      const char* end;
+    } table;
+  } cursor{.table = {code.first_line, std::to_address(code.line_table.begin()),
+                     std::to_address(code.line_table.end())}};
+  return py_.find_line(call.instruction, &cursor);
 }
 
 }  // namespace spillway

@@ -5,6 +5,10 @@
 // lock of its own, and the thread that has the GIL may be waiting for that lock. Reading is safe
 // because a thread's own frames can't change while the thread is in a C call, and the names in a
 // code object never change.
+//
+// The same holds for a free-threaded build, which has no GIL. There, reading must not lock a Python
+// object either: the garbage collector and `os.fork` pause all threads, and would wait
+// forever for a thread that is itself waiting for Spillway's lock.
 #pragma once
 
 #include <unistd.h>
@@ -30,7 +34,10 @@ struct PythonText {
 /// thread returns to Python.
 struct PythonCall {
   const void* code = nullptr;  ///< The frame's `PyCodeObject`.
-  int instruction = 0;         ///< The byte offset of the current instruction in the bytecode.
+
+  /// The byte offset of the current instruction in the bytecode. It is negative if the frame hasn't
+  /// started or if the offset is unknown.
+  int instruction = 0;
 
   /// Whether C code called this frame. It is then the outermost of the frames that one call of the
   /// evaluation loop, `_PyEval_EvalFrameDefault`, runs.
@@ -62,6 +69,9 @@ class PythonInterpreter {
   std::span<PythonCall> walk(std::span<PythonCall> calls);
 
   PythonCode code_of(const PythonCall& call) const noexcept;
+
+  /// Returns the line that `call` is running, or -1 if its instruction has no line. If the
+  /// instruction's offset is negative, the result is the function's first line.
   int line_of(const PythonCall& call) const;
 
   /// Returns whether a code address is in `_PyEval_EvalFrameDefault`, which runs Python's frames.
@@ -73,6 +83,7 @@ class PythonInterpreter {
   PythonInterpreter(const Module& module, SpinLock& lock);
 
   bool may_read_frames();
+  int instruction_of(const char* frame, const char* code) const noexcept;
   PythonText text_of(const char* string) const noexcept;
   static int register_at_exit(void* self);
   static void* at_exit(void* self, void* arguments);
@@ -84,7 +95,7 @@ class PythonInterpreter {
     int (*is_initialized)() = nullptr;
     int (*is_finalizing)() = nullptr;
     const char* (*this_thread_state)() = nullptr;
-    int (*addr_to_line)(const void* code, int instruction) = nullptr;
+    int (*find_line)(int instruction, void* cursor) = nullptr;
     int (*add_pending_call)(int (*call)(void*), void* argument) = nullptr;
     void* (*import_module)(const char* name) = nullptr;
     void* (*new_function)(void* definition, void* self, void* module) = nullptr;

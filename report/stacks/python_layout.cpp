@@ -19,11 +19,16 @@ constexpr std::array<PythonLayout, 3> fixed_layouts{{
 /// its offsets for debuggers. Each member here is the index of a 64-bit word in that table.
 struct DebugOffsets {
   size_t current_frame;
-  size_t frame_group;  ///< `interpreter_frame.previous`
-  size_t code_group;   ///< `code_object.filename`
-  size_t ascii_size;
+  size_t frame_group;   ///< `interpreter_frame.previous`
+  size_t code_group;    ///< `code_object.filename`
+  size_t type;          ///< `pyobject.ob_type`
+  size_t bytes_group;   ///< `bytes_object.ob_size`
+  size_t string_group;  ///< `unicode_object.state`
 };
-constexpr std::array<DebugOffsets, 2> debug_offsets{{{23, 29, 35, 70}, {26, 32, 40, 80}}};
+constexpr std::array<DebugOffsets, 2> debug_offsets{{
+    {23, 29, 35, 45, 65, 68},
+    {26, 32, 40, 51, 75, 78},
+}};
 
 }  // namespace
 
@@ -32,10 +37,9 @@ std::optional<PythonLayout> PythonLayout::of(unsigned minor, const void* runtime
   if (minor < 13) return fixed_layouts[minor - 10];
 
   const auto* word = static_cast<const std::uint64_t*>(runtime);
-  const bool is_free_threaded = word[2] != 0;
-  if (std::memcmp(runtime, "xdebugpy", 8) != 0 || is_free_threaded) return std::nullopt;
+  if (std::memcmp(runtime, "xdebugpy", 8) != 0) return std::nullopt;
   const DebugOffsets& at = debug_offsets[minor - 13];
-  return PythonLayout{.minor = minor,
+  PythonLayout layout{.minor = minor,
                       .current_frame = word[at.current_frame],
                       .previous = word[at.frame_group],
                       .code = word[at.frame_group + 1],
@@ -46,8 +50,22 @@ std::optional<PythonLayout> PythonLayout::of(unsigned minor, const void* runtime
                       .line_table = word[at.code_group + 3],
                       .first_line = word[at.code_group + 4],
                       .instructions = word[at.code_group + 8],
-                      .ascii_characters = word[at.ascii_size],
-                      .other_characters = word[at.ascii_size] + 16};
+                      .ascii_characters = word[at.string_group + 2],
+                      .other_characters = word[at.string_group + 2] + 16,
+                      .type = word[at.type],
+                      .length = word[at.bytes_group],
+                      .bytes_data = word[at.bytes_group + 1],
+                      .string_state = word[at.string_group]};
+
+  const bool is_free_threaded = word[2] != 0;
+  if (is_free_threaded && minor >= 14) {
+    // The table doesn't describe bit fields. In this build the field before `kind` takes a whole
+    // byte, so that CPython can change it atomically.
+    layout.string_kind_bit = 8;
+    layout.thread_local_bytecode = {.copies = word[at.code_group + 9],
+                                    .index = word[at.frame_group + 6]};
+  }
+  return layout;
 }
 
 }  // namespace spillway

@@ -1,11 +1,13 @@
 """Allocates from each kind of Python code. Each size is told by the line that asks for it.
 
-usage: python_callers.py once|stress
+usage: python_callers.py once|together|stress
 """
 
 import asyncio
 import atexit
 import ctypes
+import dis
+import importlib
 import os
 import sys
 import threading
@@ -61,6 +63,57 @@ def once():
     for cell in range(3):
         source = "\n" * cell + f"HOLDING.cuMemAlloc_v2(pointer, {2000 + cell})"
         exec(compile(source, f"<cell {cell}>", "exec"))
+
+
+def hot(driver, size):
+    address = ctypes.c_uint64()
+    for _ in range(100):
+        driver.cuMemAlloc_v2(ctypes.byref(address), size)  # freed
+        driver.cuMemFree_v2(address)
+    driver.cuMemAlloc_v2(ctypes.byref(address), size)  # kept
+
+
+def handed_around(driver):
+    """A generator that each thread resumes once, so it moves between their copies of its code."""
+    while True:
+        size = yield
+        driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), size)  # resumed
+
+
+def work(number, all_ready, shared, its_lock):
+    driver, size = (RELEASING, HOLDING)[number % 2], 10000 + number
+    driver.cuCtxSetCurrent(context)
+    # Each thread has its own caller, and so its own stacks in the report.
+    caller = compile("\n" * number + "hot(driver, size)", f"<thread {number}>", "exec")
+    resumer = compile("\n" * number + "shared.send(size)", f"<thread {number}>", "exec")
+    names = {"hot": hot, "driver": driver, "size": size, "shared": shared}
+    exec(caller, names)  # Later threads start meanwhile, and need their own copies of `hot`.
+    all_ready.wait()
+    exec(caller, names)
+    with its_lock:
+        exec(resumer, names)
+    if sys.version_info >= (3, 14) and "t" in sys.abiflags and "tlbc" not in sys._xoptions:
+        # Check that Python has specialized this thread's own copy. `dis` shows only the original.
+        own_copy = importlib.import_module("_testinternalcapi").get_tlbc(hot)
+        assert dis._all_opmap["FOR_ITER_RANGE"] in own_copy[::2]
+
+
+def together():
+    """The main thread and 19 others run the same functions at once.
+
+    Free-threaded 3.14 starts with room for 16 copies of a function's bytecode, so it has to
+    replace the array of copies. This prints whether the GIL was in use.
+    """
+    count, shared = 20, handed_around(RELEASING)
+    next(shared)
+    common = threading.Barrier(count), shared, threading.Lock()
+    threads = [threading.Thread(target=work, args=(n, *common)) for n in range(1, count)]
+    for thread in threads:
+        thread.start()
+    work(0, *common)
+    for thread in threads:
+        thread.join()
+    print("GIL" if getattr(sys, "_is_gil_enabled", lambda: True)() else "no GIL")
 
 
 def churn(driver, depth):

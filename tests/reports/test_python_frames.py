@@ -4,13 +4,14 @@ import json
 import re
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 
 from harness import DEPS, ROOT, exit_report, lacking, run, spillway
 
 SCRIPT = ROOT / "tests/clients/python_callers.py"
-VERSIONS = [f"3.{minor}" for minor in range(10, 15)]
+VERSIONS = [f"3.{minor}" for minor in range(10, 15)] + ["3.13t", "3.14t"]  # "t" is free-threaded.
 FUNCTIONS = ["plain", "größe_模型", "generator", "coroutine", "in_a_thread", "at_exit", "__del__"]
 RECORDING = {"stacks": 32, "report": "r.json", "PYTHONWARNINGS": "ignore", "PYTHONPATH": ""}
 
@@ -43,6 +44,35 @@ def test_each_request_gets_its_file_line_and_function(version, tmp_path):
         owner = "Late." * (function == "__del__" and version != "3.10")
         expected[size] = str(script), number, owner + function
     assert first_frames(tmp_path) == expected
+
+
+def line_marked(word):
+    lines = SCRIPT.read_text().splitlines()
+    (number,) = (at for at, line in enumerate(lines, 1) if line.endswith(f"  # {word}"))
+    return number
+
+
+@pytest.mark.clients
+@pytest.mark.parametrize("command", [*VERSIONS, "3.14t -X tlbc=0"])
+def test_threads_that_run_the_same_warm_code_at_once_get_their_own_frames(command, tmp_path):
+    version, *options = command.split()
+    done = run([python(version), *options, SCRIPT, "together"], tmp_path, **RECORDING)
+    assert (done.stdout, done.stderr) == ("no GIL\n" if version.endswith("t") else "GIL\n", "")
+    report, requests = exit_report(tmp_path), Counter()
+    for site in report["sites"]:
+        frames = [report["frame_table"][index] for index in site["stack"]]
+        calls = [(f["file"], f["line"], f["function"]) for f in frames if f.get("kind") == "python"]
+        requests[tuple(calls[:2])] += site["requests"]
+
+    for caller in ("at_exit", "__del__"):  # The script makes these two requests in every mode.
+        (stack,) = (stack for stack in requests if stack[0][2].endswith(caller))
+        del requests[stack]
+    places = [("freed", "hot", 200), ("kept", "hot", 2), ("resumed", "handed_around", 1)]
+    assert requests == {
+        ((str(SCRIPT), line_marked(word), function), (f"<thread {n}>", n + 1, "<module>")): count
+        for word, function, count in places
+        for n in range(20)
+    }
 
 
 @pytest.mark.clients
