@@ -75,142 +75,161 @@ bool set_rules(std::vector<Rule>& field, std::string_view value) {
 
 constexpr Setting table[] = {
     {"SPILLWAY_POOL", "adaptive", "adaptive, exclusive, async, mapped or off",
-     "How requests are pooled. adaptive picks a pool by size. exclusive gives every allocation a "
-     "cached page of its own. async uses a stream-ordered pool of the driver's. mapped uses "
-     "virtual memory, so that gaps between blocks can go back. off pools nothing, and still "
-     "reports and spills.",
+     "Chooses how allocations are pooled. `adaptive` picks a pool by the allocation's size. "
+     "`exclusive` gives every allocation its own page (one allocation from the driver), which is "
+     "cached for reuse. `async` uses one of the driver's stream-ordered memory pools. `mapped` "
+     "uses CUDA's virtual memory management, so that the gaps between blocks can be returned to "
+     "the driver. `off` turns pooling off, but Spillway still spills and writes reports.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.pool, value, {"adaptive", "exclusive", "off", "async", "mapped"});
      }},
     {"SPILLWAY_FREE", "sync", "sync or deferred",
-     "Whether a free waits for the device, as cudaFree does. deferred returns at once, and keeps "
-     "the block from reuse until the work queued before it has ended.",
+     "Chooses whether freeing memory waits for the device. `sync` waits, as cudaFree does. "
+     "`deferred` returns at once, and the block isn't reused until the work that was queued before "
+     "the free has finished.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.free, value, {"sync", "deferred"});
      }},
     {"SPILLWAY_MODE", "auto", "auto, persistent or dedicated",
-     "The mode of requests that no window or rule covers. persistent gives each a cached page of "
-     "its exact size, and dedicated a driver allocation that goes back when it is freed.",
+     "Sets the mode of allocations that no mode scope (spillway_push_mode) or rule "
+     "(SPILLWAY_RULES) covers. `auto` pools them as usual. `persistent` gives each allocation a "
+     "cached page of exactly its size. `dedicated` gives each its own driver allocation, which is "
+     "returned to the driver when it is freed.",
      [](std::string_view value, Settings& settings) { return set_mode(settings.mode, value); }},
     {"SPILLWAY_RULES", "none",
-     "none, or a list such as persistent:libcudnn*,resident:libmine* in which each word is auto, "
+     "none, or a list such as persistent:libcudnn*,resident:libmine* in which each mode is auto, "
      "persistent, dedicated or resident",
-     "The mode by calling library, for binaries that can't be changed. resident never spills.",
+     "Sets an allocation's mode according to the library that makes it, for binaries that you "
+     "can't change. Each rule has the form MODE:PATTERN. Allocations in `resident` mode never "
+     "spill.",
      [](std::string_view value, Settings& settings) { return set_rules(settings.rules, value); }},
     {"SPILLWAY_INITIAL_POOL_SIZE", "0", "a size such as 4G or 50%",
-     "Reserved at the first request on each device, and kept until the device is short.",
+     "Reserves this much memory at the first allocation on each device. Spillway keeps it until "
+     "the device runs short of memory.",
      [](std::string_view value, Settings& settings) {
        return set_size(settings.initial_pool_size, value);
      }},
     {"SPILLWAY_RELEASE_THRESHOLD", "auto", "auto, or a size such as 0, 2G or 100%",
-     "How much is kept in idle pages on each device. auto keeps about as much as the program has "
-     "needed at once, and returns a page that has been idle for about eight seconds.",
+     "Sets how much unused memory Spillway keeps cached on each device. `auto` keeps about as much "
+     "as the program has needed at one time, and returns a page to the driver once it has been "
+     "idle for about eight seconds.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.release_threshold, value, "auto", parse_size);
      }},
     {"SPILLWAY_EXPORT_HANDLE", "none", "none, posix_fd or fabric",
-     "The kind of handle by which the pool of SPILLWAY_POOL=async can be shared with other "
-     "processes.",
+     "Chooses the type of handle with which the memory pool of SPILLWAY_POOL=async can be exported "
+     "to other processes.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.export_handle, value, {"none", "posix_fd", "fabric"});
      }},
     {"SPILLWAY_DEVICE_LIMIT", "none", "none, or a size such as 8G or 50%",
-     "The most device memory that this process's allocations may hold, on each device. Requests "
-     "beyond it spill. spillway limit changes it while the process runs.",
+     "Limits the device memory that this process's allocations may hold on each device. "
+     "Allocations beyond the limit spill to host memory. `spillway limit` changes the limit while "
+     "the process runs.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.device_limit, value, "none", parse_size);
      }},
     {"SPILLWAY_SHARE", "off", "off or on",
-     "Whether the process yields device memory to your other processes that have this on. An idle "
-     "process yields what a busy one lacks, and busy ones divide the device fairly. It implies "
-     "SPILLWAY_PLACEMENT=use.",
+     "Shares each device with your other processes that also have this setting on. An idle process "
+     "moves its memory to the host when a busy process needs the room, and busy processes divide "
+     "the device fairly. `on` implies SPILLWAY_PLACEMENT=use.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.shares, value, {"off", "on"});
      }},
     {"SPILLWAY_OVERSUBSCRIBE", "off", "off, or a size such as 150% or 40G",
-     "The size of each device as the program is told it, for one that sizes itself to the device. "
-     "Free memory grows by as much, up to the spill limit. A percentage is of the device limit "
-     "where there is one.",
+     "Reports this size to the program as each device's total memory, for programs that size "
+     "themselves to fit the device. The reported free memory grows by the same amount, up to the "
+     "spill limit. A percentage is relative to the device limit, if one is set.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.oversubscribe, value, "off", parse_oversize);
      }},
     {"SPILLWAY_SPILL", "auto", "auto, sam, managed, pinned or off",
-     "The kind of memory that serves requests when the device is short. auto takes the first that "
-     "works of managed, sam and pinned, with sam first where the GPU shares the CPU's page tables. "
-     "off refuses such requests.",
+     "Chooses the kind of memory that an allocation spills to when the device is full. `auto` "
+     "tries `managed`, `sam` (system-allocated memory) and `pinned` in that order, and uses the "
+     "first that works. It tries `sam` first if the GPU shares the CPU's page tables. With `off`, "
+     "an allocation that doesn't fit fails.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.spill, value, {"auto", "sam", "managed", "pinned", "off"});
      }},
     {"SPILLWAY_PLACEMENT", "auto", "auto, order or use",
-     "What lies on the host. auto changes nothing until the first spill. From then on new memory "
-     "is movable, what is used least goes to the host, and PyTorch is told when to empty its "
-     "cache. use makes memory movable from the start. Movable memory can't be exported. order "
-     "leaves the requests that came last on the host.",
+     "Chooses which memory goes to the host when the device is full. `auto` changes nothing until "
+     "the first spill. From then on, new allocations can move between the device and the host, the "
+     "least used memory goes to the host, and Spillway tells PyTorch when to empty its cache. "
+     "`use` makes memory movable from the start. Movable memory can't be exported to other "
+     "processes. `order` leaves the allocations that came last on the host.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.placement, value, {"auto", "order", "use"});
      }},
     {"SPILLWAY_HEADROOM", "auto", "auto, or a size such as 512M or 2%",
-     "Device memory left free for modules, kernels' local memory and library handles. auto is the "
-     "lesser of 512 MiB and 1%, or of 1 GiB and 5% while anything is spilled, and 0 where nothing "
-     "can spill. Until something has spilled, auto holds no request back.",
+     "Leaves this much device memory free for modules, kernels' local memory and library handles. "
+     "`auto` leaves 512 MiB or 1% of the device, whichever is less. While anything is spilled it "
+     "leaves 1 GiB or 5%, whichever is less, and if the device can't spill it leaves nothing. "
+     "Until the first spill, `auto` still lets allocations use the headroom.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.headroom, value, "auto", parse_size);
      }},
     {"SPILLWAY_SPILL_LIMIT", "50%", "a size such as 64G or 25%",
-     "The most that this process may place on the host. A percentage is of the CPUs' memory, or of "
-     "the cgroup's limit where that is lower, divided by the job's ranks on the node.",
+     "Limits how much this process may spill to host memory. A percentage is relative to the CPUs' "
+     "memory, or to the cgroup's limit if that is lower, and is divided among the job's ranks on "
+     "the node.",
      [](std::string_view value, Settings& settings) {
        return set_size(settings.spill_limit, value);
      }},
     {"SPILLWAY_REFUSE_FIRST", "auto", "auto, on or off",
-     "Whether a request is refused before it spills, so that its caller empties a cache of its own "
-     "and asks again. auto does so for PyTorch, CuPy and Numba, and on for every caller.",
+     "Chooses whether an allocation that doesn't fit first fails with an out-of-memory error, so "
+     "that the caller empties its own cache and retries before anything spills. `auto` does this "
+     "for PyTorch, CuPy and Numba. `on` does it for every caller.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.refuse_first, value, {"auto", "on", "off"});
      }},
     {"SPILLWAY_FRAMEWORK_ALLOCATOR", "auto", "auto or keep",
-     "Whether JAX and TensorFlow are given allocators that take memory on demand, so that they can "
-     "spill. auto does so unless you have set one of the framework's memory variables. Under a "
-     "bare LD_PRELOAD, it does so only if you set it.",
+     "Chooses whether JAX and TensorFlow are switched to allocators that take memory on demand, so "
+     "that they can spill. `auto` switches them unless you have set one of the framework's own "
+     "memory variables. `keep` leaves them as they are. If you use LD_PRELOAD without `spillway "
+     "run`, they are switched only if you set this variable to `auto` yourself.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.selects_framework_allocator, value, {"keep", "auto"});
      }},
     {"SPILLWAY_FILL", "off", "off, zero or poison",
-     "Fills each new block, for programs that read memory they never wrote. poison sets every bit, "
-     "which reads as NaN or -1.",
+     "Fills each new allocation, for programs that read memory that they never wrote. `zero` "
+     "clears every bit. `poison` sets every bit, which reads as NaN or -1.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.fill, value, {"off", "zero", "poison"});
      }},
     {"SPILLWAY_REPORT", default_report_pattern,
-     "off, or a path that may hold %h, %p, %r, %j and %%",
-     "Where reports go. %h is the host, %p the pid, %r the MPI, Slurm or torchrun rank and %j the "
-     "job id. Folders are created.",
+     "off, or a path that may contain %h, %p, %r, %j and %%",
+     "Sets the path of the reports. In the path, %h stands for the host name, %p for the process "
+     "id, %r for the MPI, Slurm or torchrun rank, and %j for the job id. Missing folders are "
+     "created.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.report, value, "off", parse_pattern);
      }},
     {"SPILLWAY_SIGNAL", "USR2", "off, or a catchable signal such as USR1, RTMIN+3 or 12",
-     "The signal that writes a report.",
+     "Chooses the signal that makes the process write a report.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.signal, value, "off", parse_signal);
      }},
     {"SPILLWAY_INTERVAL", "off", "off, or a duration of at least 10ms, such as 30s, 5m or 1.5h",
-     "The time between periodic reports, of which the latest five are kept.",
+     "Writes a report at this interval. The latest five periodic reports are kept.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.interval, value, "off", parse_duration);
      }},
     {"SPILLWAY_STACKS", "auto", "auto, or a depth from 0 to 128, such as 32",
-     "How many native frames of each request's stack are recorded, so that reports name call "
-     "sites. Any depth above 0 also records Python's frames and NVTX's ranges. auto records "
-     "nothing until a device first runs short, and from then on 32 native frames and Python's.",
+     "Sets how many native (C and C++) frames of each allocation's call stack are recorded, so "
+     "that reports can name call sites. Any depth above 0 also records Python frames and NVTX "
+     "ranges. `auto` records nothing until a device first runs short of memory, and from then on "
+     "records 32 native frames and the Python frames.",
      [](std::string_view value, Settings& settings) { return set_depth(settings.stacks, value); }},
-    {"SPILLWAY_TRACE", "off", "off, or a path that may hold %h, %p, %r, %j and %%",
-     "Where every request is recorded, as the CSV of RMM's logging adaptor, for spillway replay.",
+    {"SPILLWAY_TRACE", "off", "off, or a path that may contain %h, %p, %r, %j and %%",
+     "Records every allocation and free in this file, for `spillway replay`. The file has the CSV "
+     "format of RMM's logging adaptor.",
      [](std::string_view value, Settings& settings) {
        return word_or(settings.trace, value, "off", parse_pattern);
      }},
     {"SPILLWAY_LOG", "warn", "off, warn, info or debug",
-     "How much Spillway says on stderr. info adds devices and report paths, and debug every "
-     "request that the cache can't serve.",
+     "Sets how much Spillway prints on stderr. `warn` prints only warnings. `info` adds the "
+     "devices and the paths of reports. `debug` also adds every allocation that the cache can't "
+     "serve.",
      [](std::string_view value, Settings& settings) {
        return choose(settings.log, value, {"off", "warn", "info", "debug"});
      }},
@@ -285,7 +304,7 @@ Settings Settings::read(const char* const* environment) {
   if (settings.shares && std::exchange(settings.placement, Placement::use) == Placement::order) {
     settings.problems.push_back(
         {"SPILLWAY_SHARE=on needs memory that can move, which SPILLWAY_PLACEMENT=order rules out",
-         "The placement is use"});
+         "SPILLWAY_PLACEMENT=use applies instead"});
   }
   // The loop above removed every known variable, so those that remain are unknown.
   for (const auto& [unknown, value] : variables) {
