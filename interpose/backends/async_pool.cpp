@@ -30,11 +30,11 @@ bool create_exportable(CUdevice device, ExportHandle handle, CUmemoryPool& pool)
   if (can_export(device, type)) {
     const CUresult result = create_pool(device, type, pool);
     if (result == CUDA_SUCCESS) return true;
-    why = "cuMemPoolCreate gave " + error_name(result) +
+    why = "cuMemPoolCreate returned " + error_name(result) +
           (fabric ? "; fabric handles need an IMEX channel that this user can open" : "");
   }
   log(LogLevel::warn,
-      "device %d can't have SPILLWAY_EXPORT_HANDLE=%s (%s), so its async pool can't be exported",
+      "device %d can't use SPILLWAY_EXPORT_HANDLE=%s (%s), so its async pool can't be exported",
       device, fabric ? "fabric" : "posix_fd", why.c_str());
   return false;
 }
@@ -45,7 +45,7 @@ std::unique_ptr<AsyncPool> AsyncPool::create(CUdevice device, ExportHandle handl
                                              std::optional<size_t> threshold,
                                              std::string& why_not) {
   if (device_attribute(device, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0) {
-    why_not = "it has no stream-ordered pools";
+    why_not = "the device doesn't support stream-ordered memory pools";
     return nullptr;
   }
   const RelaxedCaptureMode relaxed;
@@ -65,7 +65,7 @@ std::unique_ptr<AsyncPool> AsyncPool::create(CUdevice device, ExportHandle handl
   // could reuse such a block by making our request wait for the program's stream.
   set(CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0);
   if (result == CUDA_SUCCESS) return std::make_unique<AsyncPool>(pool, threshold.has_value());
-  why_not = "making a pool gave " + error_name(result);
+  why_not = "creating a memory pool returned " + error_name(result);
   return nullptr;
 }
 

@@ -27,9 +27,9 @@ Status synchronize(CUcontext context) {
 void warn_if_frees_cannot_be_deferred(CUresult result) {
   if (result != missing_call && result != CUDA_ERROR_NOT_SUPPORTED) return;
   WARN_ONCE(
-      "SPILLWAY_FREE=deferred needs context events, which came with CUDA 12.5; this driver %s, so "
-      "frees wait for the device",
-      result == missing_call ? "lacks them" : "gives CUDA_ERROR_NOT_SUPPORTED");
+      "SPILLWAY_FREE=deferred needs context events, which were added in CUDA 12.5; this driver %s, "
+      "so each free waits for the device",
+      result == missing_call ? "lacks them" : "returns CUDA_ERROR_NOT_SUPPORTED");
 }
 
 }  // namespace
@@ -51,7 +51,8 @@ void PlainBackend::release(const Extent& extent) noexcept {
   const CUresult result =
       in_context(context_.handle(), [&] { return retry_once(driver().cuMemFree_v2, extent.base); });
   if (result != CUDA_SUCCESS) {
-    log(LogLevel::info, "the driver kept a page of %zu bytes: error %d", extent.size, result);
+    log(LogLevel::info, "the driver didn't free a page of %zu bytes: cuMemFree returned error %d",
+        extent.size, result);
   }
 }
 

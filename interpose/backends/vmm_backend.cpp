@@ -26,7 +26,8 @@ CUmemAllocationProp properties_for(CUdevice device) {
 /// Unmapping also frees the physical memory, because `map_one` has already released its handle.
 void unmap_one(Address base, size_t size) noexcept {
   if (const CUresult result = retry_once(driver().cuMemUnmap, base, size)) {
-    log(LogLevel::info, "the driver kept a granule of %zu bytes: error %d", size, result);
+    log(LogLevel::info, "the driver didn't unmap %zu bytes: cuMemUnmap returned error %d", size,
+        result);
   }
 }
 
@@ -34,16 +35,17 @@ void unmap_one(Address base, size_t size) noexcept {
 
 std::string VmmBackend::obstacle(CUdevice device) {
   if (device_attribute(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) == 0) {
-    return "it has no virtual-memory management";
+    return "the device doesn't support virtual memory management";
   }
   const CUmemAllocationProp properties = properties_for(device);
   size_t unit = 0;
   if (const CUresult result = retry_once(driver().cuMemGetAllocationGranularity, &unit, &properties,
                                          CU_MEM_ALLOC_GRANULARITY_MINIMUM)) {
-    return "cuMemGetAllocationGranularity gave " + error_name(result);
+    return "cuMemGetAllocationGranularity returned " + error_name(result);
   }
   if (unit > 0 && sizing::granule % unit == 0) return {};
-  return "it maps memory in units of " + readable_size(unit) + ", and not of 2 MiB";
+  return "the device maps memory in units of " + readable_size(unit) +
+         ", and Spillway needs units of 2 MiB";
 }
 
 VmmBackend::VmmBackend(const CudaContext& context, CUdevice device)

@@ -79,9 +79,10 @@ class FirstRefusals {
   /// allocated.
   static void explain(int device, size_t bytes) noexcept {
     WARN_ONCE(
-        "device %d was full, so a request for %s was refused to make its caller empty its cache, "
-        "but the caller didn't ask again, as in torch.cuda.use_mem_pool or CuPy with no pool; "
-        "SPILLWAY_REFUSE_FIRST=off lets such a request spill",
+        "device %d was full, so Spillway refused a request for %s, expecting the caller to empty "
+        "its cache and retry, but the caller didn't ask again (this happens inside "
+        "torch.cuda.use_mem_pool, and in CuPy with no memory pool); set SPILLWAY_REFUSE_FIRST=off "
+        "to let such a request spill",
         device, readable_size(bytes).c_str());
   }
 

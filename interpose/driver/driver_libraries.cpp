@@ -30,8 +30,8 @@ bool DriverLibrary::claim_or_warn() noexcept {
   if (calls.cuCtxGetCurrent(&context) != CUDA_SUCCESS || context == nullptr) return false;
   if (!has_checked_for_two_drivers_.exchange(true) && context != current_context()) {
     log(LogLevel::warn,
-        "the program uses two drivers at once, so what it allocates through %s is not pooled, "
-        "spilled or reported; Spillway serves %s",
+        "the program uses two CUDA driver libraries at once, so the memory that it allocates "
+        "through %s is not pooled, spilled or reported; Spillway handles only the calls to %s",
         path, claimant->path);
   }
   return false;

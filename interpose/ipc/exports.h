@@ -38,15 +38,17 @@ class Exports {
                    : records_.publish({segment, block.base - block.segment.base, block.size});
     } catch (const std::system_error& error) {
       WARN_ONCE(
-          "cuIpcGetMemHandle can't export a slice without shared memory (%s); "
-          "SPILLWAY_POOL=exclusive needs none",
+          "cuIpcGetMemHandle can't export a block that shares its page with other blocks, because "
+          "Spillway can't create the shared memory that describes it (%s); set "
+          "SPILLWAY_POOL=exclusive, which needs no shared memory",
           error.what());
       return CUDA_ERROR_OPERATING_SYSTEM;
     }
     if (is_token(handle)) {
       WARN_ONCE(
-          "cuIpcGetMemHandle has exported a block that shares its page, so the process that opens "
-          "it needs Spillway too; with SPILLWAY_POOL=exclusive, any process can");
+          "cuIpcGetMemHandle has exported a block that shares its page with other blocks, so the "
+          "process that opens the handle needs Spillway too; set SPILLWAY_POOL=exclusive to export "
+          "handles that any process can open");
     }
     exports_.emplace(block.base, Export{&arena, block.id, handle});
     any_ = true;

@@ -47,7 +47,8 @@ std::string HandleSource::obstacle() {
   }
   if (why.empty() || !request_.is_pytorch) return why;
   return why +
-         "; without expandable_segments in PYTORCH_CUDA_ALLOC_CONF, tensors spill in another way";
+         "; remove expandable_segments from PYTORCH_CUDA_ALLOC_CONF, so that tensors can spill "
+         "without cuMemCreate";
 }
 
 /// Tests whether the driver can copy across a seam between device and host memory, using one of the
@@ -103,7 +104,7 @@ Status HandleSource::create_host_part(Handle& handle, size_t bytes, std::string&
   if (result == CUDA_SUCCESS) return Status::ok;
   std::exchange(memory_.host_budget, nullptr)->removed(memory_.on_host());
   memory_.host_bytes = 0;
-  why_not = "cuMemCreate on the host gave " + error_name(result);
+  why_not = "cuMemCreate on the host returned " + error_name(result);
   return to_status(result);
 }
 

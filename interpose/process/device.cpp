@@ -32,12 +32,13 @@ std::string uuid_of(CUdevice device) {
 /// Returns why the device can't place memory by use, or an empty string if it can.
 std::string obstacle_to_placing(CUdevice device, const Settings& settings) {
   if (driver().cuFuncGetParamInfo.address == nullptr) {
-    return "this driver lacks cuFuncGetParamInfo, which came with CUDA 12.4";
+    return "this driver lacks cuFuncGetParamInfo, which was added in CUDA 12.4";
   }
   TierChoice tiers(device, settings.spill);
   if (tiers.expected() != nullptr && tiers.expected()->splits) return {};
-  return tiers.expected() != nullptr ? "only pinned memory can spill, and that can't move"
-                                     : tiers.obstacles();
+  return tiers.expected() != nullptr
+             ? "the device can spill only to pinned host memory, which can't move"
+             : tiers.obstacles();
 }
 
 DeviceIdentity identify(CUdevice device) {
@@ -78,7 +79,9 @@ Device::Device(CUdevice ordinal, size_t total_bytes, const Settings& settings, R
       readable_size(total_bytes).c_str(), tiers_.expected_name());
   const bool named = settings.spill != SpillChoice::automatic && settings.spill != SpillChoice::off;
   if (named && tiers_.expected() == nullptr) {
-    log(LogLevel::warn, "device %d can't spill (%s); SPILLWAY_SPILL=auto takes any tier that works",
+    log(LogLevel::warn,
+        "device %d can't spill (%s); set SPILLWAY_SPILL=auto to use any kind of host memory that "
+        "works",
         ordinal, tiers_.obstacles().c_str());
   }
 }
@@ -91,12 +94,14 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
       options.placement = Placement::use;
     } else if (settings.shares) {
       WARN_ONCE(
-          "device %d can't move its memory (%s), so under SPILLWAY_SHARE=on it yields only its "
-          "cache",
+          "device %d can't move its memory (%s), so under SPILLWAY_SHARE=on this process gives "
+          "only its cached memory to other processes",
           ordinal, why.c_str());
     } else {
-      WARN_ONCE("device %d can't have SPILLWAY_PLACEMENT=use (%s), so it uses order", ordinal,
-                why.c_str());
+      WARN_ONCE(
+          "device %d can't use SPILLWAY_PLACEMENT=use (%s), so it falls back to "
+          "SPILLWAY_PLACEMENT=order",
+          ordinal, why.c_str());
     }
   } else if (settings.placement == Placement::automatic && options.pooling != Pooling::mapped &&
              options.pooling != Pooling::async && obstacle_to_placing(ordinal, settings).empty()) {
@@ -105,8 +110,10 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
   std::string obstacle;
   if (options.placement == Placement::use &&
       (options.pooling == Pooling::mapped || options.pooling == Pooling::async)) {
-    obstacle = settings.shares ? "its memory can't move, as SPILLWAY_SHARE=on needs"
-                               : "its memory can't move, as SPILLWAY_PLACEMENT=use needs";
+    obstacle =
+        settings.shares
+            ? "that pool's memory can't move, and SPILLWAY_SHARE=on needs movable memory"
+            : "that pool's memory can't move, and SPILLWAY_PLACEMENT=use needs movable memory";
   } else if (options.pooling == Pooling::mapped) {
     obstacle = VmmBackend::obstacle(ordinal);
   } else if (options.pooling == Pooling::async) {
@@ -114,8 +121,9 @@ AllocatorOptions Device::choose_options(CUdevice ordinal, size_t total_bytes,
         AsyncPool::create(ordinal, settings.export_handle, options.release_threshold, obstacle);
   }
   if (!obstacle.empty()) {
-    log(LogLevel::warn, "device %d can't have SPILLWAY_POOL=%s (%s), so it uses adaptive", ordinal,
-        options.pooling == Pooling::async ? "async" : "mapped", obstacle.c_str());
+    log(LogLevel::warn,
+        "device %d can't use SPILLWAY_POOL=%s (%s), so it falls back to SPILLWAY_POOL=adaptive",
+        ordinal, options.pooling == Pooling::async ? "async" : "mapped", obstacle.c_str());
     options.pooling = Pooling::adaptive;
   }
   return options;
@@ -127,9 +135,12 @@ void Device::set_limit(const std::optional<Size>& limit) {
 }
 
 void Device::start_sharing() {
-  const std::string why_not = uuid().empty() ? "the driver gives no UUID" : exchange_.join();
+  const std::string why_not =
+      uuid().empty() ? "the driver reports no UUID for the device" : exchange_.join();
   if (why_not.empty()) return allocator_.join(exchange_);
-  log(LogLevel::warn, "device %d can't have SPILLWAY_SHARE=on (%s), so it yields nothing",
+  log(LogLevel::warn,
+      "device %d can't use SPILLWAY_SHARE=on (%s), so this process won't give up memory for other "
+      "processes",
       ordinal(), why_not.c_str());
 }
 
@@ -151,8 +162,8 @@ void Device::suggest_placement() {
   const Traffic traffic = uses_.traffic().value_or(Traffic{});
   if (!would_use_help(traffic)) return;
   log(LogLevel::warn,
-      "an estimated %.0f%% of the bytes that device %d used lay on the host; "
-      "`spillway run --placement use` (SPILLWAY_PLACEMENT=use) would make that about %.0f%%",
+      "an estimated %.0f%% of the bytes that device %d accessed were in host memory; `spillway run "
+      "--placement use` (SPILLWAY_PLACEMENT=use) would lower that to about %.0f%%",
       100 * traffic.on_host, ordinal(), 100 * traffic.on_host_by_use);
 }
 

@@ -132,8 +132,8 @@ void start_device_thread(Device& device, HostBudget* host_budget) {
   };
   if (const int error = start_thread(run, thread.get())) {
     WARN_ONCE(
-        "idle pages go back only at the program's own calls, and nothing is placed by use, "
-        "as a thread can't start: %s",
+        "idle pages will be returned to the driver only during the program's own CUDA calls, and "
+        "memory won't be moved according to its use, because Spillway can't start a thread: %s",
         std::strerror(error));
   } else {
     std::ignore = thread.release();

@@ -44,8 +44,8 @@ void empty_cache_if_due() {
   running_python::without_gil([&] { is_stuck = is_any_gpu_stuck(); });
   if (is_stuck) {  // `is_queued` stays set, so that it never happens again.
     return log(LogLevel::warn,
-               "the GPU was still busy after %d seconds, so PyTorch's cache is left as it is from "
-               "now on; SPILLWAY_PLACEMENT=order avoids that wait",
+               "the GPU was still busy after %d seconds, so Spillway will no longer try to empty "
+               "PyTorch's cache; set SPILLWAY_PLACEMENT=order to avoid this wait",
                static_cast<int>(longest_wait_for_gpu.count()));
   }
   empty_cache();

@@ -30,22 +30,28 @@ SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& 
 
 void OomReporter::report(const Outcome& outcome, size_t bytes,
                          const AllocOptions& options) noexcept {
-  log(LogLevel::debug, "device %d: %zu bytes not cached: status %d, address 0x%lx, %zu on the host",
+  log(LogLevel::debug,
+      "device %d: a request for %zu bytes missed the cache: status %d, address 0x%lx, %zu bytes on "
+      "the host",
       device_, bytes, static_cast<int>(outcome.status), outcome.address, outcome.host_bytes);
   const OomEvent oom{bytes, outcome.host_bytes};
   try {
     if (outcome.initial_shortfall > 0) {
       log(LogLevel::warn,
-          "device %d lacks %s of the room for SPILLWAY_INITIAL_POOL_SIZE, so less is reserved",
+          "device %d has %s less room than SPILLWAY_INITIAL_POOL_SIZE asks for, so the initial "
+          "pool is smaller",
           device_, readable_size(outcome.initial_shortfall).c_str());
     }
     if (outcome.refused_first) {
       log(LogLevel::info,
-          "device %d is full, so %s is refused until the caller has emptied its cache", device_,
-          readable_size(bytes).c_str());
+          "device %d is full, so a request for %s is refused until the caller has emptied its "
+          "cache",
+          device_, readable_size(bytes).c_str());
     } else if (outcome.status == Status::out_of_memory && options.expects_refusal) {
-      log(LogLevel::info, "device %d is full, so %s is refused in a resident window", device_,
-          readable_size(bytes).c_str());
+      log(LogLevel::info,
+          "device %d is full, so a request for %s is refused, because nothing spills in a resident "
+          "mode scope",
+          device_, readable_size(bytes).c_str());
     } else if (outcome.status == Status::out_of_memory) {
       report_refusal(oom, options, outcome.why_not_spilled);
     } else if (outcome.host_bytes > 0 && !has_spilled_.exchange(true)) {
@@ -53,8 +59,9 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
       report_first_spill(oom, options.site, request_of(oom, options.call) + spills_to(tier));
       if (options.may_settle_for_less) {
         log(LogLevel::warn,
-            "  the caller was growing its arena, and may have settled for less if refused; "
-            "SPILLWAY_SPILL=off shows whether the program fits that way");
+            "  the caller was growing its own memory arena, and might have retried with a smaller "
+            "size after a refusal; run with SPILLWAY_SPILL=off to see whether the program fits "
+            "that way");
       }
     }
     if (outcome.demoted > 0 && !has_spilled_.exchange(true)) {
@@ -75,9 +82,10 @@ void OomReporter::report_room_made_for(const char* call) {
 void OomReporter::report_yield(size_t bytes, size_t share) {
   if (has_yielded_.exchange(true)) return;
   const DeviceUsage usage = allocator_.usage();
-  Event yield = event("spill", 0, no_site,
-                      "device " + std::to_string(device_) + " is shared, so " +
-                          readable_size(bytes) + " has moved to host memory for a busy neighbour");
+  Event yield =
+      event("spill", 0, no_site,
+            "device " + std::to_string(device_) + " is shared, so " + readable_size(bytes) +
+                " has moved to host memory to make room for a busy process");
   // The neighbours have yet to fill the room, which is theirs all the same.
   Shortage shortage = Shortage::of({}, usage, tensors_.describe(), allocator_.options());
   shortage.outside = std::max(shortage.outside, saturating_sub(usage.bytes_total, share));
@@ -116,7 +124,7 @@ void OomReporter::report_first_spill(const OomEvent& oom, SiteId site, const std
   const std::string report = reporter_.write(Reason::spill);
 
   const std::string fact = spill.shortage->fits_without_pools
-                               ? "SPILLWAY_POOL=off avoids this one spill"
+                               ? "SPILLWAY_POOL=off would have avoided this particular spill"
                                : readable_size(spill.shortage->live) + " was live";
   log(LogLevel::warn, "%s%s", full.c_str(), so.c_str());
   log(LogLevel::warn,
@@ -160,8 +168,8 @@ void OomReporter::add_figures(Event& event, Shortage shortage, size_t unserved_b
   shortage.fits_without_pools = allocator_.is_short_only_by_stranding(unserved_bytes);
   if (shortage.fits_without_pools) {
     event.message +=
-        "; it would have fitted but for space stranded around live blocks, which "
-        "SPILLWAY_POOL=off avoids";
+        "; it would have fitted without the free space that is stranded between live blocks, and "
+        "SPILLWAY_POOL=off would have avoided those gaps";
   }
   event.shortage = shortage;
   // The search is slow, and less than this is most likely the process's own context.
@@ -188,12 +196,14 @@ void OomReporter::publish_failure(const Event& event) {
 
 std::string OomReporter::state(const DeviceUsage& usage) const {
   const AllocatorOptions options = allocator_.options();
-  std::string text =
-      readable_size(usage.bytes_reserved.now) + " of " + readable_size(usage.bytes_total) + " held";
+  std::string text = readable_size(usage.bytes_reserved.now) + " of " +
+                     readable_size(usage.bytes_total) + " held for the program";
   if (usage.bytes_native > 0) {
     text += ", " + readable_size(usage.bytes_native) + " in async, array or virtual memory";
   }
-  if (usage.bytes_outside > 0) text += ", " + readable_size(usage.bytes_outside) + " used outside";
+  if (usage.bytes_outside > 0) {
+    text += ", " + readable_size(usage.bytes_outside) + " used outside Spillway's pools";
+  }
   if (options.limit != unlimited) text += ", SPILLWAY_DEVICE_LIMIT " + readable_size(options.limit);
   if (options.headroom) text += ", SPILLWAY_HEADROOM " + readable_size(*options.headroom);
   return text;

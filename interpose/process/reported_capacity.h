@@ -21,8 +21,9 @@ struct ReportedCapacity {
     if (wanted < on_device) {
       if (!device) return;
       WARN_ONCE(
-          "SPILLWAY_OVERSUBSCRIBE is ignored, as %s is less than the %s of device %d; it is the "
-          "whole size, such as 150%%, and SPILLWAY_DEVICE_LIMIT makes a device smaller",
+          "SPILLWAY_OVERSUBSCRIBE is ignored, because %s is less than the %s of device %d; give "
+          "the total size that the program should see, such as 150%%, or set SPILLWAY_DEVICE_LIMIT "
+          "to make the device look smaller",
           readable_size(wanted).c_str(), readable_size(on_device).c_str(), *device);
       return;
     }
@@ -35,8 +36,8 @@ struct ReportedCapacity {
         can_spill ? settings.spill_limit.of(HostMemory::read().total / ranks_on_this_host()) : 0;
     on_host = round_down(std::min(wanted - on_device, backed), sizing::granule);
     if (backed >= wanted - on_device || !tiers) return;
-    WARN_ONCE("SPILLWAY_OVERSUBSCRIBE is cut from %s to %s, as %s", readable_size(wanted).c_str(),
-              readable_size(on_device + on_host).c_str(),
+    WARN_ONCE("SPILLWAY_OVERSUBSCRIBE is reduced from %s to %s, because %s",
+              readable_size(wanted).c_str(), readable_size(on_device + on_host).c_str(),
               can_spill ? ("SPILLWAY_SPILL_LIMIT is " + readable_size(backed)).c_str()
                         : ("nothing can spill (" + tiers->obstacles() + ')').c_str());
   }

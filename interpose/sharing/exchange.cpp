@@ -78,10 +78,10 @@ std::string Exchange::join() {
     const int on = 1;
     if (!opened.is_open() ||
         setsockopt(opened.get(), SOL_SOCKET, SO_PASSCRED, &on, sizeof on) != 0) {
-      return "it can't open a socket";
+      return "Spillway can't open a socket";
     }
     for (;; ++own_slot_) {
-      if (own_slot_ == slots) return std::to_string(slots) + " processes share it already";
+      if (own_slot_ == slots) return std::to_string(slots) + " processes already share the device";
       const SocketAddress own(name_, own_slot_);
       if (bind(opened.get(), own.get(), own.length) == 0) break;
       if (errno != EADDRINUSE) return std::strerror(errno);
@@ -93,9 +93,10 @@ std::string Exchange::join() {
     const LockGuard locked(mutex_);
     may_be_taken_.set().reset(own_slot_);
   }
-  if (!report_thread::add([this](bool is_ready) { return take_turn(is_ready); }, "no sharing")) {
+  if (!report_thread::add([this](bool is_ready) { return take_turn(is_ready); },
+                          "devices won't be shared")) {
     socket_.close();
-    return "it lacks a thread";
+    return "Spillway can't start a thread";
   }
   for (const Instant end = real_now() + longest_wait_for_first_figures; real_now() < end;) {
     if (const LockGuard locked(mutex_); heard_.size() == may_be_taken_.count()) break;

@@ -13,16 +13,17 @@ bool HostBudget::reserve(size_t bytes, std::string& why_not) {
   const HostMemory host = read_host_();
   if (host.is_incomplete) {
     why_not =
-        "the process has no free file descriptor with which to read the host's limits on "
-        "memory; `ulimit -n` allows more";
+        "the process has no free file descriptor with which to read the host's memory limits; "
+        "raise the number of descriptors with `ulimit -n`";
     return false;
   }
   const size_t limit = limit_on(host);
   for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1500))) {
     const LockGuard locked(mutex_);
     if (bytes > saturating_sub(limit, reserved_)) {
-      why_not = "it would take the host memory for spills from " + readable_size(reserved_) +
-                " past SPILLWAY_SPILL_LIMIT, which is " + readable_size(limit);
+      why_not = "spills already hold " + readable_size(reserved_) +
+                " of host memory, and this one would exceed SPILLWAY_SPILL_LIMIT, which is " +
+                readable_size(limit);
       return false;
     }
     // Check that the host really has the memory, as a CUDA error is better than the kernel's OOM
@@ -35,9 +36,10 @@ bool HostBudget::reserve(size_t bytes, std::string& why_not) {
     // process's claim, until it refreshes the claim. So if only such claims are in the way, sleep
     // and try again, but at most once in ten seconds.
     if (others == 0 || Clock::now() < next_wait_for_others_) {
-      why_not = "it would leave under 5% of the host's " + readable_size(host.total) + " available";
+      why_not = "spilling it would leave less than 5% of the host's " + readable_size(host.total) +
+                " available";
       if (others > 0)
-        why_not += ", beside " + readable_size(others) + " that other processes have spilled";
+        why_not += ", counting the " + readable_size(others) + " that other processes have spilled";
       return false;
     }
     next_wait_for_others_ = Clock::now() + std::chrono::seconds(10);

@@ -93,7 +93,7 @@ class MappingProbe {
   }
 
   bool succeeded(const char* name, CUresult result) {
-    if (result != CUDA_SUCCESS) outcome_ = {result, name + (" gave " + error_name(result))};
+    if (result != CUDA_SUCCESS) outcome_ = {result, name + (" returned " + error_name(result))};
     return result == CUDA_SUCCESS;
   }
 
@@ -108,7 +108,7 @@ class MappingProbe {
     if (call(driver().cuMemcpyDtoHAsync_v2, seen_.data(), address, length, stream_) &&
         call(driver().cuStreamSynchronize, stream_) &&
         !std::equal(seen_.begin() + from, seen_.end(), expected.begin() + from)) {
-      outcome_.failure = "a copy or a set gave the wrong bytes";
+      outcome_.failure = "a test memcpy or memset produced the wrong bytes";
     }
   }
 
@@ -131,12 +131,13 @@ HostHandles::HostHandles(CUdevice device, SpillChoice choice) : device_(device) 
     obstacle_ = obstacle;
   } else if (device_attribute(
                  device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) == 0) {
-    obstacle_ = "this driver doesn't offer virtual memory on the host";
+    obstacle_ = "this driver doesn't support cuMemCreate in host memory";
   } else {
     // The driver's answer is -1 on a host without NUMA.
     nearest_node_ = std::max(device_attribute(device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID), 0);
     nodes_ = usable_host_nodes(nearest_node_);
-    if (nodes_.empty()) obstacle_ = "this process may use none of the host's NUMA nodes";
+    if (nodes_.empty())
+      obstacle_ = "this process isn't allowed to use any of the host's NUMA nodes";
   }
   if (!obstacle_.empty()) verdict_ = Verdict::fails;
 }
@@ -151,7 +152,7 @@ std::string HostHandles::obstacle(bool has_context) {
     if (has_context) verdict_ = Verdict::works;
     return {};
   }
-  const std::string why = "virtual memory on the host doesn't work: " + probe.failure;
+  const std::string why = "cuMemCreate in host memory doesn't work: " + probe.failure;
   // A full device may have no room for a stream, which says nothing about the handles.
   if (probe.result == CUDA_ERROR_OUT_OF_MEMORY) return was_mapped ? "" : why;
   verdict_ = Verdict::fails;
@@ -159,9 +160,10 @@ std::string HostHandles::obstacle(bool has_context) {
 }
 
 std::string HostHandles::hint() const {
-  std::string text = "; in a container, it needs the get_mempolicy system call";
+  std::string text =
+      "; in a container, the driver needs permission for the get_mempolicy system call";
   if (nodes_.front() == nearest_node_) return text;
-  return text + "; the driver may also insist on NUMA node " + std::to_string(nearest_node_) +
+  return text + "; the driver may also require NUMA node " + std::to_string(nearest_node_) +
          ", which this process can't use";
 }
 
@@ -173,7 +175,7 @@ void HostHandles::probe_seams(Handle on_device, size_t bytes, bool is_empty) {
   if (probe.result == CUDA_ERROR_OUT_OF_MEMORY) return;
   seams_ = probe.failure.empty() ? Verdict::works : Verdict::fails;
   if (do_seams_fail()) {
-    log(LogLevel::info, "device %d can't map host memory beside its own: %s", device_,
+    log(LogLevel::info, "device %d can't map host memory beside device memory: %s", device_,
         probe.failure.c_str());
   }
 }

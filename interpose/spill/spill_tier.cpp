@@ -18,7 +18,7 @@ const char* sam_obstacle(CUdevice device, bool chosen) {
   }
   const int numa = device_attribute(device, CU_DEVICE_ATTRIBUTE_NUMA_CONFIG);
   if (!chosen && shares_page_tables(device) && numa != CU_DEVICE_NUMA_CONFIG_NUMA_NODE) {
-    return "the GPU is no NUMA node, so none of it would move to the device";
+    return "the GPU isn't a NUMA node, so system-allocated memory would never move to the device";
   }
   return nullptr;
 }
@@ -36,7 +36,7 @@ CUresult sam_map(Extent& extent) {
 
 const char* managed_obstacle(CUdevice device, bool /*chosen*/) {
   if (device_attribute(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0) return nullptr;
-  return "the device has no concurrent managed access";
+  return "the device doesn't support concurrent managed access";
 }
 
 CUresult managed_map(Extent& extent) {
@@ -48,7 +48,7 @@ CUresult managed_map(Extent& extent) {
 
 const char* pinned_obstacle(CUdevice device, bool /*chosen*/) {
   if (device_attribute(device, CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING) != 0) return nullptr;
-  return "the device has no unified addressing";
+  return "the device doesn't support unified addressing";
 }
 
 /// With unified addressing, the host pointer is also valid on the device.

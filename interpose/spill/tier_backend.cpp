@@ -26,8 +26,9 @@ static void retire_addresses(const Extent& extent) noexcept {
   if (mapped == wanted) return;
   if (mapped != MAP_FAILED) munmap(mapped, extent.size);
   WARN_ONCE(
-      "the driver may reuse the addresses of spilled stream-ordered blocks that have ended with "
-      "their context, so a pointer to one of them may reach another block");
+      "spilled stream-ordered blocks were destroyed with their context, and Spillway can't stop "
+      "the driver from reusing their addresses, so a stale pointer to one of them may point into "
+      "another block");
 }
 
 Status TierBackend::acquire(GrowthPlan& plan) {
@@ -49,7 +50,8 @@ Status TierBackend::acquire(GrowthPlan& plan) {
 
   try {
     if (const CUresult result = place(*tier, extent, host_bytes, has_stream)) {
-      plan.why_not = std::string("allocating ") + tier->name + " memory gave " + error_name(result);
+      plan.why_not =
+          std::string("allocating ") + tier->name + " memory returned " + error_name(result);
       budget_.cancel(host_bytes);
       return Status::out_of_memory;
     }
@@ -180,7 +182,8 @@ bool TierBackend::start_move(const Transfer& transfer) noexcept try {
   if (!to_host) managed_.note_prefetch_to_device();
   if (const CUresult result = prefetch_run(transfer)) {
     budget_.cancel(taken);
-    log(LogLevel::debug, "device %d: moving spilled memory gave error %d", tiers_.device(), result);
+    log(LogLevel::debug, "device %d: moving spilled memory failed with error %d", tiers_.device(),
+        result);
     return false;
   }
   if (is_managed(extent)) managed_.moved(transfer);

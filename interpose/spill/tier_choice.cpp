@@ -29,7 +29,8 @@ std::array<SpillChoice, 3> tiers_in_order(CUdevice device) {
 const char* obstacle_to_spilling(CUdevice device, SpillChoice choice) {
   if (choice == SpillChoice::off) return "SPILLWAY_SPILL is off";
   const bool is_integrated = device_attribute(device, CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0;
-  return is_integrated ? "an integrated GPU has nowhere to spill to" : nullptr;
+  return is_integrated ? "an integrated GPU already uses host memory, so it has nowhere to spill to"
+                       : nullptr;
 }
 
 TierChoice::TierChoice(CUdevice device, SpillChoice choice, bool has_limit)

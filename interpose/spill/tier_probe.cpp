@@ -58,7 +58,7 @@ class Probe {
       succeeded("creating a stream", CUDA_ERROR_OUT_OF_MEMORY);
       return;
     }
-    mapped_ = succeeded("allocating it", tier.place(device, extent_));
+    mapped_ = succeeded("allocating a test block", tier.place(device, extent_));
   }
   Probe(Probe&&) = delete;
 
@@ -167,7 +167,7 @@ class Probe {
     const CUresult result = call();
     if (result == missing_call || !succeeded(name, result) || !succeeded(name, finish())) return;
     if (std::ranges::equal(bytes_at(target()), bytes_at(source()))) return;
-    outcome_.failure.assign(name).append(" gave the wrong bytes");
+    outcome_.failure.assign(name).append(" produced the wrong bytes");
   }
 
   /// Waits for the probe's work. Sets and device-to-device copies may return before they have run,
@@ -179,7 +179,7 @@ class Probe {
   }
 
   bool succeeded(const char* name, CUresult result) {
-    if (result != CUDA_SUCCESS) outcome_ = {result, name + (" gave " + error_name(result))};
+    if (result != CUDA_SUCCESS) outcome_ = {result, name + (" returned " + error_name(result))};
     return result == CUDA_SUCCESS;
   }
 

@@ -69,7 +69,8 @@ int start() noexcept {
 bool add(Task task, const char* loss) {
   static const int error = start();
   if (error != 0) {
-    log(LogLevel::warn, "%s, as a thread can't start: %s", loss, std::strerror(error));
+    log(LogLevel::warn, "%s, because Spillway can't start a thread: %s", loss,
+        std::strerror(error));
     return false;
   }
   auto* entry = new Entry{std::move(task), tasks};

@@ -19,7 +19,8 @@ LineWriter::LineWriter(int descriptor, std::function<void(const char*)> on_failu
     return;
   }
   was_empty_ = lseek(descriptor, 0, SEEK_END) == 0;
-  if (!report_thread::add([this](bool) { return write_backlog(); }, "no trace")) has_failed_ = true;
+  if (!report_thread::add([this](bool) { return write_backlog(); }, "no trace will be written"))
+    has_failed_ = true;
 }
 
 std::uint64_t LineWriter::add(std::string_view line) noexcept {
@@ -27,7 +28,8 @@ std::uint64_t LineWriter::add(std::string_view line) noexcept {
   if (has_failed_ || overflow_reason_ != nullptr) return 0;
   try {
     if (added_ - written_ > largest_backlog) {
-      overflow_reason_ = "it has stalled, and the lines that were waiting filled 64 MiB";
+      overflow_reason_ =
+          "writing has stalled, and the lines waiting to be written have filled the 64 MiB buffer";
     } else {
       backlog_ += line;
       added_ += line.size();
@@ -60,7 +62,7 @@ void LineWriter::finish() noexcept {
   for (int naps = 0; !has_failed_ && written_ < added_; ++naps) {
     if (const std::uint64_t now = written_; std::exchange(seen, now) != now) naps = 0;
     if (naps == most_naps && !has_failed_.exchange(true)) {
-      on_failure_("it has stalled, so its last lines are lost");
+      on_failure_("writing has stalled, so the last lines are lost");
     }
     report_thread::is_this_thread() ? void(write_backlog()) : report_thread::wake();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -104,7 +106,7 @@ void LineWriter::fail(const char* why) {
 }
 
 const char* LineWriter::write(std::string_view lines) const noexcept {
-  if (!file_.is_still_ours()) return "the program has closed it";
+  if (!file_.is_still_ours()) return "the program has closed its file descriptor";
   const off_t start = lseek(file_.get(), 0, SEEK_END);
   if (write_all(file_.get(), lines)) return nullptr;
   const int error = errno;

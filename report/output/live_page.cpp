@@ -202,7 +202,7 @@ void publish_live_page(const Process& process,
     }
   };
   report_thread::repeat(std::chrono::milliseconds(1000 / updates_a_second), update,
-                        "no figures for `spillway top`");
+                        "`spillway top` will show no figures for this process");
 }
 
 void close_live_page() noexcept { descriptor.close(); }

@@ -32,7 +32,7 @@ std::string Shortage::in_words() const {
   };
   return (request > 0 ? readable_size(request) + " was asked for; " : "") + readable_size(live) +
          " was live" + part(spilled, " of it spilled") + ", " + readable_size(cached) +
-         " cached, " + readable_size(stranded) + " stranded between slices and " +
+         " cached, " + readable_size(stranded) + " stranded between live blocks and " +
          readable_size(outside) + " held outside the pools" +
          part(tensors, " of what was live held PyTorch's tensors");
 }

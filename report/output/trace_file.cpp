@@ -90,7 +90,7 @@ void TraceFile::note(Action action, Address address, size_t bytes,
 }
 
 void TraceFile::warn(const char* why) const noexcept {
-  log(LogLevel::warn, "can't write the trace %s: %s; SPILLWAY_TRACE sets another path",
+  log(LogLevel::warn, "can't write the trace %s: %s; set SPILLWAY_TRACE to another path",
       path_.c_str(), why);
 }
 

@@ -49,7 +49,7 @@ void CallSites::start_if_automatic() {
     if (!std::exchange(is_done, true)) walker.use_libunwind();
     return report_thread::Wait{};
   };
-  report_thread::add(load_once, "stacks are recorded slowly");
+  report_thread::add(load_once, "stacks will be recorded with the slower unwinder");
 }
 
 /// PyTorch names its autograd threads before they do any work, so the caller may cache the answer.
@@ -95,8 +95,9 @@ void CallSites::on_modules_changed() {
   file_of_.clear();
   python_ = walker.find_python();
   if (python_ == nullptr || python_->is_supported()) return;
-  why_no_python_ = "stacks have no frames of Python " + python_->version() +
-                   ", as Spillway reads those of CPython 3.10 to 3.14 with the GIL";
+  why_no_python_ =
+      "stacks will have no frames of Python " + python_->version() +
+      ", because Spillway can read frames only from CPython 3.10 to 3.14 built with the GIL";
   WARN_ONCE("%s", why_no_python_.c_str());
 }
 

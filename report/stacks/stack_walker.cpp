@@ -72,7 +72,9 @@ void StackWalker::refresh() {
     // libunwind caches each frame's layout by code address, and that cache can't be flushed. So
     // once different code occupies an address, use the compiler's unwinder from then on.
     if (modules.refresh(changes) && unw_backtrace_.exchange(nullptr) != nullptr) {
-      why_slow_ = "a library was loaded where another had been";
+      why_slow_ =
+          "a library was loaded at the address of an unloaded one, which makes libunwind's cache "
+          "stale";
     }
     changes_seen_ = changes.total();
   });

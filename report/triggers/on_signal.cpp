@@ -46,7 +46,8 @@ void report_on_signal(int signal, Reporter& reporter) {
     if (is_requested.exchange(false)) reporter.write(Reason::signal);
     return report_thread::Wait();
   };
-  if (!report_thread::add(write_if_requested, "no reports on a signal")) return;
+  if (!report_thread::add(write_if_requested, "no report will be written on SPILLWAY_SIGNAL"))
+    return;
   sigaction(signal, nullptr, &replaced);
   struct sigaction action {};
   action.sa_sigaction = on_report_signal;

@@ -124,10 +124,11 @@ void start_deadline(int signal) noexcept {
 }
 
 void explain_no_report(const char* why) noexcept {
-  if (last_report.is_wanted) WARN_ONCE("no report, as %s", why);
+  if (last_report.is_wanted) WARN_ONCE("no final report was written, because %s", why);
 }
 
-constexpr const char* interrupted = "a signal ended the program while the figures were changing";
+constexpr const char* interrupted =
+    "a signal ended the program while Spillway was updating its statistics";
 
 void end_if_overdue() noexcept {
   if (Clock::now() >= deadline.load()) end_by_default_action(terminating_signal);
@@ -156,7 +157,7 @@ void nap() noexcept { std::this_thread::sleep_for(std::chrono::microseconds(200)
 
 void report_on_termination(const LastReport& report) {
   last_report = report;
-  if (!report_thread::add(write_if_ending, "no report on SIGTERM or _exit")) return;
+  if (!report_thread::add(write_if_ending, "no report will be written on SIGTERM or _exit")) return;
   owner_pid = getpid();
   for (const FatalSignal& signal : fatal_signals) handle_if_default(signal.number);
 }
@@ -225,7 +226,7 @@ void report_before(const Ending& ending) noexcept {
   requested_ending.compare_exchange_strong(none, &ending);
   report_thread::wake();
   while (requested_ending != nullptr && Clock::now() < give_up) nap();
-  if (requested_ending != nullptr) explain_no_report("it wasn't written within five seconds");
+  if (requested_ending != nullptr) explain_no_report("writing it took more than five seconds");
   wait_if_terminating();
 }
 

@@ -15,18 +15,18 @@ from .text import printable
 
 # Each is a module of `commands` with a `main`, and only the one that is asked for is imported.
 SUBCOMMANDS = {
-    "run": "run a CUDA program under Spillway",
-    "show": "say why a job needed its memory, and list what held it",
-    "diff": "say what grew from one report to another",
-    "check": "hold reports to budgets, for CI",
-    "top": "watch the processes that are running under Spillway",
-    "metrics": "give the same figures to Prometheus",
-    "snapshot": "ask running processes for a report",
-    "limit": "change the device limit of a running process",
-    "html": "draw reports as a page that works offline",
-    "export": "convert a report for flame graph tools or Perfetto",
-    "replay": "say what each pool policy would hold for a trace",
-    "doctor": "check what works on this machine, and say what to do next",
+    "run": "Run a CUDA program under Spillway.",
+    "show": "Explain why a job needed its memory, and list the call sites that held it.",
+    "diff": "Show what grew between two reports.",
+    "check": "Check reports against memory budgets, for use in CI.",
+    "top": "Watch the processes that are running under Spillway.",
+    "metrics": "Export the memory figures of running processes to Prometheus.",
+    "snapshot": "Ask running processes to write a report.",
+    "limit": "Change the device memory limit of a running process.",
+    "html": "Turn reports into an HTML page that works offline.",
+    "export": "Convert a report for flame graph tools or Perfetto.",
+    "replay": "Replay a trace, to compare how much memory each kind of pool would hold.",
+    "doctor": "Check what works on this machine, and suggest what to do next.",
 }
 
 
@@ -41,7 +41,7 @@ def main() -> int:
     parser.add_argument(
         "--prefix",
         action="store_true",
-        help="print the folder that holds lib/libspillway.so and include/spillway.h",
+        help="Print the folder that holds lib/libspillway.so and include/spillway.h.",
     )
     choices = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     for name, summary in SUBCOMMANDS.items():
@@ -67,7 +67,10 @@ def main() -> int:
         return error.status
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
-        print(f"spillway: this needs {package}: pip install {package}", file=sys.stderr)
+        print(
+            f"spillway: this command needs the Python package {package}: pip install {package}",
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

@@ -180,7 +180,7 @@ def export_a_handle_that_only_gaps_keep_from_fitting(cuda):
 
 def test_a_handle_that_would_have_fitted_alone_can_be_exported(tmp_path):
     done = play(export_a_handle_that_only_gaps_keep_from_fitting, tmp_path, mib=1024)
-    assert "SPILLWAY_POOL=off avoids" in done.stderr
+    assert "SPILLWAY_POOL=off would have avoided" in done.stderr
 
 
 def allocate_after_a_fault(cuda, lasts):

@@ -120,7 +120,7 @@ def wait_in_free(cuda):
 def test_without_context_events_it_says_so_once_and_waits(tmp_path):
     done = play(wait_in_free, tmp_path, free="deferred", LD_LIBRARY_PATH=PROGRAMS / "sim-cuda11")
     (line,) = done.stderr.splitlines()
-    assert "SPILLWAY_FREE=deferred needs context events" in line and "frees wait" in line
+    assert "SPILLWAY_FREE=deferred needs context events" in line and "free waits" in line
 
 
 def refuse_context_events(cuda):
@@ -130,4 +130,4 @@ def refuse_context_events(cuda):
 
 def test_so_it_does_where_the_driver_refuses_them(tmp_path):
     (line,) = play(refuse_context_events, tmp_path, free="deferred").stderr.splitlines()
-    assert "CUDA_ERROR_NOT_SUPPORTED" in line and "frees wait" in line
+    assert "CUDA_ERROR_NOT_SUPPORTED" in line and "free waits" in line

@@ -80,8 +80,11 @@ def allocate_twice(cuda):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"pool": "async", "features": "no-pools"}, "=async (it has no stream-ordered pools)"),
-        ({"pool": "mapped", "features": "no-mappings"}, "=mapped (it has no virtual-memory"),
+        ({"pool": "async", "features": "no-pools"}, "=async (the device doesn't support stream"),
+        (
+            {"pool": "mapped", "features": "no-mappings"},
+            "=mapped (the device doesn't support virtual",
+        ),
         ({"pool": "mapped", "features": "coarse-mappings"}, "in units of 16.0 MiB"),
         ({"export_handle": "posix_fd"}, "SPILLWAY_EXPORT_HANDLE is ignored"),
     ],
@@ -148,7 +151,7 @@ def fail_to_export(cuda):
 @pytest.mark.parametrize("pool", PAGE_SOURCES)
 def test_legacy_ipc_is_refused_with_the_setting_to_change(pool, tmp_path):
     (line,) = play(fail_to_export, tmp_path, pool=pool).stderr.splitlines()
-    assert f"SPILLWAY_POOL={pool}; SPILLWAY_POOL=adaptive can" in line
+    assert f"SPILLWAY_POOL={pool}; set SPILLWAY_POOL=adaptive" in line
 
 
 def ask_for_synchronous_copies(cuda, result):
@@ -196,7 +199,7 @@ def test_peer_access_covers_earlier_and_later_blocks(pool, tmp_path):
 )
 def test_peer_access_that_cannot_be_granted_is_not_enabled(pool, call, tmp_path):
     (line,) = play(reach_from_a_peer, tmp_path, call, pool=pool, devices=2).stderr.splitlines()
-    assert "SPILLWAY_POOL=adaptive needs no grant" in line
+    assert "SPILLWAY_POOL=adaptive, whose memory needs no separate grant" in line
 
 
 def leave_gaps_and_fill_them(cuda):

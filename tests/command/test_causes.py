@@ -12,7 +12,7 @@ from judging import causes_named_in
 from solver import SOLVER, place
 from test_sharing import unpooled_calls
 
-CLOSE_GAPS = "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive"
+CLOSE_GAPS = "SPILLWAY_POOL=mapped returns the gaps to the driver, and SPILLWAY_POOL=exclusive"
 
 
 def leak(cuda):
@@ -87,7 +87,8 @@ def test_the_figures_are_those_from_before_the_request(program, figures, spill, 
     play(program, tmp_path, mib=256, spill=spill, report="r.json")
     asked, live, stranded, outside = (f"{each}.0 MiB" if each else "0 B" for each in figures)
     assert first_shortage(tmp_path)["explanation"][0] == (
-        f"{asked} was asked for; {live} was live, 0 B cached, {stranded} stranded between slices "
+        f"{asked} was asked for; {live} was live, 0 B cached, {stranded} stranded "
+        "between live blocks "
         f"and {outside} held outside the pools"
     )
 
@@ -111,12 +112,12 @@ def hold_200_mib(cuda):
     [
         (fragmentation, {}, CLOSE_GAPS, {"pool": "mapped"}),
         (fragmentation, {}, CLOSE_GAPS, {"pool": "exclusive"}),
-        (pad_each_block, {"pool": "exclusive"}, "SPILLWAY_POOL=adaptive", {}),
+        (pad_each_block, {"pool": "exclusive"}, "Set SPILLWAY_POOL=adaptive", {}),
         (pad_each_block, {"mode": "dedicated"}, "Blocks share pages only in auto mode", {}),
         (
             keep_the_first_and_outgrow,
             {"initial_pool_size": "200M"},
-            "A smaller SPILLWAY_INITIAL",
+            "Set a smaller SPILLWAY_INITIAL",
             {"initial_pool_size": "20M"},
         ),
         (hold_200_mib, {"device_limit": "128M"}, "Raise SPILLWAY_DEVICE_LIMIT", {}),
@@ -144,7 +145,7 @@ def mix_lasting_and_passing_blocks(cuda, keeps_them_apart):
 def test_a_persistent_window_helps_where_it_is_advised(tmp_path):
     options = {"mib": 256, "pool": "mapped", "report": "r.json"}
     play(mix_lasting_and_passing_blocks, tmp_path, False, **options)
-    assert verdict_in(tmp_path)["advice"].startswith("A persistent window")
+    assert verdict_in(tmp_path)["advice"].startswith("Keep long-lived blocks apart")
     assert play(mix_lasting_and_passing_blocks, tmp_path, True, **options).stderr == ""
 
 
@@ -156,7 +157,7 @@ def fragment_with_awkward_sizes(cuda):
 
 def test_a_setting_that_may_not_be_enough_is_named_with_its_price(tmp_path):
     play(fragment_with_awkward_sizes, tmp_path, mib=256, report="r.json")
-    assert "their rounding may take about 45.0 MiB" in verdict_in(tmp_path)["advice"]
+    assert "whole pages may waste about 45.0 MiB" in verdict_in(tmp_path)["advice"]
     assert "spills" in play(fragment_with_awkward_sizes, tmp_path, mib=256, pool="exclusive").stderr
 
 

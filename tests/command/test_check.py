@@ -23,8 +23,9 @@ def test_it_fails_the_leaking_server_at_sigterm_and_passes_the_tidy_one(tmp_path
             pass
     assert check(tmp_path, "tidy", "--max-leaked=0").startswith("Passed")
     said = check(tmp_path, "leak", "--max-leaked=10M", status=1)
-    assert "108.0 MiB of memory on device 0 leaked, beyond the 10.0 MiB of --max-leaked." in said
-    assert re.search(f"The most is from {place('handle_request', 'server')}", said)
+    assert "108.0 MiB of memory on device 0 leaked, which exceeds the budget of 10.0 MiB" in said
+    assert "10.0 MiB from --max-leaked." in said
+    assert re.search(f"The largest part is from {place('handle_request', 'server')}", said)
     check(tmp_path, "leak", status=1)
     check(tmp_path, "leak", "--max-leaked=108M")
 
@@ -42,13 +43,13 @@ def test_each_budget_holds_to_the_byte(tmp_path):
     for option, field in ("peak", "in_use_peak"), ("leaked", "leaked"), ("spilled", "spilled_peak"):
         check(tmp_path, ".", f"--max-{option}={device[f'bytes_{field}']}")
         said = check(tmp_path, ".", f"--max-{option}={device[f'bytes_{field}'] - 1}", status=1)
-        assert f"of --max-{option}." in said and "solver.cpp" in said
+        assert f"from --max-{option}." in said and "solver.cpp" in said
 
 
 def test_a_baseline_sets_the_budgets_that_are_not_given(tmp_path):
     run_ranks(tmp_path, [800, 832, 880])  # They leak 25, 26 and 27.5 MiB.
     check(tmp_path, "r1.json", "--baseline=r0.json")
-    assert "of --baseline" in check(tmp_path, "r2.json", "--baseline=r0.json", status=1)
+    assert "from --baseline" in check(tmp_path, "r2.json", "--baseline=r0.json", status=1)
     check(tmp_path, "r2.json", "--baseline=r0.json", "--tolerance=10%")
     check(tmp_path, "r2.json", "--baseline=r0.json", "--max-leaked=28M")
     check(tmp_path, "r1.json", "--baseline=r0.json", "--tolerance=0", status=1)
@@ -70,7 +71,7 @@ def test_what_is_missing_fails(tmp_path):
 def test_a_process_that_was_killed_cannot_pass_for_leaks(tmp_path):
     with serving(tmp_path, "leak", 300, mib=256) as process:
         process.send_signal(signal.SIGKILL)
-    assert "not of its end" in check(tmp_path, ".", status=2)
+    assert "before the process ended" in check(tmp_path, ".", status=2)
     check(tmp_path, ".", "--max-spilled=0", status=1)
 
 

@@ -89,7 +89,7 @@ CRAFTED = {
     "colliding tuples": (lambda: dictionary_with(colliding_tuples()), NOT_TEXT),
     "a huge index": (lambda: b"\x80\x02Nr\xff\xff\xff\x7f.", "numbered out of order"),
     "a huge length": (lambda: b"\x80\x04B\xff\xff\xff\xff.", "truncated"),
-    "a long name in many frames": (long_name_in_many_frames, "repeats its own parts"),
+    "a long name in many frames": (long_name_in_many_frames, "repeats the same data"),
     "many devices": (many_devices, "it has a device 19999"),
 }
 

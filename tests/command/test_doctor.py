@@ -30,7 +30,9 @@ def test_it_lists_the_driver_and_each_device(tmp_path):
     found, _ = doctor(tmp_path, devices=2, mib=3072, features="no-mappings")
     assert found["Driver"] == f"{PROGRAMS}/sim/libcuda.so.1, for CUDA 13.0"
     assert found["Device 0"] == found["Device 1"] == "Simulated GPU, 3.0 GiB"
-    assert found["pools"].startswith("SPILLWAY_POOL=mapped doesn't work: it has no virtual")
+    assert found["pools"].startswith(
+        "SPILLWAY_POOL=mapped doesn't work: the device doesn't support virtual"
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,14 +40,22 @@ def test_it_lists_the_driver_and_each_device(tmp_path):
     [
         ("sam,managed", "works", "works"),
         ("managed", "doesn't work: the device can't address pageable memory", "works"),
-        ("", "doesn't work", "doesn't work: the device has no concurrent managed access"),
-        ("sam,managed,coherent", "is used only if named: the GPU is no NUMA node", "works"),
+        ("", "doesn't work", "doesn't work: the device doesn't support concurrent managed access"),
+        (
+            "sam,managed,coherent",
+            "is used only if SPILLWAY_SPILL names it: the GPU isn't a NUMA",
+            "works",
+        ),
         (
             "sam,sam-refuses-cuMemsetD16Async",
-            "doesn't work: cuMemsetD16Async gave CUDA_",
+            "doesn't work: cuMemsetD16Async returned CUDA_",
             "doesn't",
         ),
-        ("sam,managed,sam-drops-cuMemcpy2D_v2", "doesn't work: cuMemcpy2D gave the wrong", "works"),
+        (
+            "sam,managed,sam-drops-cuMemcpy2D_v2",
+            "doesn't work: cuMemcpy2D produced the wrong",
+            "works",
+        ),
     ],
 )
 def test_it_says_why_a_tier_fails_and_names_the_one_that_a_run_takes(
@@ -104,7 +114,7 @@ def test_with_no_driver_it_checks_the_rest_and_says_where_to_go(tmp_path):
 def test_nvidias_driver_with_no_visible_device_is_no_fault(driver_path, tmp_path):
     found, steps = doctor(tmp_path, LD_LIBRARY_PATH=driver_path, CUDA_VISIBLE_DEVICES="-1")
     assert re.search(r"libcuda\.so\.\d+\.\d+.*, for CUDA 1\d\.\d+$", found["Driver"])
-    assert found["Devices"] == "none: cuInit gave CUDA_ERROR_NO_DEVICE"
+    assert found["Devices"] == "none: cuInit returned CUDA_ERROR_NO_DEVICE"
     assert "CUDA_VISIBLE_DEVICES is '-1'" in steps
 
 
@@ -123,10 +133,10 @@ def driver_with(folder, call, body):
 @pytest.mark.parametrize(
     ("call", "body", "label", "finding", "step"),
     [
-        ("cuDriverGetVersion", "return 34", "Devices", "error 34", "the toolkit's stub"),
+        ("cuDriverGetVersion", "return 34", "Devices", "error 34", "toolkit's stub"),
         ("cuDriverGetVersion", "*first = 11020; return 0", "Driver", "CUDA 11.2", "11.8 or later"),
-        ("cuInit", "return 803", "Devices", "cuInit gave error 803", "kernel module differ"),
-        ("cuInit", "return 999", "Devices", "cuInit gave error 999", "nvidia-smi"),
+        ("cuInit", "return 803", "Devices", "cuInit returned error 803", "different versions"),
+        ("cuInit", "return 999", "Devices", "cuInit returned error 999", "nvidia-smi"),
         ("cuInit", "return raise(11)", "Driver", "it crashed (Segmentation fault)", "nvidia-smi"),
         ("cuInit", "return pause()", "Driver", "no answer in 5 s", "nvidia-smi"),
         ("cuDevicePrimaryCtxRetain", "return 2", "", "CUDA_ERROR_OUT_OF_MEMORY", "device 0 faulty"),
@@ -141,7 +151,7 @@ def test_a_broken_driver_gets_a_finding_and_a_step(call, body, label, finding, s
 
 def test_a_driver_that_loses_bytes_has_no_tier(tmp_path):
     found, steps = doctor(tmp_path, **driver_with(tmp_path, "cuMemcpyDtoH_v2", "return 0"))
-    assert all("gave the wrong bytes" in found[label] for label in [*TIERS, "spills"])
+    assert all("produced the wrong bytes" in found[label] for label in [*TIERS, "spills"])
     assert "Device 0 can't spill" in steps
 
 
@@ -160,7 +170,7 @@ def test_a_library_that_does_not_load_is_named_and_the_driver_still_checked(kept
     ("features", "verdict"),
     [
         ("managed", "spills too"),
-        ("host-handles-refused", "can't spill: virtual memory on the host"),
+        ("host-handles-refused", "can't spill: cuMemCreate in host memory"),
     ],
 )
 def test_it_tries_to_spill_each_kind_of_allocation(features, verdict, tmp_path):

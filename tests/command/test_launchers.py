@@ -57,7 +57,9 @@ def test_the_ranks_share_the_hosts_spill_limit(tmp_path):
     assert "every byte read back" in done.stdout
 
     done, ranks = launch([*mpirun(RANKS), *RUN, *options, "--", *program], tmp_path)
-    assert done.stderr.count("past SPILLWAY_SPILL_LIMIT") == RANKS and "Finished" not in done.stdout
+    assert (
+        done.stderr.count("exceed SPILLWAY_SPILL_LIMIT") == RANKS and "Finished" not in done.stdout
+    )
     spilled = [report["devices"][0]["bytes_spilled_peak"] for report in ranks]
     assert spilled == [pytest.approx(limit / RANKS, abs=10 * MiB)] * RANKS
     assert {f"{rank}.json" for rank in range(RANKS)} <= set(reports(tmp_path))

@@ -23,7 +23,7 @@ def test_a_folder_stands_for_its_reports_and_missing_ranks_are_named(tmp_path):
     job = json.loads(spillway(tmp_path, "show", ".", "--json").stdout)["job"]
     assert job["missing_ranks"] == [[2, 2], [7, 9]] and job["sites"]["device"][0]["requests"] == 6
     spillway(tmp_path, "html", ".", "-o", "page.html")
-    assert "was to be read" in spillway(tmp_path, "html", ".", "-o", files[0], status=2).stderr
+    assert "input reports" in spillway(tmp_path, "html", ".", "-o", files[0], status=2).stderr
 
 
 def test_many_files_keep_their_order_and_their_faults_whichever_process_reads_them(tmp_path):

@@ -34,7 +34,7 @@ def test_a_budget_that_a_killed_job_may_have_passed_is_not_called_kept(tmp_path)
     play(spill_and_be_ended, tmp_path, signal.SIGKILL.value, mib=64, status=-9, report="r.json")
     for budget in "--max-peak=100M", "--max-spilled=100M", "--max-leaked=1G":
         done = spillway(tmp_path, "check", "r.json", budget, status=2)
-        assert done.stdout == "" and "not of its end" in done.stderr
+        assert done.stdout == "" and "before the process ended" in done.stderr
     spillway(tmp_path, "check", "r.json", "--max-peak=70M", status=1)
     run([SOLVER, "leak", "7"], tmp_path, report="whole.json")
     spillway(tmp_path, "check", "whole.json", "--baseline=r.1.json", status=2)
@@ -44,7 +44,7 @@ def test_the_name_that_was_asked_for_finds_the_report_of_a_signal(tmp_path):
     options = {"mib": 64, "report": "run.json"}
     play(spill_and_be_ended, tmp_path, signal.SIGTERM.value, status=-15, **options)
     done = spillway(tmp_path, "show", "run.json")
-    assert done.stderr == "spillway: run.json was not written, so this is run.2.json\n"
+    assert done.stderr == "spillway: run.json was not written, so run.2.json is read instead\n"
     assert done.stdout == spillway(tmp_path, "show", "run.2.json").stdout
     assert "whole run: spillway show run.2.json" in spillway(tmp_path, "show", "run.1.json").stdout
 
@@ -59,7 +59,8 @@ def test_an_earlier_jobs_report_does_not_pass_for_one_that_a_signal_ended(tmp_pa
     play(end_as_told, tmp_path, report="run.json", SIZE=1)
     play(end_as_told, tmp_path, report="run.json", SIZE=50, status=-15)
     assert (
-        "earlier job's" in spillway(tmp_path, "check", "run.json", "--max-peak=9M", status=1).stderr
+        "an earlier job"
+        in spillway(tmp_path, "check", "run.json", "--max-peak=9M", status=1).stderr
     )
     play(end_as_told, tmp_path, report="run.json", SIZE=1)
     assert spillway(tmp_path, "check", "run.json", "--max-peak=9M").stderr == ""
@@ -142,7 +143,7 @@ def test_the_device_that_ran_out_is_the_one_that_is_replayed_and_judged(tmp_path
     (tmp_path / "s.pickle").write_bytes(pickle.dumps(snapshot))
     done = spillway(tmp_path, "replay", "--json", "s.pickle")
     assert json.loads(done.stdout)["bytes_in_use_peak"] == 10 * MiB
-    assert "only the one that ran out of memory, 1," in done.stderr
+    assert "only device 1 (the one that ran out of memory)" in done.stderr
     assert verdict_in(tmp_path, "s.pickle")["device"] == 1
 
 

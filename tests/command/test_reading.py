@@ -50,7 +50,7 @@ def test_a_missing_package_is_named_and_only_where_it_is_needed(tmp_path):
         shutil.copytree(BUILD / part, tmp_path / part, ignore=left_out)
     bare = [sys.executable, "-I", "-S", tmp_path / "bin" / "spillway"]
     said = run([*bare, "show", WITH_SITES], tmp_path, status=2).stderr
-    assert said == "spillway: this needs rich: pip install rich\n"
+    assert said == "spillway: this command needs the Python package rich: pip install rich\n"
     assert run([*bare, "export", WITH_SITES, "--format", "folded"], tmp_path).stdout
     assert json.loads(run([*bare, "replay", "--json", SAMPLES / "trace.csv"], tmp_path).stdout)
     assert (
@@ -132,7 +132,7 @@ FAULTS = {
     "seconds is out of range": spoilt(b'"seconds": ', b'"seconds": NaN, "was": '),
     "frames[0].offset is not": spoilt(b'"offset": ', b'"offset": [], "was": '),
     "pools.small is not": spoilt(b'"small": ', b'"small": 5, "was": '),
-    "list of texts": spoilt(b'"command": [', b'"command": [[],'),
+    "list of strings": spoilt(b'"command": [', b'"command": [[],'),
 }
 
 
@@ -157,7 +157,7 @@ def test_a_file_without_end_gets_one_line(tmp_path):
 def test_no_output_replaces_its_own_report_and_a_failed_write_gets_one_line(tmp_path):
     shutil.copy(WITH_SITES, tmp_path / "r.json")
     for words in ["html"], ["export", "--format=perfetto"]:
-        for target, fault in ("./r.json", "was to be read"), ("/dev/full", "No space"):
+        for target, fault in ("./r.json", "input reports"), ("/dev/full", "No space"):
             (line,) = spillway(
                 tmp_path, *words, "r.json", "-o", target, status=2
             ).stderr.splitlines()

@@ -141,7 +141,7 @@ Alloc,0,0x7f0000200000,0,3000,0,0,3,a.cu:5
 def test_an_early_log_of_rmms_is_replayed_for_one_device(tmp_path):
     done = replay(tmp_path, EARLY_LOG, "--json")
     assert json.loads(done.stdout)["bytes_in_use_peak"] == 8000
-    assert "line 3: a row of another device" in done.stderr
+    assert "line 3: a row is left out, because only the first device" in done.stderr
 
 
 def test_options_are_checked_and_applied(tmp_path):
@@ -198,4 +198,4 @@ def test_usual_and_unusual_rows_keep_their_order_and_numbers_across_megabytes(tm
 
     (tmp_path / "t.csv").write_text("\n".join([*rows, rows[1], rows[1], ""]))
     complaint = spillway(tmp_path, "replay", "t.csv", status=2).stderr
-    assert "line 80001: 0x1 is allocated, and still live from line 80000" in complaint
+    assert "line 80001: 0x1 is allocated again, but is still live from line 80000" in complaint

@@ -158,7 +158,7 @@ assert live.running([{jobs[0].pid}])
 os.setuid(65534)
 print(live.running(), live.why_unseen({jobs[0].pid}))"""
     said = run([sys.executable, "-c", code], tmp_path, preload=False).stdout
-    assert said.startswith("[] process") and "another user's" in said
+    assert said.startswith("[] process") and "another user" in said
 
 
 def prometheus_program(name):

@@ -106,7 +106,7 @@ def test_a_job_that_frees_every_tensor_passes_without_stacks(allocator, tmp_path
     assert spillway(tmp_path, "check", "r.json").stdout.startswith("Passed")
     shown = spillway(tmp_path, "show", "r.json").stdout
     assert (
-        "leak" not in shown.replace("leaked", "").replace("no leak", "")
+        "leak" not in shown.replace("leaked", "").replace("isn't a leak", "")
         and "twice as long" not in shown
     )
 
@@ -136,7 +136,7 @@ DAMAGED = {
     "it lacks 'segments'": pickle.dumps({"weights": 1}),
     "out of range": snapshot_of(size=-1),
     "damaged": snapshot_of(frames=[{"filename": "a.py", "line": 1, "name": 5}]),
-    "repeats its own": pickle.dumps([REPEATED] * 30_000),
+    "repeats the same data": pickle.dumps([REPEATED] * 30_000),
     "out of order": b"\x80\x02Nr\xff\xff\xff\x7f.",  # It asks for a table of 32 GiB.
 }
 

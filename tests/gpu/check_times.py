@@ -64,7 +64,7 @@ def test_a_training_step_by_placement(tmp_path, record_property):
             )
             seconds[f"{placement}, limit {limit}"] = float(done.stdout)
             assert ("spills to" in done.stderr) == (limit != "none")
-            assert "so it uses order" not in done.stderr
+            assert "falls back to SPILLWAY_PLACEMENT=order" not in done.stderr
     record_property("seconds", json.dumps(seconds))
 
 

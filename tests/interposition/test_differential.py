@@ -55,7 +55,7 @@ def assert_same_transcript(folder, threads, setup, calls, seed=None, **options):
     for number, (expected, seen) in enumerate(zip(alone, done.stdout.splitlines())):
         assert seen == expected, f"call {number}, after {alone[max(number - 10, 0) : number]}"
     assert done.stdout.count("\n") == len(alone) > calls
-    expected = "spills to", "out of memory", "only as a whole", "stays where it is placed"
+    expected = "spills to", "out of memory", "map the whole handle", "has no effect on it"
     expected += "needs Spillway too", "can't export", "--placement use"
     assert [line for line in warnings_in(done) if not any(each in line for each in expected)] == []
     assert spills or not any(each["bytes_spilled_peak"] for each in exit_report(folder)["devices"])

@@ -107,7 +107,8 @@ def test_a_handler_that_interrupts_a_request_ends_it_with_a_report_or_a_line(way
     done = guest(tmp_path, "end_from_inside_a_request", way, stacks=8)
     lines = done.stderr.splitlines()
     assert set(lines) == {
-        "spillway: no report, as a signal ended the program while the figures were changing"
+        "spillway: no final report was written, because a signal ended the program while "
+        "Spillway was updating its statistics"
     }
     assert 0 < len(reports(tmp_path)) == int(done.stdout) - len(lines)
 

@@ -118,7 +118,7 @@ def test_the_readmes_commands_install_it_from_a_clone(tmp_path):
     clone = repository_of_this_tree(tmp_path / "clone")
     commands = re.search(r"(?s)```sh\n(.*?)```", (ROOT / "README.md").read_text())[1]
     done = shell(["sh", "-ec", commands], clone, HOME=tmp_path, PYTHONPATH="", CXXFLAGS="-O0")
-    assert f"{clone}/.venv/" in done.stdout and "one read back intact" in done.stdout
+    assert f"{clone}/.venv/" in done.stdout and "read back intact" in done.stdout
 
 
 def make_install(*variables, **options):

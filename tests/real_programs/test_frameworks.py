@@ -114,7 +114,7 @@ def test_onnx_runtime_is_told_how_to_avoid_a_spill_that_it_would_not_have_needed
     done = under_spillway(mib, command, tmp_path)
     assert done.stdout == expected and most_spilled(tmp_path) > 0
     assert any(
-        "settled for less" in line and "SPILLWAY_SPILL=off" in line
+        "with a smaller size" in line and "SPILLWAY_SPILL=off" in line
         for line in said_by_spillway(done)
     )
 

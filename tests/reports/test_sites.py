@@ -255,7 +255,7 @@ def test_the_frames_of_spillway_and_of_nvidias_runtime_are_hidden(tmp_path):
     assert re.sub(
         r" at [^;\n]*(?=;| \d+\n)", "", folded(tmp_path, weight="requests")[0]
     ).splitlines() == [
-        "(the CUDA runtime: a larger SPILLWAY_STACKS reaches its caller) 1",
+        "(the CUDA runtime: raise SPILLWAY_STACKS to see its caller) 1",
         "main 2",
         "main;cudaMallocMesh 1",
     ]

@@ -129,7 +129,7 @@ def close_every_file(cuda):
 
 
 def test_nothing_is_written_into_a_file_of_the_programs(tmp_path):
-    assert "has closed it" in play(close_every_file, tmp_path, trace="t.csv").stderr
+    assert "has closed its file" in play(close_every_file, tmp_path, trace="t.csv").stderr
     assert (tmp_path / "own.txt").read_text() == ""
 
 
@@ -155,4 +155,4 @@ def test_a_stalled_pipe_holds_up_no_thread_and_loses_no_line(tmp_path):
 def test_one_that_is_never_read_costs_a_warning_at_exit(tmp_path):
     done = play(allocate_past_a_stalled_pipe, tmp_path, False, trace="pipe", timeout=PATIENCE)
     (line,) = done.stderr.splitlines()
-    assert "can't write the trace" in line and "its last lines are lost" in line
+    assert "can't write the trace" in line and "the last lines are lost" in line

@@ -63,7 +63,7 @@ def export_after_a_spill(cuda):
 
 def test_what_is_likely_to_be_exported_stays_plain(tmp_path):
     done = play(export_after_a_spill, tmp_path, **AUTO, **CONTROLLED)
-    assert "under SPILLWAY_PLACEMENT=order a block that fits" in warnings_in(done)[-1]
+    assert "SPILLWAY_PLACEMENT=order to get ordinary device memory" in warnings_in(done)[-1]
 
 
 def run_steps(count, use, seconds):
@@ -100,7 +100,10 @@ def guess_that_the_newest_is_hot(cuda, is_right):
 @pytest.mark.parametrize("placement", ["auto", "use"])
 @pytest.mark.parametrize(
     ("is_right", "words"),
-    [(True, "before Spillway moved memory by its use, and 10 afterwards"), (False, "undid")],
+    [
+        (True, "before Spillway moved the least used memory to the host, and 10 afterwards"),
+        (False, "undid"),
+    ],
 )
 def test_a_guess_is_kept_only_if_the_pace_holds(is_right, words, placement, tmp_path):
     options = AUTO | CONTROLLED | {"placement": placement, "report": "r.json", "headroom": 0}

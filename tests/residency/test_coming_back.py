@@ -84,7 +84,9 @@ def test_it_is_prefetched_and_makes_way_again(tier, tmp_path):
         **CONTROLLED,
     )
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
-    assert "44.0 MiB of spilled memory came back to device 0, and 44.0 MiB left again" in shown
+    assert (
+        "44.0 MiB of spilled memory came back to device 0, and 44.0 MiB moved to the host" in shown
+    )
 
 
 def keep_the_headroom(cuda):

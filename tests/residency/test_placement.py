@@ -279,12 +279,12 @@ def allocate_plain_memory(cuda):
 @pytest.mark.parametrize(
     ("program", "options", "words"),
     [
-        (export, {}, "SPILLWAY_PLACEMENT=order can"),
-        (create_twice, {}, "stays where it is placed"),
-        (allocate_plain_memory, {"features": ""}, "only pinned memory can spill"),
+        (export, {}, "set SPILLWAY_PLACEMENT=order"),
+        (create_twice, {}, "has no effect on it"),
+        (allocate_plain_memory, {"features": ""}, "can spill only to pinned"),
         (allocate_plain_memory, {"spill": "off"}, "SPILLWAY_SPILL is off"),
         (allocate_plain_memory, {"LD_LIBRARY_PATH": PROGRAMS / "sim-cuda11"}, "cuFuncGetParamInfo"),
-        (create_twice, {"pool": "mapped"}, "so it uses adaptive"),
+        (create_twice, {"pool": "mapped"}, "falls back to SPILLWAY_POOL=adaptive"),
     ],
 )
 def test_what_it_cannot_do_is_said_once(program, options, words, tmp_path):
@@ -327,9 +327,9 @@ def test_under_order_the_cost_is_estimated(tmp_path):
     shown = " ".join(spillway(tmp_path, "show", "r.json").stdout.split())
     # On a slow machine, the last steps may still include the uploads.
     assert re.search(
-        r"estimated 7[45]% of the bytes that device 0 used lay on the host. 7[45]", shown
+        r"estimated 7[45]% of the bytes that device 0 accessed were in host memory. 7[45]", shown
     )
-    assert "With the coldest memory there, it would be about 0%." in shown
+    assert "If only the least used memory were on the host, it would be about 0%." in shown
 
 
 def use_two_devices_at_different_paces(cuda):

@@ -43,7 +43,7 @@ def test_movable_memory_follows_the_limit_down_and_up(options, is_busy, start, t
 def test_plain_memory_stays_and_new_requests_spill(start, tmp_path):
     job = start(384, share="off")
     said = limit(job, "128M", tmp_path).stdout
-    assert "256.0 MiB beyond the limit couldn't move. It is plain memory" in said
+    assert "256.0 MiB beyond the limit couldn't move. It is ordinary device memory" in said
     job.allocate(32)
     assert job.on_host() == 32 * MiB and job.is_intact()
 
@@ -122,6 +122,6 @@ def test_another_users_job_gets_one_line_and_keeps_its_limit(tmp_path):
     with started(command_without_cuda(run_as_another_user), tmp_path, report="off") as process:
         process.stdout.readline()
         (line,) = limit(process, "0", tmp_path, status=2).stderr.splitlines()
-        assert "another user's" in line
+        assert "another user" in line
         process.stdin.close()
         assert process.wait() == 0

@@ -185,9 +185,9 @@ def allocate_a_little(cuda):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"spill": "pinned"}, "yields only its cache"),
-        ({"placement": "order"}, "The placement is use"),
-        ({"pool": "mapped"}, "as SPILLWAY_SHARE=on needs"),
+        ({"spill": "pinned"}, "gives only its cached memory"),
+        ({"placement": "order"}, "SPILLWAY_PLACEMENT=use applies instead"),
+        ({"pool": "mapped"}, "SPILLWAY_SHARE=on needs movable memory"),
     ],
 )
 def test_a_setting_that_stands_in_the_way_gets_one_line(options, said, tmp_path):

@@ -187,7 +187,7 @@ def exceed_the_spill_limit(cuda):
 def test_one_spill_limit_covers_all_three(tmp_path):
     done = play(exceed_the_spill_limit, tmp_path, device_limit=0, spill_limit="32M")
     _, *refusals = warnings_in(done)
-    assert refusals and all("past SPILLWAY_SPILL_LIMIT" in line for line in refusals)
+    assert refusals and all("exceed SPILLWAY_SPILL_LIMIT" in line for line in refusals)
     assert exit_report(tmp_path)["devices"][0]["refusals"] == 3
 
 

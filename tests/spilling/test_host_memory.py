@@ -69,7 +69,7 @@ def spill_and_come_back(cuda):
 
 def test_managed_memory_counts_against_the_spill_limit_until_it_is_freed(tmp_path):
     done = play(spill_and_come_back, tmp_path, device_limit="128M", spill_limit="50M")
-    assert "host memory for spills from 40.0 MiB past SPILLWAY_SPILL_LIMIT" in done.stderr
+    assert "40.0 MiB of host memory, and this one would exceed SPILLWAY_SPILL_LIMIT" in done.stderr
 
 
 def spill_two_blocks_in_turn(cuda):

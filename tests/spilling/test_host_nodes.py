@@ -77,7 +77,7 @@ def fill_the_nodes(cuda):
 @pytest.mark.parametrize("features", ["managed", "managed,no-host-export"])
 def test_handles_fill_the_nodes_nearest_first(features, tmp_path):
     done = play_on_three_nodes(fill_the_nodes, tmp_path, capacities="20,16,32", features=features)
-    assert "cuMemCreate on the host gave CUDA_ERROR_OUT_OF_MEMORY" in warnings_in(done)[-1]
+    assert "cuMemCreate on the host returned CUDA_ERROR_OUT_OF_MEMORY" in warnings_in(done)[-1]
 
 
 def create_one(cuda, expected):
@@ -108,11 +108,11 @@ def be_refused(cuda):
 @pytest.mark.parametrize(
     ("options", "why"),
     [
-        ({"capacities": "8,refused,refused"}, "on the host gave CUDA_ERROR_OUT_OF_MEMORY"),
-        ({"capacities": "0,refused,refused"}, "cuMemCreate gave CUDA_ERROR_OUT_OF_MEMORY"),
-        ({"capacities": "8,64,64", "cpuset": "0"}, "gave CUDA_ERROR_OUT_OF_MEMORY"),
-        ({"capacities": "64,refused,refused", "cpuset": "1-2"}, "may also insist on NUMA node 0"),
-        ({"capacities": "64,64,64", "cpuset": "3"}, "may use none of the host's NUMA nodes"),
+        ({"capacities": "8,refused,refused"}, "on the host returned CUDA_ERROR_OUT_OF_MEMORY"),
+        ({"capacities": "0,refused,refused"}, "cuMemCreate returned CUDA_ERROR_OUT_OF_MEMORY"),
+        ({"capacities": "8,64,64", "cpuset": "0"}, "returned CUDA_ERROR_OUT_OF_MEMORY"),
+        ({"capacities": "64,refused,refused", "cpuset": "1-2"}, "may also require NUMA node 0"),
+        ({"capacities": "64,64,64", "cpuset": "3"}, "allowed to use any of the host's NUMA nodes"),
     ],
 )
 def test_where_no_node_can_serve_one_line_says_why(options, why, tmp_path):

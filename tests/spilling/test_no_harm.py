@@ -13,7 +13,7 @@ from driver import NOT_SUPPORTED, OUT_OF_MEMORY, RELAXED, IpcHandle, device_repo
 from harness import TIERS, MiB, exit_report, play, reasons_in, warnings_in
 
 SEEDS = range(int(os.environ.get("NO_HARM_SEEDS", 3)))
-STRANDED = "SPILLWAY_POOL=off avoids"
+STRANDED = "SPILLWAY_POOL=off would have avoided"
 UNPOOLED = {
     "PyTorch": (PYTORCH, {}),
     "CuPy": (CUPY, {}),
@@ -220,7 +220,7 @@ def give_up(cuda, name, then):
 )
 def test_a_refusal_that_no_retry_follows_is_explained_once(name, then, tmp_path):
     first, *others = play(give_up, tmp_path, name, then, report="off").stderr.splitlines()
-    assert "a request for 2.0 GiB was refused" in first and "SPILLWAY_REFUSE_FIRST=off" in first
+    assert "refused a request for 2.0 GiB" in first and "SPILLWAY_REFUSE_FIRST=off" in first
     assert others == ([] if "exit" in then else ["the end"])
 
 

@@ -109,8 +109,8 @@ def be_refused(cuda):
 @pytest.mark.parametrize(
     ("options", "why"),
     [
-        ({"features": "no-host-handles"}, "doesn't offer virtual memory on the host"),
-        ({"features": "host-handles-refused"}, "cuMemCreate gave CUDA_ERROR_NOT_SUPPORTED"),
+        ({"features": "no-host-handles"}, "doesn't support cuMemCreate in host memory"),
+        ({"features": "host-handles-refused"}, "cuMemCreate returned CUDA_ERROR_NOT_SUPPORTED"),
         ({"features": "integrated"}, "nowhere to spill"),
         ({"spill": "off"}, "SPILLWAY_SPILL is off"),
         ({"spill_limit": "2M"}, "SPILLWAY_SPILL_LIMIT"),
@@ -133,7 +133,7 @@ def meet_a_seam(cuda):
 
 def test_a_driver_that_refuses_a_seam_gets_no_split(tmp_path):
     done = play(meet_a_seam, tmp_path, device_limit="6M", features="no-seams")
-    assert "mapped beside one on the device" in warnings_in(done)[1]
+    assert "mapped next to a handle on the device" in warnings_in(done)[1]
 
 
 def create_for(caller, size):
@@ -243,4 +243,4 @@ def share_the_limit_with_arrays(cuda):
 
 def test_arrays_count_against_the_limit(tmp_path):
     refusal, _ = warnings_in(play(share_the_limit_with_arrays, tmp_path, device_limit="6M"))
-    assert "arrays have to stay on the device" in refusal
+    assert "(textures and surfaces) have to stay on the device" in refusal

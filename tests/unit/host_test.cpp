@@ -91,7 +91,7 @@ BOOST_AUTO_TEST_CASE(untouched_spills_count_against_what_is_available) {
   BOOST_TEST(budget.reserve(16 * MiB, why_not));
   budget.placed({reinterpret_cast<Address>(spilled), 16 * MiB});
   BOOST_TEST(!budget.reserve(6 * MiB, why_not));
-  BOOST_TEST(why_not.find("under 5%") != std::string::npos);
+  BOOST_TEST(why_not.find("less than 5%") != std::string::npos);
 
   // Reading maps the zero page, which takes no memory yet.
   BOOST_TEST(std::memchr(spilled, 1, 16 * MiB) == nullptr);
@@ -157,7 +157,7 @@ BOOST_AUTO_TEST_CASE(another_cgroups_claim_counts_only_against_the_machine) {
   BOOST_TEST(first.reserve(20 * GiB, why_not));
   BOOST_TEST(second.reserve(20 * GiB, why_not));
   BOOST_TEST(!third.reserve(20 * GiB, why_not));
-  BOOST_TEST(why_not.ends_with("beside 20.0 GiB that other processes have spilled"));
+  BOOST_TEST(why_not.ends_with("counting the 20.0 GiB that other processes have spilled"));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -112,8 +112,9 @@ class PoolSource final : public StreamOrderedSource {
   }
 
   Status spill(size_t& /*device_bytes*/, std::string& why_not) override {
-    why_not = is_exportable_ ? "the blocks of a pool that can be exported have to be the pool's own"
-                             : "its stream is on another device than its pool";
+    why_not = is_exportable_ ? "its memory pool can be exported to other processes, so every block "
+                               "has to come from that pool"
+                             : "its stream and its memory pool are on different devices";
     return Status::out_of_memory;
   }
 

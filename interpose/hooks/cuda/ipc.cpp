@@ -20,30 +20,37 @@ CUresult get_handle(Library& library, const auto& real, CUipcMemHandle* handle,
   if (block->size == 0 || block->stream_ordered) return real(handle, invalid_address);
   if (block->traits.movable && block->device->placement() == Placement::use) {
     WARN_ONCE(
-        "cuIpcGetMemHandle can't export the movable memory of SPILLWAY_PLACEMENT=use; "
-        "SPILLWAY_PLACEMENT=order can, and so can a block in persistent or dedicated mode");
+        "cuIpcGetMemHandle can't export this block, because SPILLWAY_PLACEMENT=use allocates "
+        "movable memory, which CUDA IPC doesn't support; set SPILLWAY_PLACEMENT=order, or allocate "
+        "the block in persistent or dedicated mode");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->evictable) {
     WARN_ONCE(
-        "cuIpcGetMemHandle can't export a block that was placed in the device's headroom, as that "
-        "is movable memory; SPILLWAY_HEADROOM=0 gives plain memory there too");
+        "cuIpcGetMemHandle can't export a block that was placed in the device's headroom (the "
+        "memory that Spillway leaves for the driver), because such a block is movable memory, "
+        "which CUDA IPC doesn't support; set SPILLWAY_HEADROOM=0 to get ordinary device memory "
+        "there too");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->traits.movable && block->listed_as != PoolKind::spill) {
     WARN_ONCE(
-        "cuIpcGetMemHandle can't export a block that was allocated after the first spill, as that "
-        "is movable memory; under SPILLWAY_PLACEMENT=order a block that fits the device is plain");
+        "cuIpcGetMemHandle can't export a block that was allocated after the first spill, because "
+        "such a block is movable memory, which CUDA IPC doesn't support; set "
+        "SPILLWAY_PLACEMENT=order to get ordinary device memory for every block that fits on the "
+        "device");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->traits.movable) {
-    WARN_ONCE("cuIpcGetMemHandle can't export spilled memory; SPILLWAY_SPILL=off never spills");
+    WARN_ONCE(
+        "cuIpcGetMemHandle can't export spilled memory; set SPILLWAY_SPILL=off to make an "
+        "allocation fail instead of spilling");
     return CUDA_ERROR_NOT_SUPPORTED;
   }
   if (block->is_async_or_mapped()) {
     WARN_ONCE(
-        "cuIpcGetMemHandle can't export the memory of SPILLWAY_POOL=%s; SPILLWAY_POOL=adaptive "
-        "can, and so can a block in dedicated mode",
+        "cuIpcGetMemHandle can't export memory that comes from SPILLWAY_POOL=%s; set "
+        "SPILLWAY_POOL=adaptive, or allocate the block in dedicated mode",
         pool_names.at(static_cast<size_t>(block->listed_as)));
     return CUDA_ERROR_NOT_SUPPORTED;
   }
@@ -57,9 +64,10 @@ CUresult open_handle(Library& library, const auto& real, CUdeviceptr* pointer,
       is_token(handle) ? read_record(handle) : SliceRecord{handle, 0, 0};
   if (!record) {
     WARN_ONCE(
-        "cuIpcOpenMemHandle can't find the record of a slice: it has been freed, or its exporter "
-        "has ended, is another user's or is in another IPC namespace; SPILLWAY_POOL=exclusive in "
-        "the exporter needs no records");
+        "cuIpcOpenMemHandle can't find the shared-memory record that describes this pooled block: "
+        "either the block has been freed, or the exporting process has ended, belongs to another "
+        "user or is in another IPC namespace; set SPILLWAY_POOL=exclusive in the exporting process "
+        "to export blocks without such records");
     return CUDA_ERROR_INVALID_VALUE;
   }
   CUdeviceptr segment = 0;

@@ -32,7 +32,7 @@ struct ArraySource final : NativeSource {
 
   Status allocate() override { return to_status(create()); }
   Status spill(size_t& /*device_bytes*/, std::string& why_not) override {
-    why_not = "arrays have to stay on the device";
+    why_not = "CUDA arrays (textures and surfaces) have to stay on the device";
     return Status::out_of_memory;
   }
 

@@ -31,9 +31,10 @@ size_t make_room(const char* call, std::optional<CUdevice> device) {
 void explain_failure(const char* call, std::optional<CUdevice> ordinal) {
   Library* library = Library::running();
   if (library == nullptr || !is_first_failure_of(call)) return;
-  const std::string message = std::string(call) +
-                              " ran out of memory, and what it allocates can't spill; a larger "
-                              "SPILLWAY_HEADROOM leaves more for such calls";
+  const std::string message =
+      std::string(call) +
+      " ran out of memory, and the memory that this call allocates can't spill; set a larger "
+      "SPILLWAY_HEADROOM to leave more device memory free for such calls";
   Device* device = ordinal ? library->registry().device_for(*ordinal) : nullptr;
   if (device == nullptr) return log(LogLevel::warn, "%s", message.c_str());
   const ThreadContext* current = this_thread.current();

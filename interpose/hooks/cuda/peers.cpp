@@ -30,8 +30,9 @@ CUresult enable(Library& library, const auto& real, CUcontext owner, unsigned fl
   if (result == CUDA_SUCCESS) return result;
   retry_once(driver().cuCtxDisablePeerAccess, owner);
   log(LogLevel::warn,
-      "cuCtxEnablePeerAccess can't reach async or mapped memory, as granting that gave %s; "
-      "SPILLWAY_POOL=adaptive needs no grant",
+      "cuCtxEnablePeerAccess failed, because granting the peer access to the memory of "
+      "SPILLWAY_POOL=async or mapped returned %s; set SPILLWAY_POOL=adaptive, whose memory needs "
+      "no separate grant",
       error_name(result).c_str());
   return result;
 }

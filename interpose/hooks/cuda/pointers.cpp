@@ -217,8 +217,9 @@ CUresult set_flag_of_context(const FoundBlock& block) {
   const CUresult result = context_of(block).make_copies_synchronous();
   if (result == CUDA_SUCCESS) return result;
   WARN_ONCE(
-      "SYNC_MEMOPS on async or mapped memory needs cuCtxSetFlags of CUDA 12.1, which gave %s; "
-      "SPILLWAY_POOL=adaptive doesn't",
+      "setting CU_POINTER_ATTRIBUTE_SYNC_MEMOPS on the memory of SPILLWAY_POOL=async or mapped "
+      "needs cuCtxSetFlags (added in CUDA 12.1), which returned %s; set SPILLWAY_POOL=adaptive, "
+      "which doesn't need that call",
       error_name(result).c_str());
   return result == missing_call ? CUDA_ERROR_NOT_SUPPORTED : result;
 }

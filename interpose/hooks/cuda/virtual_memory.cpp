@@ -40,8 +40,8 @@ CUresult create(Library& library, const auto& real, Handle* handle, size_t bytes
 
   if (device->placement() == Placement::use) {
     WARN_ONCE(
-        "the memory of cuMemCreate stays where it is placed, whatever SPILLWAY_PLACEMENT says; "
-        "PyTorch's moves without expandable_segments");
+        "memory from cuMemCreate can't move between the device and the host, so SPILLWAY_PLACEMENT "
+        "has no effect on it; under PyTorch, turn off expandable_segments to let tensors move");
   }
   library.callers().note_possible_arena();
   const auto memory = std::make_shared<PhysicalAllocation>(bytes, *properties);
@@ -83,7 +83,10 @@ CUresult release(Library& library, const auto& real, Handle handle) {
 CUresult map_both_parts(const auto& real, CUdeviceptr address, size_t bytes, size_t offset,
                         const PhysicalAllocation& memory, unsigned long long flags) {
   if (offset != 0 || bytes != memory.bytes) {
-    WARN_ONCE("%s takes a handle that has partly spilled only as a whole", real.name);
+    WARN_ONCE(
+        "%s can't map a part of a handle that has partly spilled to host memory; map the whole "
+        "handle, at offset 0",
+        real.name);
     return CUDA_ERROR_INVALID_VALUE;
   }
   const size_t first = memory.device_bytes();
@@ -101,8 +104,9 @@ void warn_of_seam(Library& library, const PhysicalMemory::Mapping& mapping) {
     if (other == nullptr || (other->host_bytes > 0) == (mapping.memory->host_bytes > 0)) continue;
     if (library.registry().device_for(other->device())->host_handles().do_seams_fail()) {
       WARN_ONCE(
-          "a handle that has spilled is mapped beside one on the device, and this driver fails "
-          "copies and sets that span both; SPILLWAY_SPILL=off refuses such a handle");
+          "a cuMemCreate handle that has spilled to host memory is mapped next to a handle on the "
+          "device, and this driver fails any memcpy or memset that spans both; set "
+          "SPILLWAY_SPILL=off to make cuMemCreate fail instead of spilling");
     }
   }
 }
@@ -184,8 +188,8 @@ CUresult export_handle(Library& library, const auto& real, void* shareable, Hand
   const Memory memory = library.physical().behind(handle);
   if (memory != nullptr && memory->is_split()) {
     WARN_ONCE(
-        "%s can't take a handle that has partly spilled; with SPILLWAY_SPILL=off, or in a resident "
-        "window, a handle stays on the device",
+        "%s can't take a handle that has partly spilled to host memory; to keep a handle on the "
+        "device, set SPILLWAY_SPILL=off or create the handle in a resident mode scope",
         real.name);
     return CUDA_ERROR_NOT_SUPPORTED;
   }
@@ -193,7 +197,8 @@ CUresult export_handle(Library& library, const auto& real, void* shareable, Hand
   if (result != CUDA_SUCCESS && memory != nullptr && memory->host_bytes > 0 &&
       (memory->properties.requestedHandleTypes & type) != 0) {
     WARN_ONCE(
-        "this driver can't export a handle that has spilled (%s); SPILLWAY_SPILL=off never spills",
+        "this driver can't export a handle that has spilled to host memory (%s); set "
+        "SPILLWAY_SPILL=off to make cuMemCreate fail instead of spilling",
         error_name(result).c_str());
   }
   return result;

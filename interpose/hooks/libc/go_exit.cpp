@@ -114,8 +114,8 @@ void report_at_go_exit() noexcept {
     if (code == nullptr || !image.overwrite(code->back(), jump.back()) ||
         !image.overwrite(code->front(), jump.front())) {
       log(LogLevel::warn,
-          "this Go program's exit can't be followed, so it will leave no final report; "
-          "SPILLWAY_INTERVAL writes reports while it runs");
+          "Spillway can't intercept this Go program's exit, so it will write no final report; set "
+          "SPILLWAY_INTERVAL to get reports while the program runs");
       return false;
     }
     auto* bytes = reinterpret_cast<char*>(const_cast<Code*>(code));

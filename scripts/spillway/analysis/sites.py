@@ -19,7 +19,7 @@ from .symbols import Place, Symbols, python_place
 Site = tuple[Place, ...]
 OTHER_SITES = "(other sites)"
 ONLY_THE_RUNTIME = Place(
-    "(the CUDA runtime: a larger SPILLWAY_STACKS reaches its caller)", "", is_label=True
+    "(the CUDA runtime: raise SPILLWAY_STACKS to see its caller)", "", is_label=True
 )
 NO_RANGE = Place("(outside any range)", "", is_label=True)
 
@@ -36,12 +36,13 @@ def add_naming_options(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=folder,
         metavar="FOLDER",
-        help="look here first for the program and its libraries; may be repeated",
+        help="Look in this folder first for the program and its libraries. You can repeat this "
+        "option.",
     )
     parser.add_argument(
         "--all-frames",
         action="store_true",
-        help="keep the frames of libraries and wrappers, and give each stack a row of its own",
+        help="Keep the frames of libraries and wrappers, and give each stack its own row.",
     )
 
 

@@ -54,7 +54,10 @@ def main(arguments: list[str]) -> None:
     reports = [each.report for each in judgements]
     is_a_set = len(options.reports) > 1 or os.path.isdir(options.reports[0])
     if is_a_set and not options.allow_missing_ranks and (gaps := ranks.missing(reports)):
-        raise CommandError(f"{ranks.name_the_missing(gaps)}; --allow-missing-ranks checks the rest")
+        raise CommandError(
+            f"{ranks.name_the_missing(gaps)}; pass --allow-missing-ranks to check only the ranks "
+            "that have a report"
+        )
 
     beyond = [
         (budget, figure)
@@ -77,34 +80,41 @@ def main(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway check",
-        description="Hold each device of each process to budgets. With none, nothing may leak.",
-        epilog="The status is 0 within the budgets, 1 beyond one, and 2 if the input is bad or "
-        "can't show whether they were kept.",
+        description="Check each device of each process against memory budgets. If you give no "
+        "budget, the check is that nothing leaked.",
+        epilog="The exit status is 0 if every budget was kept, and 1 if a budget was exceeded. It "
+        "is 2 if the input is bad, or if the reports can't show whether the budgets were "
+        "kept.",
     )
     parser.add_argument(
-        "reports", nargs="+", metavar="REPORT", help="a report, or a folder of them"
+        "reports",
+        nargs="+",
+        metavar="REPORT",
+        help="Check this report, or the reports in this folder.",
     )
     for measure, meaning in MEASURES.items():
         parser.add_argument(
             f"--max-{measure}",
             type=library.size_option,
             metavar="SIZE",
-            help=f"the most bytes {meaning}",
+            help=f"Fail if the bytes {meaning} exceed this size.",
         )
     parser.add_argument(
-        "--baseline", metavar="REPORT", help="a report or folder whose figures are budgets too"
+        "--baseline",
+        metavar="REPORT",
+        help="Also use the figures of this earlier report, or folder of reports, as budgets.",
     )
     parser.add_argument(
         "--tolerance",
         type=_percentage,
         default=5,
         metavar="PERCENT",
-        help="by how much a figure may exceed the baseline's (default: 5)",
+        help="Allow a figure to exceed the baseline's by this percentage (default: 5).",
     )
     parser.add_argument(
         "--allow-missing-ranks",
         action="store_true",
-        help="pass a job of which some ranks have no report",
+        help="Let a job pass even if some of its ranks have no report.",
     )
     add_naming_options(parser)
     terminal.add_json_option(parser)
@@ -149,9 +159,9 @@ def _require_endings(budgets: Sequence[Budget], judgements: Sequence[Judgement])
         measures = [each for each in measures if not (report.is_snapshot and each == "peak")]
         if measures and not report.ended_by:
             raise CommandError(
-                f"{report.file} is the last report of its process and not of its end, so it can't "
-                f"show what was {MEASURES[measures[0]]}; the process may have been killed, or be "
-                "running still"
+                f"{report.file} is the latest report of its process, but was written before the "
+                f"process ended, so it can't show what was {MEASURES[measures[0]]}; the process "
+                "may have been killed, or may still be running"
             )
 
 
@@ -163,8 +173,9 @@ def _require_evidence(budgets: Sequence[Budget], judgements: Sequence[Judgement]
                 if growth.is_of_a_cache and growth.bytes > budget.bytes:
                     raise CommandError(
                         f"{report.file} can't show what leaked: the cache of "
-                        f"{' or '.join(report.frameworks)} grew by {size(growth.bytes)} up to the "
-                        f"end, and hides how much of that {layer.title} was in use"
+                        f"{' or '.join(report.frameworks)} grew by {size(growth.bytes)} until the "
+                        "process ended, and Spillway can't see how much of that cached "
+                        f"{layer.title} was in use"
                     )
 
 
@@ -231,19 +242,25 @@ def _print(budgets: list[Budget], judgements: list[Judgement], breaches: list[Br
 
 def _explained(breach: Breach) -> Finding:
     (measure, most, source), (found, report, layers), site = breach
-    details = [STACKS_HINT if site is None else f"The most is from {name_of(site)}."]
+    details = [STACKS_HINT if site is None else f"The largest part is from {name_of(site)}."]
     growths = [growth for _, growth in layers if growth.bytes and measure == "leaked"]
     if any(growth.verdict == GROWING for growth in growths):
-        details.append("It was still growing, and nothing shows that it was only loading.")
+        details.append(
+            "The memory was still growing, and nothing shows that the job was only loading data."
+        )
     if measure == "leaked" and report.reason == "term" and not report.frameworks:
-        details.append(f"{report.ended_by} ended it, and what was live then counts as leaked.")
+        details.append(
+            f"{report.ended_by} ended the process, so the memory that was still allocated then "
+            "counts as leaked."
+        )
     layer = layers[-1][0]
     if growths and not _unfreed(layer, report):
         layer = max(layers, key=lambda each: each[1].bytes)[0]
     amount = size(found) if size(found) != size(most) else f"{found:,} bytes"
     return Finding(
-        f"{report.label}: {amount} of {layer.title} {'was ' * (measure == 'peak')}"
-        f"{MEASURES[measure]}, beyond the {size(most)} of {source}.",
+        f"{report.label}: {amount} of {layer.title} "
+        f"{'was ' * (measure == 'peak')}{MEASURES[measure]}, which exceeds the budget of "
+        f"{size(most)} from {source}.",
         details,
     )
 

@@ -26,10 +26,10 @@ class Growth(NamedTuple):
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway diff",
-        description="Say what grew from one report to another, the most first.",
+        description="Show what grew between two reports, with the largest growth first.",
     )
-    parser.add_argument("old", metavar="OLD", help="the earlier report")
-    parser.add_argument("new", metavar="NEW", help="the later report")
+    parser.add_argument("old", metavar="OLD", help="This is the earlier report.")
+    parser.add_argument("new", metavar="NEW", help="This is the later report.")
     terminal.add_table_options(parser)
     options = parser.parse_args(arguments)
     old, new = read_report(options.old), read_report(options.new)
@@ -128,7 +128,9 @@ def _verdict(old: Report, new: Report, grown: dict[str, list[Growth]]) -> Findin
     elif new.seconds < old.seconds:
         details.append("NEW is the earlier report, so growth shows here as shrinking.")
     if not grown:
-        details.append("With `--stacks 32` for both reports, this would name call sites.")
+        details.append(
+            "To see call sites here, record both reports with `spillway run --stacks 32`."
+        )
         before, after = (
             sum(each.in_use for each in report.layers(new.main_layer)) for report in (old, new)
         )

@@ -26,13 +26,16 @@ ON_A_GPU = (
     "under `srun`, or in a container that has the GPU (docker --gpus all, apptainer --nv). "
     "`spillway show`, `diff`, `check`, `html`, `export` and `replay` work without one."
 )
-ASK_NVIDIA_SMI = "See what nvidia-smi says. No CUDA program can run until that is mended."
+ASK_NVIDIA_SMI = (
+    "Run nvidia-smi to see what is wrong. No CUDA program can run until the driver works."
+)
 # By the error that the driver starts with.
 DRIVER_REMEDIES = {
-    34: "That is the toolkit's stub of the driver. Take its folder out of LD_LIBRARY_PATH.",
+    34: "This libcuda.so.1 is the CUDA toolkit's stub, not a real driver. Take its folder out of "
+    "LD_LIBRARY_PATH.",
     802: "The GPUs aren't ready. On a machine with NVSwitch, start the fabric manager.",
-    803: "The driver's library and its kernel module differ. Reboot after an upgrade, and take any "
-    "other libcuda.so.1 out of LD_LIBRARY_PATH.",
+    803: "The driver's library and its kernel module have different versions. Reboot if you have "
+    "upgraded the driver, and take any other libcuda.so.1 out of LD_LIBRARY_PATH.",
     804: "This GPU can't use a forward-compatible driver. Take cuda-compat off the library path.",
 }
 
@@ -40,16 +43,17 @@ DRIVER_REMEDIES = {
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway doctor",
-        description="Check the library, the settings, the driver and each device's spill tiers, "
-        "and say what to do next.",
-        epilog="The status is 1 if something needs mending. Having no GPU is no fault.",
+        description="Check the library, the settings, the driver and the kinds of host memory that "
+        "each device can spill to, and suggest what to do next.",
+        epilog="The exit status is 1 if something needs fixing. Having no GPU doesn't count as a "
+        "failure.",
     )
     parser.add_argument(
         "--timeout",
         type=terminal.positive,
         default=60,
         metavar="SECONDS",
-        help="how long to wait for the driver, and for each device (default: 60)",
+        help="Wait this long for the driver, and for each device (default: 60).",
     )
     terminal.add_json_option(parser)
     options = parser.parse_args(arguments)
@@ -105,7 +109,8 @@ class Doctor:
         except (Failure, CommandError) as failure:
             self.say("Library", f"{LIBRARY} doesn't load: {failure}")
             self.remedies.append(
-                "Install Spillway again. Built from source here, it suits this processor and glibc."
+                "Install Spillway again. If you build it from source on this machine, it will "
+                "match this processor and glibc."
             )
             return False
         self.say("Library", f"{LIBRARY} loads")
@@ -149,7 +154,7 @@ class Doctor:
             return
         self.say("Stacks", f"can be recorded{f', but slowly, as {why_slow}' if why_slow else ''}")
         if why_slow:
-            self.hints.append("For quicker stacks, install libunwind (Debian: libunwind8).")
+            self.hints.append("To record stacks faster, install libunwind (Debian: libunwind8).")
         if not all(map(shutil.which, symbols.TOOLS)):
             self.hints.append("To see call sites by name and line, install binutils.")
 
@@ -169,7 +174,9 @@ class Doctor:
         known = f", for CUDA {version // 1000}.{version % 1000 // 10}" if version else ""
         self.say("Driver", found["path"] + known)
         if 0 < version < OLDEST_DRIVER:
-            self.remedies.append("Update the driver: Spillway needs one for CUDA 11.8 or later.")
+            self.remedies.append(
+                "Update the driver: Spillway needs a driver for CUDA 11.8 or later."
+            )
         if found["refusal"] or not found["devices"]:
             self._explain_lack_of_devices(*found["refusal"] or ("the driver lists none", NO_DEVICE))
             return []
@@ -191,7 +198,7 @@ class Doctor:
             self.say("", f"can't be used: {failure}")
             self.remedies.append(
                 f"See whether nvidia-smi shows device {ordinal} faulty, full or taken by another "
-                "process. If it doesn't, try without anything else in LD_PRELOAD."
+                "process. If the device looks fine, try again with nothing else in LD_PRELOAD."
             )
             return
         for tier in found["tiers"]:
@@ -202,7 +209,7 @@ class Doctor:
         if found["spills_to"]:
             self.tiers[ordinal] = found["spills_to"]
             tier = found["spills_to"].replace("sam", "system-allocated")
-            self.say("  spills", f"go to host memory ({tier}), and one read back intact")
+            self.say("  spills", f"go to host memory ({tier}), and a test block read back intact")
             self._check_other_calls(found["others"])
             return
         self.say("  spills", f"are refused: {found['why_not']}")
@@ -212,8 +219,9 @@ class Doctor:
             self.hints.append(f"Device {ordinal} can't spill. Pools and reports still work on it.")
         else:
             self.remedies.append(
-                f"Device {ordinal} has a tier that works. Unset SPILLWAY_SPILL or name that tier, "
-                "and see that SPILLWAY_SPILL_LIMIT and the host's free memory leave room."
+                f"Device {ordinal} can spill to a kind of memory that is listed as working. Unset "
+                "SPILLWAY_SPILL or set it to that kind, and check that SPILLWAY_SPILL_LIMIT and "
+                "the host's free memory leave room to spill."
             )
 
     def _check_other_calls(self, obstacles: dict[str, str]) -> None:
@@ -221,12 +229,16 @@ class Doctor:
             self.say("", f"{call} " + (f"can't spill: {obstacle}" if obstacle else "spills too"))
         if obstacles["cuMemCreate"]:
             self.hints.append(
-                "PyTorch's expandable segments, JAX and llama.cpp use cuMemCreate, which spills "
-                "with a driver for CUDA 12.6 or later."
+                "PyTorch's expandable segments, JAX and llama.cpp use cuMemCreate, which can spill "
+                "only with a driver for CUDA 12.6 or later."
             )
 
 
 def _verdict_on(tier: Any) -> str:
     if tier["obstacle"]:
         return f"doesn't work: {tier['obstacle'].removeprefix(tier['name'] + ': ')}"
-    return f"is used only if named: {tier['unless_named']}" if tier["unless_named"] else "works"
+    return (
+        f"is used only if SPILLWAY_SPILL names it: {tier['unless_named']}"
+        if tier["unless_named"]
+        else "works"
+    )

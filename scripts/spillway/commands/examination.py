@@ -130,7 +130,7 @@ class _Driver:
             return
         text = ctypes.c_char_p()
         self._library.cuGetErrorName(result, byref(text))
-        raise Failure(f"{name} gave {os.fsdecode(text.value or f'error {result}')}", result)
+        raise Failure(f"{name} returned {os.fsdecode(text.value or f'error {result}')}", result)
 
     def find(self, name: str) -> Any:
         """As the CUDA runtime does."""

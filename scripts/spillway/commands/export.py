@@ -31,25 +31,30 @@ def main(arguments: list[str]) -> None:
         prog="spillway export", description="Convert a report for other tools."
     )
     parser.add_argument(
-        "report", metavar="REPORT", help="a report, or a memory snapshot of PyTorch's"
+        "report", metavar="REPORT", help="Convert this report or PyTorch memory snapshot."
     )
     parser.add_argument(
         "--format",
         required=True,
         choices=["folded", "perfetto"],
-        help="folded stacks for flame graph tools, or a JSON trace of the timeline",
+        help="`folded` writes folded stacks for flame graph tools. `perfetto` writes the timeline "
+        "as a JSON trace.",
     )
     parser.add_argument(
         "--weight",
         choices=WEIGHTS,
         default="peak",
-        help="what a folded stack's number is (default: its bytes at the peak)",
+        help="Choose the figure that each folded stack is weighted by (default: its bytes at the "
+        "peak).",
     )
-    parser.add_argument("-o", "--output", default="-", metavar="FILE", help="(default: stdout)")
+    parser.add_argument(
+        "-o", "--output", default="-", metavar="FILE", help="Write to this file (default: stdout)."
+    )
     parser.add_argument(
         "--layer",
         choices=LAYERS,
-        help="whose stacks to fold (default: tensors if there are any, and else device)",
+        help="Fold the stacks of this kind of memory (default: tensors if the report has any, "
+        "otherwise device).",
     )
     add_naming_options(parser)
     options = parser.parse_args(arguments)

@@ -23,12 +23,20 @@ PATIENCE_SECONDS = 5
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway limit",
-        description="Change how much of each device a running process of yours may hold. What lies "
-        "beyond the limit moves to the host if it can, and comes back when the limit is raised.",
+        description="Change how much memory one of your running processes may hold on each device. "
+        "Memory beyond the limit moves to the host if it is movable, and comes back "
+        "when the limit is raised.",
     )
-    parser.add_argument("pid", type=int, metavar="PID", help="a process that uses CUDA")
     parser.add_argument(
-        "size", metavar="SIZE", help="such as 8G or 50%%, or none to lift the limit"
+        "pid",
+        type=int,
+        metavar="PID",
+        help="Change the limit of this process, which must be using CUDA under Spillway.",
+    )
+    parser.add_argument(
+        "size",
+        metavar="SIZE",
+        help="Set the limit to this size, such as 8G or 50%%. `none` removes the limit.",
     )
     # A size such as -1G is a bad size, and no option.
     is_plain = (
@@ -90,9 +98,12 @@ def _lines(device: Record) -> list[str]:
             "The process is capturing a graph or waiting for the driver, and will go on trying."
         )
     elif device.count("bytes_movable"):
-        reason = "The host may have no room for it under SPILLWAY_SPILL_LIMIT."
+        reason = "SPILLWAY_SPILL_LIMIT may leave no room for it on the host."
     elif device.is_set("is_by_use"):
-        reason = "It is memory that has to stay on the device, such as that of cuMemCreate."
+        reason = "It is memory that has to stay on the device, such as memory from cuMemCreate."
     else:
-        reason = "It is plain memory. `spillway run --placement use` makes a job's memory movable."
+        reason = (
+            "It is ordinary device memory. Start the job with `spillway run --placement use` to "
+            "make its memory movable."
+        )
     return [*lines, f"  {size(held - limit)} beyond the limit couldn't move. {reason}"]

@@ -20,16 +20,34 @@ LABELS = ["pid", "rank", "job", "device", "uuid"]
 
 # By the field of `LiveDevice`: the name after "spillway_", and the meaning.
 FIGURES = {
-    "bytes_in_use": ("in_use_bytes", "What the program has allocated and not freed"),
-    "bytes_in_use_peak": ("in_use_peak_bytes", "The most that it has had in use"),
-    "bytes_reserved": ("reserved_bytes", "Device memory that Spillway holds for it"),
-    "bytes_spilled": ("spilled_bytes", "Its memory that lies on the host"),
-    "bytes_spilled_peak": ("spilled_peak_bytes", "The most that has lain there"),
-    "bytes_yielded": ("yielded_bytes", "What it has moved to the host for a neighbour"),
-    "bytes_tensors": ("tensor_bytes", "PyTorch's live tensors"),
-    "bytes_tensor_cache": ("tensor_cache_bytes", "What PyTorch holds beyond its live tensors"),
-    "busy": ("busy", "1 if it has launched, copied or allocated in the last second"),
-    "bytes_limit": ("limit_bytes", "Its device limit, or else the device's size"),
+    "bytes_in_use": ("in_use_bytes", "Bytes that the program has allocated and not freed"),
+    "bytes_in_use_peak": (
+        "in_use_peak_bytes",
+        "The most bytes that the program has had in use at once",
+    ),
+    "bytes_reserved": ("reserved_bytes", "Device memory that Spillway holds for the program"),
+    "bytes_spilled": (
+        "spilled_bytes",
+        "Bytes of the program's memory that have spilled to the host",
+    ),
+    "bytes_spilled_peak": (
+        "spilled_peak_bytes",
+        "The most bytes that have been spilled to the host at once",
+    ),
+    "bytes_yielded": ("yielded_bytes", "Bytes moved to the host to make room for another process"),
+    "bytes_tensors": ("tensor_bytes", "Bytes in PyTorch's live tensors"),
+    "bytes_tensor_cache": (
+        "tensor_cache_bytes",
+        "Bytes that PyTorch's cache holds in addition to its live tensors",
+    ),
+    "busy": (
+        "busy",
+        "1 if the process has launched a kernel, copied or allocated in the last second",
+    ),
+    "bytes_limit": (
+        "limit_bytes",
+        "The process's device limit, or the device's size if it has no limit",
+    ),
     "bytes_total": ("device_bytes", "The device's size"),
     "requests": ("requests_total", "Requests for device memory"),
     "refusals": ("refusals_total", "Requests that were refused"),
@@ -69,13 +87,15 @@ class RunningProcesses(Collector):
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="spillway metrics",
-        description="Print the figures of your processes under Spillway, in Prometheus's format.",
+        description="Print the memory figures of your processes that run under Spillway, in "
+        "Prometheus's format.",
     )
     parser.add_argument(
         "--listen",
         type=_address,
         metavar="HOST:PORT",
-        help="serve them there until Ctrl-C, such as 127.0.0.1:9435 or [::1]:9435",
+        help="Serve the metrics over HTTP until Ctrl-C, at an address such as 127.0.0.1:9435 or "
+        "[::1]:9435.",
     )
     options = parser.parse_args(arguments)
     registry = CollectorRegistry()

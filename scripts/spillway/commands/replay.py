@@ -89,19 +89,22 @@ def _in_granules(count: int) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway replay",
-        description="Say what each value of SPILLWAY_POOL but async would have held for a recorded "
-        "run, how much would spill, and the smallest device on which nothing would. Needs no GPU.",
+        description="Replay a recorded run with each value of SPILLWAY_POOL except async. For "
+        "each, show how much memory the pool would hold, how much would spill, and the "
+        "smallest device on which nothing would spill. This needs no GPU.",
     )
     parser.add_argument(
         "trace",
         metavar="TRACE",
-        help="from SPILLWAY_TRACE, RMM's log or a memory snapshot of PyTorch's; - for stdin",
+        help="Replay this file, which is a trace from SPILLWAY_TRACE, an RMM log or a PyTorch "
+        "memory snapshot. Use - to read stdin.",
     )
     parser.add_argument(
         "--device-size",
         type=_device_size,
         metavar="SIZE",
-        help="such as 24G (default: 80G, or 1.5 times the live bytes where that is more)",
+        help="Simulate a device of this size, such as 24G (default: 80G, or 1.5 times the live "
+        "bytes at the peak if that is more).",
     )
     terminal.add_json_option(parser)
     for setting in library.settings_table():

@@ -45,7 +45,8 @@ def _parser() -> argparse.ArgumentParser:
         prog="spillway run",
         usage="spillway run [options] -- PROGRAM [ARGUMENT ...]",
         description="Run a CUDA program under Spillway. Each option sets a SPILLWAY_ variable.",
-        epilog="It goes after a launcher, as in: mpirun -n 4 spillway run -- ./program",
+        epilog="Put `spillway run` after a launcher such as mpirun or srun, as in: mpirun -n 4 "
+        "spillway run -- ./program",
         allow_abbrev=False,
     )
     for setting in settings_table():

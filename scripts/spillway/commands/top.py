@@ -48,8 +48,10 @@ def main(arguments: list[str]) -> None:
         prog="spillway top",
         description="Watch your processes that run under Spillway, until Ctrl-C.",
     )
-    parser.add_argument("pids", type=terminal.positive, nargs="*", metavar="PID", help="only these")
-    parser.add_argument("--once", action="store_true", help="print the table once")
+    parser.add_argument(
+        "pids", type=terminal.positive, nargs="*", metavar="PID", help="Show only these processes."
+    )
+    parser.add_argument("--once", action="store_true", help="Print the table once and exit.")
     terminal.add_json_option(parser)
     options = parser.parse_args(arguments)
     if options.json and not options.once:

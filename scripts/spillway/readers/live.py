@@ -67,10 +67,13 @@ def why_unseen(pid: int) -> str:
     try:
         _open_page(pid)
     except PermissionError:
-        return f"process {pid} is another user's; ask as that user"
+        return f"process {pid} belongs to another user; run this command as that user"
     except OSError:
         return f"there is no process {pid}"
-    return f"process {pid} isn't under Spillway, or hasn't started CUDA, as a launcher never does"
+    return (
+        f"process {pid} isn't running under Spillway, or hasn't initialised CUDA (a launcher such "
+        "as mpirun never does)"
+    )
 
 
 def _open_page(pid: int) -> int | None:

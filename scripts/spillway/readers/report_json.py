@@ -102,7 +102,7 @@ class Record:
 
     def texts(self, name: str) -> list[str]:
         if not all(isinstance(item, str) for item in self.items(name)):
-            raise self._error(f"{self._where}{name} is not a list of texts")
+            raise self._error(f"{self._where}{name} is not a list of strings")
         return self.items(name)
 
     def record(self, name: str) -> Record:
@@ -118,7 +118,7 @@ class Record:
         with contextlib.suppress(TypeError, OverflowError):
             if max(array("Q", self.items(name)), default=-1) < below:
                 return self.items(name)
-        raise self._error(f"{self._where}{name} is not a list of places in frame_table")
+        raise self._error(f"{self._where}{name} is not a list of indices into frame_table")
 
     def counts_of_each(self, name: str, fields: Sequence[str], later: set[str]) -> array[int]:
         """Those fields of each object in a list. The `later` ones may be absent."""

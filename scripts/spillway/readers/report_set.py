@@ -70,8 +70,11 @@ def _read(files: list[str], pictures: bool) -> list[Outcome]:
             try:
                 outcomes += pipe.recv()
             except EOFError:
-                why = "the process that read them has ended, perhaps for want of memory"
-                raise CommandError(f"can't read the files from {share[0]} on: {why}") from None
+                why = (
+                    "the child process that was reading them has ended, perhaps because the host "
+                    "ran out of memory"
+                )
+                raise CommandError(f"can't read {share[0]} and the files after it: {why}") from None
     return outcomes
 
 
@@ -120,8 +123,8 @@ def stand_in_for(name: str) -> str:
     except (OSError, CommandError):
         return name  # Reading it will say what is wrong.
     latest = max(siblings)[2]
-    why = "is an earlier job's" if os.path.exists(name) else "was not written"
-    print(printable(f"spillway: {name} {why}, so this is {latest}"), file=sys.stderr)
+    why = "is from an earlier job" if os.path.exists(name) else "was not written"
+    print(printable(f"spillway: {name} {why}, so {latest} is read instead"), file=sys.stderr)
     return latest
 
 

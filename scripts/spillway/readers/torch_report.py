@@ -24,8 +24,9 @@ from .torch_snapshot import Failure, History
 
 MOST_SAMPLES = 256
 PART_OF_THE_RUN = (
-    "the snapshot's history starts after the program did, so the peak is that of the part which it "
-    "covers; call torch.cuda.memory._record_memory_history() first, with a large max_entries"
+    "the snapshot's history starts after the program did, so the peak shown covers only the "
+    "recorded part of the run; call torch.cuda.memory._record_memory_history() at the start of the "
+    "program, with a large max_entries"
 )
 
 

@@ -81,7 +81,7 @@ def read_snapshot(stream: io.BufferedReader, file: str) -> list[History]:
         # The last three come from a field that is missing, or is of the wrong type.
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise CommandError(
-            f"{file}: not a memory snapshot of PyTorch's, or a damaged one: {why[:200]}"
+            f"{file}: not a PyTorch memory snapshot, or a damaged one: {why[:200]}"
         ) from None
 
 
@@ -113,7 +113,8 @@ def _cpu_time_within(seconds: float) -> Iterator[None]:
 
     def give_up(*_: object) -> NoReturn:
         raise ValueError(
-            "it takes far longer to read than its size explains; if it is packed, unpack it"
+            "it takes far longer to read than its size explains; if it is compressed, decompress "
+            "it first"
         )
 
     before = signal.signal(signal.SIGVTALRM, give_up)
@@ -140,7 +141,7 @@ def _memory_within(more: int) -> Iterator[None]:
 
 def _count(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 1 << 62:
-        raise ValueError("a size, an address or a time is no whole number, or is out of range")
+        raise ValueError("a size, an address or a time is not a whole number, or is out of range")
     return value
 
 
@@ -149,13 +150,17 @@ def _histories(snapshot: Any, allowance: _Allowance) -> list[History]:
     segments = snapshot if isinstance(snapshot, list) else snapshot["segments"]
     traces = [] if isinstance(snapshot, list) else snapshot.get("device_traces", [])
     if sum(map(len, traces)) + sum(len(each["blocks"]) for each in segments) > allowance.records:
-        raise ValueError("it repeats its own parts")
+        raise ValueError(
+            "it repeats the same data so often that it would expand far beyond its size"
+        )
     by_device: defaultdict[int, list[Any]] = defaultdict(list)
     for segment in segments:
         by_device[_count(segment.get("device", 0))].append(segment)
     devices = sorted({*by_device, *(at for at, trace in enumerate(traces) if trace)})
     if devices and devices[-1] >= MOST_DEVICES:
-        raise ValueError(f"it has a device {devices[-1]}, and PyTorch's end at {MOST_DEVICES - 1}")
+        raise ValueError(
+            f"it has a device {devices[-1]}, but PyTorch's device numbers end at {MOST_DEVICES - 1}"
+        )
     stacks = _Stacks(allowance.stack_text)
     return [
         _Replay(by_device[each], traces[each] if each < len(traces) else [], stacks).history(each)
@@ -201,7 +206,9 @@ class _Stacks:
         if (shared := self._shared.setdefault(stack, stack)) is stack:
             self._text_left -= sum(len(frame.module) + len(frame.symbol) for frame in stack)
             if self._text_left < 0:
-                raise ValueError("it repeats its own parts")
+                raise ValueError(
+                    "it repeats the same data so often that it would expand far beyond its size"
+                )
         return shared
 
 
@@ -214,7 +221,7 @@ def _name(value: Any) -> str:
 def _line(value: Any) -> int:
     """A line that no file can have becomes 0. Huge numbers could give many stacks one hash."""
     if type(value) is not int:
-        raise ValueError("the line of a frame is no whole number")
+        raise ValueError("the line of a frame is not a whole number")
     return value if 0 <= value < 1 << 32 else 0
 
 

@@ -70,7 +70,7 @@ class Trace:
         if size:
             since = paired.before[2]
             raise ValueError(
-                f"line {line}: {pointer:#x} is allocated, and still live from line {since}"
+                f"line {line}: {pointer:#x} is allocated again, but is still live from line {since}"
             )
         self.requests, self.peak_live = paired.steps // 2, paired.peak_live
         if paired.strays:
@@ -89,7 +89,11 @@ def read(path: str) -> Trace:
     try:
         trace.finish()
     except ValueError as error:
-        fault = "a damaged snapshot: a live tensor is made again" if of_tensors else error
+        fault = (
+            "a damaged snapshot: a tensor is allocated at the address of one that is still live"
+            if of_tensors
+            else error
+        )
         raise CommandError(f"{path}: {fault}") from None
     return trace
 
@@ -100,7 +104,11 @@ def _add_tensors(trace: Trace, histories: list[History]) -> None:
     history = max(histories, key=lambda each: (bool(each.failures), len(each.changes)))
     if len(histories) > 1:
         which = "the one that ran out of memory" if history.failures else "the busiest"
-        trace.note(f"of its devices only {which}, {history.device}, is replayed", 0)
+        trace.note(
+            f"the snapshot has several devices, and only device {history.device} ({which}) is "
+            "replayed",
+            0,
+        )
     for _, address, change, _ in history.changes:
         if address is not None and change < 0:
             trace.free(address, 0)
@@ -125,7 +133,10 @@ def _add_lines(trace: Trace, file: TextIO, path: str, progress: Progress) -> Non
                 if device is not None and cells[device] != (
                     first_device := first_device or cells[device]
                 ):
-                    trace.note("a row of another device than the first is left out", number)
+                    trace.note(
+                        "a row is left out, because only the first device in the trace is replayed",
+                        number,
+                    )
                 else:
                     _add_row(trace, number, *(cells[place] for place in places))
         except (ValueError, csv.Error) as error:
@@ -157,7 +168,7 @@ def _unusual_lines(
 
 def _unless_too_long(number: int, line: str, path: str) -> tuple[int, str]:
     if len(line) >= LONGEST_LINE:
-        raise CommandError(f"{path}: line {number}: it is too long to be a trace's")
+        raise CommandError(f"{path}: line {number}: it is too long to be a line of a trace")
     return number, line
 
 
@@ -225,7 +236,7 @@ def _add_row(trace: Trace, line: int, action: str, pointer: str, size: str) -> N
     if action == "allocate failure":
         trace.note("a request that failed is left out", line)
     elif action == "realloc":
-        raise ValueError("it is a realloc, and the log doesn't say of which block")
+        raise ValueError("it is a realloc, and the log doesn't say which block was reallocated")
     elif action not in ACTIONS:
         raise ValueError(f"the action {action[:40]!r} isn't allocate, free or allocate failure")
     elif count > LARGEST_REQUEST:

@@ -50,23 +50,27 @@ def step_for(verdict: Verdict, report: Report) -> str:
     if verdict.cause != UNKNOWN:
         return ""
     if verdict.missing == STACKS:
-        return "Run it with `spillway run --stacks 32`, which records them from the start."
+        return "Run it with `spillway run --stacks 32`, which records call stacks from the start."
     if verdict.missing == THE_END:
         stacks = "" if verdict.stacks else ", with `spillway run --stacks 32`"
-        return f"Let it run twice as long{stacks}. A leak goes on, and loading doesn't."
-    return "nvidia-smi shows what else is on the device."
+        return (
+            f"Let it run twice as long{stacks}. A leak will keep growing, whereas loading data "
+            "will level off."
+        )
+    return "Run nvidia-smi to see what else is using the device."
 
 
 def _to_get_room_from_a_neighbour(verdict: Verdict, report: Report) -> str:
     where = "" if verdict.neighbours else "nvidia-smi lists the processes on the device. "
     if report.shares:
         return (
-            f"{where}Stop the other one, or let the two take turns. A neighbour yields all its "
-            "memory only while it is idle, and only if it runs with `--share on` too."
+            f"{where}Stop the other process, or let the two take turns. Another process gives up "
+            "all of its device memory only while it is idle, and only if it runs with `--share on` "
+            "too."
         )
     return (
-        f"{where}Stop the other one, or start both with `spillway run --share on`, so that "
-        "whichever is idle yields its memory."
+        f"{where}Stop the other process, or start both with `spillway run --share on`, so that "
+        "whichever is idle moves its memory to the host."
     )
 
 
@@ -83,13 +87,15 @@ def to_keep_less(verdict: Verdict, report: Report) -> str:
     if "PyTorch" not in report.frameworks:
         return "Find what keeps those arrays, such as a list. Keep a NumPy copy of each instead."
     if role_of(verdict.stacks[0][0]) == PARAMETERS:
-        return "Find what keeps the earlier models, and let each go before the next is made."
+        return (
+            "Find what keeps the earlier models, and release each model before you create the next."
+        )
     sites = verdict.layer.sites.stacks if verdict.layer else []
     is_of_a_model = role_of(verdict.stacks[0][0]) == ACTIVATIONS
     if verdict.cause == ACCUMULATION and is_of_a_model and BACKWARD in map(role_of, sites):
         return (
             "Find what keeps each iteration's result, such as a list or a running sum. Keep "
-            "`.item()` or `.detach().cpu()` instead or, if it is a loss to train on, call "
+            "`.item()` or `.detach().cpu()` instead. If the result is a loss to train on, call "
             "`backward()` on it inside the loop."
         )
     return (
@@ -173,19 +179,31 @@ def _to_close_gaps(verdict: Verdict, report: Report) -> str:
         return "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True lets PyTorch reuse such gaps."
     if shortage.padding > shortage.stranded:
         if 2 * shortage.padding_in_modes > shortage.padding:
-            return "Blocks share pages only in auto mode: see SPILLWAY_MODE and SPILLWAY_RULES."
+            return (
+                "Blocks share pages only in auto mode. Check whether SPILLWAY_MODE or "
+                "SPILLWAY_RULES sets another mode."
+            )
         if report.pool in ("exclusive", "off"):
-            return "SPILLWAY_POOL=adaptive lets blocks share pages."
-    by_lifetime = "A persistent window or SPILLWAY_RULES keeps the blocks that last apart."
+            return "Set SPILLWAY_POOL=adaptive, which lets several blocks share a page."
+    by_lifetime = (
+        "Keep long-lived blocks apart from the others, by allocating them in a persistent mode "
+        "scope or with a persistent rule in SPILLWAY_RULES."
+    )
     if report.pool == "mapped":
         return by_lifetime
     if report.has_initial_pool:
-        return "A smaller SPILLWAY_INITIAL_POOL_SIZE lets more pages go back."
+        return (
+            "Set a smaller SPILLWAY_INITIAL_POOL_SIZE, so that more pages can be returned to the "
+            "driver."
+        )
     step = (
-        "SPILLWAY_POOL=mapped lets gaps go back, and SPILLWAY_POOL=exclusive gives each block a "
-        "page that can go back by itself"
+        "SPILLWAY_POOL=mapped returns the gaps to the driver, and SPILLWAY_POOL=exclusive gives "
+        "each block its own page, which can be returned separately"
     )
     rounding = shortage.slices * GRANULE // 2  # The driver adds half a granule to each, on average.
     if verdict.wanted + rounding > verdict.room:
-        return f"{step}, but their rounding may take about {size(rounding)}. {by_lifetime}"
+        return (
+            f"{step}, but with either, rounding up to whole pages may waste about "
+            f"{size(rounding)}. {by_lifetime}"
+        )
     return f"{step}."

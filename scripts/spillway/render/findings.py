@@ -31,14 +31,20 @@ def further_findings(judgement: Judgement, sites: Sites) -> list[Finding]:
     if refusals := [event for event in report.events if event.kind == "refusal"]:
         last = explained(refusals[-1], sites)
         found.append(
-            Finding("Further requests were refused. The last:", [last.text, *last.details])
+            Finding(
+                "Further requests were refused. This was the last of them:",
+                [last.text, *last.details],
+            )
         )
     if verdict.cause == SIZE and any(event.kind == "spill" for event in report.events):
         found.append(
             Finding(
-                "A batch-size finder waits for an out-of-memory error, so it takes a spill for "
-                "success.",
-                ["For such a search, SPILLWAY_SPILL=off or a resident window refuses instead."],
+                "A batch-size finder expects an out-of-memory error. Under Spillway it gets none, "
+                "and picks a batch that spills.",
+                [
+                    "To get the error during such a search, set SPILLWAY_SPILL=off or run the "
+                    "search in a resident mode scope."
+                ],
             )
         )
     if report.reason == "term":
@@ -128,8 +134,11 @@ def message_of(event: Event) -> str:
 
 def _how_to_close_gaps(device: Device) -> str:
     if "mapped" in device.pools and device.pools["mapped"].blocks:
-        return "A persistent window or SPILLWAY_RULES keeps the blocks that last apart."
-    return "SPILLWAY_POOL=mapped lets gaps go back."
+        return (
+            "Keep long-lived blocks apart from the others, by allocating them in a persistent mode "
+            "scope or with a persistent rule in SPILLWAY_RULES."
+        )
+    return "SPILLWAY_POOL=mapped returns the gaps to the driver."
 
 
 def _cost_of_spilling(traffic: Traffic, it: str, sites: Sites) -> Finding:
@@ -143,21 +152,27 @@ def _cost_of_spilling(traffic: Traffic, it: str, sites: Sites) -> Finding:
             f"With `spillway run --placement use` it would be about {traffic.by_use:.0%}."
         )
     else:
-        details.append(f"With the coldest memory there, it would be about {traffic.by_use:.0%}.")
-    text = f"An estimated {traffic.on_host:.0%} of the bytes that {it} used lay on the host."
+        details.append(
+            "If only the least used memory were on the host, it would be about "
+            f"{traffic.by_use:.0%}."
+        )
+    text = (
+        f"An estimated {traffic.on_host:.0%} of the bytes that {it} accessed were in host memory."
+    )
     return Finding(text, details)
 
 
 def _effect_of_swaps(swaps: Swaps, it: str) -> Iterator[Finding]:
     if swaps.pace_before and swaps.pace_after:
         yield Finding(
-            f"The job made {swaps.pace_before:,.0f} launches a second on {it} before Spillway "
-            f"moved memory by its use, and {swaps.pace_after:,.0f} afterwards."
+            f"The job made {swaps.pace_before:,.0f} kernel launches a second on {it} before "
+            f"Spillway moved the least used memory to the host, and {swaps.pace_after:,.0f} "
+            "afterwards."
         )
     if swaps.trials_undone:
         yield Finding(
             f"Spillway undid {counted(swaps.trials_undone, 'trial')} of another placement on {it}, "
-            "as the job's pace fell."
+            "because the job slowed down."
         )
 
 
@@ -171,16 +186,18 @@ def _of_device(device: Device, report: Report, sites: Sites) -> Iterator[Finding
     yield from _never_freed(device.memory, sites)
     if device.memory.cache and report.reason == "exit" and not device.tensors:
         whose = " or ".join(report.frameworks)
-        text = (
-            f"{size(device.memory.cache)} on {it} was still held at exit, as the cache of {whose}"
-        )
+        text = f"{size(device.memory.cache)} on {it} was still held at exit"
         if device.memory.sites:
-            yield Finding(f"{text}. That is no leak.")
+            yield Finding(f"{text}, as the cache of {whose}. That isn't a leak.")
         else:
-            yield Finding(f"{text} is. Any leak beside it doesn't show.", [STACKS_HINT])
+            yield Finding(
+                f"{text}, which is normal for the cache of {whose}. Without stacks, a leak can't "
+                "be told apart from that cache.",
+                [STACKS_HINT],
+            )
     if brought := figures["brought_back"]:
         sent = figures["sent_back"]
-        again = f", and {size(sent)} left again to make room" if sent else ""
+        again = f", and {size(sent)} moved to the host again to make room" if sent else ""
         yield Finding(
             f"{size(brought)} of spilled memory came back to {it}{again}. "
             f"{size(figures['spilled']) if figures['spilled'] else 'Nothing'} is still spilled."
@@ -211,5 +228,5 @@ def _risks_on(device: Device, report: Report) -> Iterator[Finding]:
     if figures["outside"] > figures["total"] / 4:
         yield Finding(
             f"{size(figures['outside'])} of {it} is held outside the pools, by another process or "
-            "by this one's contexts, modules and graphs."
+            "by this process's contexts, modules and graphs."
         )

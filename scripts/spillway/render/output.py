@@ -21,7 +21,10 @@ def write_output(text: str, path: str, inputs: Sequence[str] = ()) -> None:
         if os.path.exists(path) and any(
             os.path.exists(each) and os.path.samefile(each, path) for each in inputs
         ):
-            raise CommandError(f"{path} is a report that was to be read; name another file for -o")
+            raise CommandError(
+                f"{path} is one of the input reports, so it won't be overwritten; name another "
+                "file for -o"
+            )
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_bytes(content)
     except OSError as error:

@@ -65,7 +65,7 @@ def summary(ranks: Sequence[Report]) -> str:
     lacking = sum(gap.stop - gap.start for gap in missing(ranks))
     of_all = f"{len(ranks):,} of {len(ranks) + lacking:,} ranks"
     who = of_all if lacking else counted(len(ranks), "rank")
-    return f"{who} on {hosts}, each by its latest report"
+    return f"{who} on {hosts}, using the latest report of each"
 
 
 def job_verdict(judgements: Sequence[Judgement], sites: Sites) -> list[Finding]:
@@ -76,7 +76,7 @@ def job_verdict(judgements: Sequence[Judgement], sites: Sites) -> list[Finding]:
     if alike and verdict.cause != NONE:
         others = [f"The cause is the same on {counted(alike, 'other rank')}."]
     paragraphs = verdict_words.paragraphs(verdict, report, sites)
-    return [Finding(f"The verdict is that of {report.label}.", others), *paragraphs] * bool(
+    return [Finding(f"The verdict below is for {report.label}.", others), *paragraphs] * bool(
         paragraphs
     )
 
@@ -86,7 +86,7 @@ def job_findings(judgements: Sequence[Judgement], sites: Sites) -> list[Finding]
     found = [each for measure in MEASURES for each in _outlier(ranks, sites, *measure)]
     found = found or [Finding("No rank stands out from the others.")]
     if gaps := missing(ranks):
-        why = "A rank writes none if it is killed outright, or never starts CUDA."
+        why = "A rank writes no report if it is killed outright, or never starts CUDA."
         found.insert(0, Finding(sentence(name_the_missing(gaps)), [why]))
     for kind, what in ("oom", "ran out of memory"), ("spill", "spilled"):
         events = [(report, each) for report in ranks for each in report.events if each.kind == kind]

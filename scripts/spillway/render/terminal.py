@@ -26,20 +26,27 @@ def positive(word: str) -> int:
 
 def add_table_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--top", type=positive, default=10, metavar="N", help="rows of a long list (default: 10)"
+        "--top",
+        type=positive,
+        default=10,
+        metavar="N",
+        help="Show at most this many rows of each list (default: 10).",
     )
     parser.add_argument(
         "--frames",
         type=positive,
         metavar="N",
-        help=f"frames of each site (default: {USUAL_FRAMES}, or all with --all-frames)",
+        help=f"Show this many frames of each call site (default: {USUAL_FRAMES}, or all with "
+        "--all-frames).",
     )
     add_naming_options(parser)
     add_json_option(parser)
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print one JSON document instead")
+    parser.add_argument(
+        "--json", action="store_true", help="Print one JSON document instead of text."
+    )
 
 
 def line(words: str = "") -> None:
