@@ -190,7 +190,7 @@ def allocate_a_little(cuda, expected):
     ("options", "expected", "warning"),
     [
         ({"initial_pool_size": "25%"}, 256 * MiB, ""),
-        ({"initial_pool_size": "2G", "device_limit": "100M"}, 100 * MiB, "lacks 1.9 GiB"),
+        ({"initial_pool_size": "2G", "device_limit": "100M"}, 100 * MiB, "has 1.9 GiB less room"),
         ({"initial_pool_size": "64M", "pool": "exclusive"}, 1024, "is ignored"),
     ],
 )

@@ -30,7 +30,11 @@ def print_the_sizes(cuda):
         ({"oversubscribe": " 150 % "}, 150, None),
         ({"oversubscribe": "0.25g"}, 256, None),
         ({"oversubscribe": "200%", "device_limit": "40%"}, 80, None),
-        ({"oversubscribe": "300%", "spill_limit": "50M"}, 150, "cut from 300.0 MiB to 150.0 MiB"),
+        (
+            {"oversubscribe": "300%", "spill_limit": "50M"},
+            150,
+            "reduced from 300.0 MiB to 150.0 MiB",
+        ),
         ({"oversubscribe": "300%", "spill": "off"}, 100, "nothing can spill"),
         ({"oversubscribe": "50%"}, 100, "is ignored"),
         ({"oversubscribe": "1.5"}, 100, "is not valid"),
