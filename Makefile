@@ -108,6 +108,7 @@ ALL_EXTRAS := long_runs faults sanitizers platforms installing gpu_rehearsal ver
 EXTRAS ?= $(ALL_EXTRAS)
 NEEDS_sanitizers := variant-thread variant-address
 NEEDS_platforms := platforms
+NEEDS_installing := stand-ins
 NEEDS_gpu_rehearsal := stand-ins
 NEEDS_verdicts := stand-ins
 any_of = $(subst $() , or ,$(strip $(1)))

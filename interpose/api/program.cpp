@@ -64,7 +64,8 @@ SPILLWAY_EXPORT void spillway_push_mode(int mode) {
   if (!mode_scopes.open(valid ? std::optional(static_cast<Mode>(mode)) : std::nullopt)) {
     read_settings();
     WARN_ONCE(
-        "spillway_push_mode changes nothing inside %zu windows; is a spillway_pop_mode missing?",
+        "spillway_push_mode changes nothing inside %zu nested mode scopes; is a spillway_pop_mode "
+        "missing?",
         ModeScopes::deepest);
   }
 }
@@ -72,7 +73,7 @@ SPILLWAY_EXPORT void spillway_push_mode(int mode) {
 SPILLWAY_EXPORT void spillway_pop_mode() {
   if (mode_scopes.close()) return;
   read_settings();
-  WARN_ONCE("%s has no window of this thread to close", __func__);
+  WARN_ONCE("%s changes nothing, as this thread has no open mode scope", __func__);
 }
 
 SPILLWAY_EXPORT void* spillway_pool_handle() {

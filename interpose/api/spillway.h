@@ -29,8 +29,8 @@ static inline void spillway_internal_find(const char* name, void* function) {
   memcpy(function, &address, sizeof address);
 }
 
-/* Opens a mode scope, which the manual calls a window. Until the matching spillway_pop_mode, the
- * calling thread's allocations have this mode:
+/* Opens a mode scope. Until the matching spillway_pop_mode, the calling thread's allocations have
+ * this mode:
  *
  *   SPILLWAY_MODE_AUTO        Spillway picks a pool by the allocation's size.
  *   SPILLWAY_MODE_PERSISTENT  For data that lasts, such as weights. Each allocation gets a cached

@@ -232,6 +232,17 @@ std::map<std::string, std::string> Callers::frameworks() {
   return names;
 }
 
+bool Callers::is_of_pytorchs_cache(Stack stack) const noexcept {
+  bool is_pytorchs = false;
+  for (const Frame* frame : stack) {
+    if (frame->kind != Frame::Kind::compiled || frame->module == nullptr) continue;
+    // Under PyTorch's cudaMallocAsync backend, each request is one tensor.
+    if (frame->symbol.find("MallocAsync") != std::string::npos) return false;
+    is_pytorchs |= library_at(frame->module->path).caller == Caller::pytorch;
+  }
+  return is_pytorchs && pytorch_has_a_cache_;
+}
+
 Callers::Identity Callers::identity_of(const Module& module) {
   // Spillway's own frames are on every stack, so no rule may match its module.
   Identity identity{library_at(module.name).caller};
@@ -276,8 +287,9 @@ AllocOptions Callers::options_for(CallStack& stack, int device, size_t bytes, Ca
   // PyTorch runs the backward pass in its own threads, so a resident mode scope in any thread
   // applies to all of PyTorch's requests.
   const bool is_pytorch = caller == Caller::pytorch || caller == Caller::pytorch_plugin;
-  const bool expects_refusal =
-      is_a_warm_up || mode_scopes.is_resident() || (is_pytorch && ModeScopes::any_resident());
+  const bool expects_refusal = is_a_warm_up || mode_scopes.is_resident() ||
+                               ModeScopes::are_all_resident() ||
+                               (is_pytorch && ModeScopes::any_resident());
   // A framework's cache gets unpooled memory, so that what it frees returns to the driver at once.
   // Numba retries but has no cache: it allocates each array separately, and benefits from pooling.
   const bool has_a_cache =

@@ -12,6 +12,7 @@
 #include "interpose/callers/first_refusals.h"
 #include "interpose/callers/linked_nccl.h"
 #include "interpose/settings/settings.h"
+#include "report/stacks/frame.h"
 #include "report/stacks/stack_walker.h"
 
 namespace spillway {
@@ -83,6 +84,9 @@ class Callers {
   /// Returns the loaded libraries that serve the program from a cache of their own, as a map from
   /// each library's path to its framework's name.
   std::map<std::string, std::string> frameworks();
+
+  /// Returns whether a recorded stack is that of a request for a segment of PyTorch's cache.
+  bool is_of_pytorchs_cache(Stack stack) const noexcept;
 
   /// Returns the patterns of SPILLWAY_RULES that have matched no loaded module so far.
   std::vector<std::string> unmatched_patterns() const;

@@ -1,4 +1,4 @@
-// Each thread's stack of mode scopes. A mode scope, which the manual calls a window, lasts from
+// Each thread's stack of mode scopes. A mode scope lasts from
 // `spillway_push_mode` to the matching `spillway_pop_mode`. The innermost scope sets the lifetime
 // mode of the thread's requests.
 #pragma once
@@ -53,6 +53,10 @@ class ModeScopes {
   /// Returns whether any thread of the process is inside a resident scope.
   static bool any_resident() noexcept { return resident_threads_ > 0; }
 
+  /// Makes every thread behave as if it were inside a resident scope, for the pytest plugin.
+  static void set_all_resident(bool are_resident) noexcept { are_all_resident_ = are_resident; }
+  static bool are_all_resident() noexcept { return are_all_resident_; }
+
   /// Closes the innermost scope. Returns false if none is open.
   bool close() noexcept {
     if (depth_ == 0) return false;
@@ -67,6 +71,7 @@ class ModeScopes {
   static constexpr unsigned shift(size_t level) { return level % 4 * 2; }
 
   static inline std::atomic<unsigned> resident_threads_{0};
+  static inline std::atomic<bool> are_all_resident_{false};
   size_t depth_ = 0;
 
   /// The depth of the outermost resident scope, or 0 if there is none.

@@ -30,6 +30,10 @@ struct Api {
   void (*take_gil)(void* thread) = nullptr;
   int (*enter)() = nullptr;
   void (*leave)(int state) = nullptr;
+  void* (*new_dictionary)() = nullptr;
+  void* (*new_file_name)(const char* path) = nullptr;
+  int (*set_named_item)(void* dictionary, const char* key, void* value) = nullptr;
+  void* (*run)(const char* source, int start, void* globals, void* locals, void* flags) = nullptr;
 
   /// Returns a borrowed reference to a global variable of an imported module, or null if the module
   /// or the variable doesn't exist.
@@ -55,7 +59,10 @@ std::optional<Api> find_api() {
       bind(api.release, "Py_DecRef") && bind(api.clear_error, "PyErr_Clear") &&
       bind(api.add_pending_call, "Py_AddPendingCall") && bind(api.call, "PyObject_CallObject") &&
       bind(api.release_gil, "PyEval_SaveThread") && bind(api.take_gil, "PyEval_RestoreThread") &&
-      bind(api.enter, "PyGILState_Ensure") && bind(api.leave, "PyGILState_Release");
+      bind(api.enter, "PyGILState_Ensure") && bind(api.leave, "PyGILState_Release") &&
+      bind(api.new_dictionary, "PyDict_New") &&
+      bind(api.new_file_name, "PyUnicode_DecodeFSDefault") &&
+      bind(api.set_named_item, "PyDict_SetItemString") && bind(api.run, "PyRun_StringFlags");
   // Clear the failed look-up's error, or the program's next `dlerror` would return it.
   if (!has_all) dlerror();
   return has_all ? std::optional(api) : std::nullopt;
@@ -110,17 +117,22 @@ bool prepare_pending_calls() {
   return api.has_value();
 }
 
-bool add_pending_call(int (*function)(void*)) noexcept {
+bool add_pending_call(int (*function)(void*), void* argument) noexcept {
   const Api* api = api_for_pending_calls;
   return api != nullptr && api->is_initialized() != 0 &&
-         api->add_pending_call(function, nullptr) == 0;
+         api->add_pending_call(function, argument) == 0;
 }
 
 void with_gil(const std::function<void()>& work) {
   const Api& api = *api_for_pending_calls;
   if (api.is_initialized() == 0) return;
   const int state = api.enter();
-  work();
+  try {
+    work();
+  } catch (const std::exception&) {
+    api.leave(state);
+    throw;
+  }
   api.leave(state);
 }
 
@@ -128,6 +140,30 @@ void call(const char* module, const char* function) {
   const Api& api = *api_for_pending_calls;
   if (void* found = api.global(module, function)) api.release(api.call(found, nullptr));
   api.clear_error();
+}
+
+std::string run_script(const std::string& path, const std::string& source,
+                       const std::string& argument) {
+  constexpr int as_a_file = 257;  // Py_file_input
+  const Api& api = *api_for_pending_calls;
+  void* globals = api.new_dictionary();
+  const ScopeExit clean_up([&] {
+    api.release(globals);
+    api.clear_error();
+  });
+  for (const auto& [name, text] :
+       {std::pair("__file__", &path), std::pair("argument", &argument)}) {
+    void* value = api.new_file_name(text->c_str());
+    const bool is_set =
+        globals != nullptr && value != nullptr && api.set_named_item(globals, name, value) == 0;
+    api.release(value);
+    if (!is_set) return {};
+  }
+  api.release(api.run(source.c_str(), as_a_file, globals, globals, nullptr));
+  api.clear_error();
+  void* answer = api.get_item(globals, "answer");
+  const char* text = answer != nullptr ? api.text_of(answer) : nullptr;
+  return text != nullptr ? text : "";
 }
 
 void without_gil(const std::function<void()>& wait) {

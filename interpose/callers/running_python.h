@@ -1,5 +1,6 @@
 // Minimal access to the Python interpreter, if the program has one: reading a module's version,
-// changing `os.environ`, telling whether the interpreter is shutting down, and pending calls.
+// changing `os.environ`, telling whether the interpreter is shutting down, pending calls, and
+// running a script.
 //
 // `version_of` and `set_variable` do nothing unless the calling thread holds the GIL. They run no
 // Python code and keep the GIL, so they are safe while the dynamic loader's lock is held.
@@ -29,7 +30,7 @@ IsInitialized find_is_initialized();
 /// `add_pending_call` needs neither the GIL nor the dynamic loader, and returns whether it has
 /// worked.
 bool prepare_pending_calls();
-bool add_pending_call(int (*function)(void*)) noexcept;
+bool add_pending_call(int (*function)(void*), void* argument = nullptr) noexcept;
 
 /// Takes the GIL in a thread that Python doesn't know, as a C library's callback does, and runs
 /// `work`. Call `prepare_pending_calls` first. It does nothing once Python is shutting down.
@@ -39,5 +40,11 @@ void with_gil(const std::function<void()>& work);
 /// no arguments, and ignores its result and any exception.
 void call(const char* module, const char* function);
 void without_gil(const std::function<void()>& wait);
+
+/// Runs `source` with the global variables `__file__` and `argument` set to the given strings.
+/// Returns the string that it leaves in `answer`, or an empty string on any failure. It needs the
+/// GIL.
+std::string run_script(const std::string& path, const std::string& source,
+                       const std::string& argument);
 
 }  // namespace spillway::running_python

@@ -9,6 +9,7 @@
 #include "interpose/driver/next_dlsym.h"
 #include "interpose/hooks/frameworks/nvml.h"
 #include "interpose/hooks/hook.h"
+#include "interpose/loader/late_load.h"
 #include "interpose/loader/table.h"
 #include "report/base/text.h"
 #include "report/stacks/elf_image.h"
@@ -30,8 +31,7 @@ constexpr bool can_run_while_libraries_start = true;
 /// Recognises a driver library by its file name or soname. Its symbols wouldn't identify it,
 /// because the CUDA stubs in TensorFlow and XLA define the same ones.
 bool is_driver(std::string_view path, std::string_view soname) {
-  constexpr std::string_view name = "libcuda.so";
-  return file_name(path).starts_with(name) || soname.starts_with(name);
+  return is_library("libcuda.so", path, soname);
 }
 
 bool is_driver(const dl_phdr_info& module) {
@@ -123,6 +123,7 @@ void vacate_unloaded() {
 const char* redirect_new_drivers() {
   vacate_unloaded();
   redirect_nvml();
+  if (late_load::has_begun()) late_load::rebind_new_modules();
   const char* failure = nullptr;
   for_each_module([&](const dl_phdr_info& module) {
     if (!is_driver(module) || slot_of(module) != nullptr) return true;
@@ -162,11 +163,12 @@ bool may_drivers_have_changed(ModuleChanges changes) {
   return may_have;
 }
 
+constinit std::atomic<bool> must_search{false};
+
 }  // namespace
 
 void redirect_drivers() noexcept {
   static constinit std::atomic<std::uint64_t> changes_seen{0};
-  static constinit std::atomic<bool> must_search{false};
   const int saved_errno = errno;
   const char* failure = nullptr;
   // A module appears in the loader's list before it has been relocated, and must not be patched
@@ -177,7 +179,7 @@ void redirect_drivers() noexcept {
     with_modules_locked([&](ModuleChanges changes) {
       if (changes_seen.exchange(changes.total()) != changes.total()) {
         ++Exporters::changes;
-        if (may_drivers_have_changed(changes)) must_search = true;
+        if (may_drivers_have_changed(changes) || late_load::has_begun()) must_search = true;
       }
       if (changes.total() == waited_at && must_search.exchange(false))
         failure = redirect_new_drivers();
@@ -192,6 +194,23 @@ void redirect_drivers() noexcept {
   errno = saved_errno;
 }
 
+void redirect_after_late_load(bool has_cuda_started) {
+  late_load::begin();
+  must_search = true;
+  redirect_drivers();
+  for_each_module([](const dl_phdr_info& module) {
+    DriverLibrary* library = is_driver(module) ? slot_of(module) : nullptr;
+    if (library != nullptr) late_load::redirect_saved_addresses(module, *library);
+    return true;
+  });
+  for (const DriverLibrary& library : driver_libraries) {
+    if (has_cuda_started && library.path != nullptr &&
+        !late_load::gives_exported_addresses(library)) {
+      disable_hooks("CUDA was started before Spillway, through a driver that forwards its calls");
+    }
+  }
+}
+
 bool sees_every_library_start() noexcept {
   return can_run_while_libraries_start &&
          next_dlsym(RTLD_DEFAULT)(RTLD_DEFAULT, "__gmon_start__") ==
@@ -204,8 +223,8 @@ void disable_hooks(const char* why) noexcept {
   ++Registry::epoch;
   guarded([] { Library::start(); });  // This reads SPILLWAY_LOG, which the warning obeys.
   log(LogLevel::warn,
-      "%s. A free could then miss Spillway, so it hands out no slices: the driver serves every "
-      "request, and nothing spills",
+      "%s. The program could then free a pooled block without Spillway's knowledge, so Spillway "
+      "hands out no slices of its pools: the driver serves every request, and nothing spills",
       why);
 }
 

@@ -14,6 +14,10 @@ namespace spillway {
 /// preserves `errno`.
 void redirect_drivers() noexcept;
 
+/// Catches up with a program that was running before Spillway was loaded: see late_load.h. Call
+/// this at most once, while the program has no CUDA context.
+void redirect_after_late_load(bool has_cuda_started);
+
 /// Returns whether every newly loaded library triggers `redirect_drivers` before its constructors
 /// run, through `__gmon_start__`. If not, Spillway's `dlsym` has to call it at every look-up.
 bool sees_every_library_start() noexcept;

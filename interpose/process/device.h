@@ -5,6 +5,7 @@
 #include "interpose/backends/async_pool.h"
 #include "interpose/callers/tensors.h"
 #include "interpose/native/device_pools.h"
+#include "interpose/process/metered_requests.h"
 #include "interpose/process/oom_reporter.h"
 #include "interpose/process/reported_capacity.h"
 #include "interpose/settings/settings.h"
@@ -96,6 +97,7 @@ class Device {
   bool would_use_help(const Traffic& traffic) const noexcept;
 
   std::unique_ptr<TraceFile> trace_;
+  MeteredRequests metered_requests_;
   std::unique_ptr<AsyncPool> async_pool_;
   AllocatorOptions options_;
   ReportedCapacity reported_capacity_;

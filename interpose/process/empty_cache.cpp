@@ -2,7 +2,7 @@
 
 #include "interpose/callers/running_python.h"
 #include "interpose/process/library.h"
-#include "report/base/start_thread.h"
+#include "interpose/process/python_thread.h"
 
 namespace spillway {
 namespace {
@@ -14,9 +14,8 @@ constexpr std::chrono::seconds longest_wait_for_gpu{30};
 
 constinit std::atomic<bool> is_queued{false};
 
-// The state of `empty_cache_now`.
-constinit std::atomic<bool> is_thread_emptying{false};
-constinit std::atomic<bool> is_wait_queued{false};
+/// The thread of `empty_cache_now`, which may first wait for the GPU.
+constinit PythonThread emptier{2 * longest_wait_for_gpu};
 
 /// Needs the GIL.
 void empty_cache() {
@@ -60,49 +59,20 @@ int run_pending_call(void* /*nothing*/) try {
   return 0;
 }
 
-/// Without a current context, the CUDA runtime would create one on the first device.
-void* empty_in_thread(void* context) {
-  try {
-    if (!is_any_gpu_stuck()) {
-      in_context(static_cast<CUcontext>(context), [] {
-        running_python::with_gil(empty_cache);
-        return CUDA_SUCCESS;
-      });
-    }
-  } catch (const std::exception&) {
-    // The cache then moves to the host like any other memory.
-  }
-  is_thread_emptying = false;
-  return nullptr;
-}
-
-/// A pending call that holds the main thread until that thread has finished. Python runs pending
-/// calls before it shuts down, and would otherwise end the thread inside PyTorch, which aborts.
-int wait_for_thread(void* /*nothing*/) {
-  is_wait_queued = false;
-  if (Library::running() == nullptr) return 0;  // A forked child lacks the thread.
-  running_python::without_gil([] {
-    while (is_thread_emptying) std::this_thread::sleep_for(std::chrono::microseconds(200));
-  });
-  return 0;
-}
-
 }  // namespace
 
 void empty_cache_now(Device& device, std::chrono::milliseconds longest) {
   CUcontext context = Library::running()->registry().any_context_on(device.ordinal());
   if (context == nullptr || !prepare_to_empty_cache()) return;
-  if (!is_thread_emptying.exchange(true)) {
-    if (!is_wait_queued.exchange(true) && !running_python::add_pending_call(wait_for_thread)) {
-      is_thread_emptying = is_wait_queued = false;
-    } else if (start_thread(empty_in_thread, context) != 0) {
-      is_thread_emptying = false;
-    }
-  }
-  const auto end = std::chrono::steady_clock::now() + longest;
-  while (is_thread_emptying && std::chrono::steady_clock::now() < end) {
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
-  }
+  emptier.start([context] {
+    if (is_any_gpu_stuck()) return;
+    // Without a current context, the CUDA runtime would create one on the first device.
+    in_context(context, [] {
+      running_python::with_gil(empty_cache);
+      return CUDA_SUCCESS;
+    });
+  });
+  emptier.wait_for_end(longest);
 }
 
 bool prepare_to_empty_cache() { return running_python::prepare_pending_calls(); }

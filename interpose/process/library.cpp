@@ -9,6 +9,7 @@
 
 #include "interpose/callers/arenas.h"
 #include "interpose/callers/running_python.h"
+#include "interpose/process/holder_search.h"
 #include "interpose/process/limits.h"
 #include "pools/heap/inspect.h"
 #include "report/base/report_thread.h"
@@ -81,10 +82,11 @@ Library::Library()
 
 Library* Library::start() {
   if (running() != nullptr || is_disabled()) return running();
-  // These two calls take the dynamic loader's locks, so they come before Spillway's own lock. A
+  // These calls take the dynamic loader's locks, so they come before Spillway's own lock. A
   // thread that is waiting for Spillway's lock may hold the loader's.
   if (Settings::read(environ).stacks > 0) StackWalker::load_libunwind();
   SiteStats::is_interpreter_running = running_python::find_is_initialized();
+  if (SiteStats::is_interpreter_running != nullptr) running_python::prepare_pending_calls();
   static constinit std::atomic<bool> watches_forks{false};
   if (!watches_forks.exchange(true)) pthread_atfork(nullptr, nullptr, forget_in_child);
   const ForkGuard no_fork;
@@ -99,7 +101,7 @@ void Library::begin_reporting() {
   if (reporting_.exchange(true)) return;
   // Install the handler even if there is no report to write, or the signal would kill the program.
   if (settings_.signal) report_on_signal(*settings_.signal, reporter_);
-  report_on_request(reporter_, answer_limit_command);
+  report_on_request(reporter_, {answer_limit_command, answer_holders_command});
   publish_live_page(reporter_.process(), [] {
     std::vector<DeviceSnapshot> devices;
     for_each_device([&](Device& device) { devices.push_back(device.totals()); });
@@ -110,7 +112,7 @@ void Library::begin_reporting() {
   if (settings_.report && settings_.interval) {
     report_thread::repeat(
         *settings_.interval, [this] { reporter_.write(Reason::interval); },
-        "no reports at SPILLWAY_INTERVAL");
+        "no report will be written at SPILLWAY_INTERVAL");
   }
 }
 
@@ -134,7 +136,8 @@ void Library::report_at_exit() noexcept {
     }
   } else if (settings_.report) {
     log(LogLevel::warn,
-        "no report, as a signal handler called exit while the figures were changing");
+        "no final report was written, because a signal handler called exit while Spillway was "
+        "updating its statistics");
   }
   wait_if_terminating();
 }
@@ -201,8 +204,9 @@ void Library::add_notes(Snapshot& snapshot) {
     if (framework == "TensorFlow" && arenas::is_on_demand(arenas::Owner::tensorflow)) continue;
     snapshot.notes.push_back(
         framework +
-        " is loaded and doesn't tell Spillway of its arrays or tensors, so its "
-        "sites are where its cache took a segment, and not where each was made");
+        " is loaded and doesn't tell Spillway of its arrays or tensors, so its call sites show "
+        "where "
+        "its cache took a segment, and not where each array or tensor was made");
   }
   if (!other_nvtx_tool.empty()) {
     snapshot.notes.push_back("there are no NVTX ranges or names here, as " +

@@ -109,6 +109,12 @@ void for_each_device(Visit visit) {
   });
 }
 
+inline size_t bytes_spilled_by_all_devices() {
+  size_t bytes = 0;
+  for_each_device([&](Device& device) { bytes += device.allocator().totals().bytes_spilled.now; });
+  return bytes;
+}
+
 /// Calls `visit` with the use log of each device that is so full that its launches are being
 /// watched.
 template <class Visit>

@@ -1,5 +1,8 @@
 #include "interpose/process/oom_reporter.h"
 
+#include "interpose/callers/test_meter.h"
+#include "interpose/process/holder_search.h"
+#include "interpose/process/library.h"
 #include "report/base/log.h"
 #include "report/base/text.h"
 
@@ -14,12 +17,15 @@ static std::string spills_to(std::string_view tier) {
   return " spills to host memory (" + std::string(tier == "sam" ? "system-allocated" : tier) + ')';
 }
 
-SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept {
+/// Whether the request has spilled, or has been refused for good and against its expectation.
+static bool has_run_short(const Outcome& outcome, const AllocOptions& options) {
   const bool is_refused =
       outcome.status == Status::out_of_memory && !outcome.refused_first && !options.expects_refusal;
-  if (options.site != no_site || (!is_refused && outcome.host_bytes + outcome.demoted == 0)) {
-    return no_site;
-  }
+  return is_refused || outcome.host_bytes + outcome.demoted > 0;
+}
+
+SiteId OomReporter::start_stacks_if_short(const Outcome& outcome, AllocOptions& options) noexcept {
+  if (options.site != no_site || !has_run_short(outcome, options)) return no_site;
   try {
     reporter_.call_sites().start_if_automatic();
     return options.site = reporter_.call_sites().here();
@@ -66,6 +72,11 @@ void OomReporter::report(const Outcome& outcome, size_t bytes,
     }
     if (outcome.demoted > 0 && !has_spilled_.exchange(true)) {
       report_first_demotion({bytes, outcome.demoted}, options.site, request_of(oom, options.call));
+    }
+    if (has_run_short(outcome, options)) {
+      if (TestMeter* meter = TestMeter::in_use())
+        meter->note_spilled(bytes_spilled_by_all_devices());
+      search_for_holders_if_due();
     }
   } catch (const std::exception&) {
     // A failure to report must not change the request's result.

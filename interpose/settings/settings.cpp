@@ -218,7 +218,8 @@ constexpr Setting table[] = {
      "Sets how many native (C and C++) frames of each allocation's call stack are recorded, so "
      "that reports can name call sites. Any depth above 0 also records Python frames and NVTX "
      "ranges. `auto` records nothing until a device first runs short of memory, and from then on "
-     "records 32 native frames and the Python frames.",
+     "records 32 native frames and the Python frames. 0 also stops the automatic search for the "
+     "Python variables that keep tensors alive.",
      [](std::string_view value, Settings& settings) { return set_depth(settings.stacks, value); }},
     {"SPILLWAY_TRACE", "off", "off, or a path that may contain %h, %p, %r, %j and %%",
      "Records every allocation and free in this file, for `spillway replay`. The file has the CSV "

@@ -23,8 +23,6 @@ struct Message {
   std::uint64_t slot, held, fixed, wanted, leftovers, unshared, is_busy, is_waiting;
 };
 
-Instant real_now() { return std::chrono::steady_clock::now(); }
-
 struct SocketAddress {
   SocketAddress(const std::string& name, size_t slot) {
     const std::string whole = name + std::to_string(slot);

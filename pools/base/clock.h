@@ -11,6 +11,9 @@ namespace spillway {
 
 using Instant = std::chrono::steady_clock::time_point;
 
+/// The real time, for what other threads or processes wait on. Tests can't set it.
+inline Instant real_now() noexcept { return std::chrono::steady_clock::now(); }
+
 /// Lets other threads wake one thread from its sleep.
 class Alarm {
  public:
@@ -38,7 +41,7 @@ class Clock {
  public:
   virtual ~Clock() = default;
 
-  virtual Instant now() { return std::chrono::steady_clock::now(); }
+  virtual Instant now() { return real_now(); }
 
   /// The time as of the kernel's last tick. Reading it is cheap enough for every launch.
   virtual Instant coarse_now() {

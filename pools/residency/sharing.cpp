@@ -18,8 +18,6 @@ constexpr auto period_of_wanting = 2s;
 constexpr auto longest_vain_wait = 1s;
 constexpr auto rest_after_a_vain_wait = 10s;
 
-Instant real_now() { return std::chrono::steady_clock::now(); }
-
 size_t distance(size_t one, size_t other) { return std::max(one, other) - std::min(one, other); }
 
 size_t sum_of(std::span<const Neighbourhood::Neighbour> all, size_t ShareFigures::*figure) {

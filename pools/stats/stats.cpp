@@ -33,14 +33,20 @@ void Stats::allocated(NativeBlock& block) noexcept {
   add(*block.account, block.site, PoolKind::unpooled, block.bytes, 0);
   ++of(block.call).requests;
   of(block.call).bytes_in_use += block.bytes;
-  note(TraceSink::Action::allocate, block.trace_address, block.bytes, *block.account);
+  note(TraceSink::Action::allocate, block);
 }
 
 void Stats::freed(const NativeBlock& block) noexcept {
   if (block.host_bytes > 0) change(PoolKind::unpooled, block.call, host_part(block), {});
   subtract(*block.account, block.site, PoolKind::unpooled, block.bytes, 0);
   of(block.call).bytes_in_use -= block.bytes;
-  note(TraceSink::Action::free, block.trace_address, block.bytes, *block.account);
+  note(TraceSink::Action::free, block);
+}
+
+void Stats::note(TraceSink::Action action, const NativeBlock& block) noexcept {
+  if (trace_ == nullptr) return;
+  trace_->note(action, {block.trace_address, block.address, block.bytes, block.site},
+               *block.account);
 }
 
 void Stats::leaked(SiteId site, size_t bytes) noexcept {
@@ -53,7 +59,7 @@ void Stats::refused(Account& account, SiteId site, size_t bytes, Call call) noex
   ++of(call).requests;
   ++account.requests;
   ++refusals_;
-  note(TraceSink::Action::refuse, 0, bytes, account);
+  if (trace_ != nullptr) trace_->note(TraceSink::Action::refuse, {.bytes = bytes}, account);
 }
 
 void Stats::segment_added(const Segment& segment) noexcept {

@@ -28,13 +28,13 @@ class Stats {
 
   void allocated(const Block& block) noexcept {
     add(*block.account, block.site, block.segment->listed_as, block.requested(), block.padding);
-    note(TraceSink::Action::allocate, block.address, block.requested(), *block.account);
+    note(TraceSink::Action::allocate, block);
   }
 
   void freed(const Block& block) noexcept {
     subtract(*block.account, block.site, block.segment->listed_as, block.requested(),
              block.padding);
-    note(TraceSink::Action::free, block.address, block.requested(), *block.account);
+    note(TraceSink::Action::free, block);
     if (block.stream_ordered) [[unlikely]] {
       of(Call::async).bytes_in_use -= block.requested();
     }
@@ -94,14 +94,16 @@ class Stats {
     timeline_.freed(bytes);
   }
 
-  void note(TraceSink::Action action, Address address, size_t bytes,
-            const Account& account) noexcept {
+  void note(TraceSink::Action action, const Block& block) noexcept {
     if (trace_ != nullptr) [[unlikely]] {
-      trace_->note(action, address, bytes, account);
+      trace_->note(action, {block.address, block.address, block.requested(), block.site},
+                   *block.account);
     }
   }
 
-  TraceSink* trace_;  ///< Null without SPILLWAY_TRACE.
+  void note(TraceSink::Action action, const NativeBlock& block) noexcept;
+
+  TraceSink* trace_;  ///< Null unless requests are being traced.
 
   /// Each pool's `blocks` stays empty here. `describe` sums it from the accounts.
   PerPool<PoolUsage> pools_{};

@@ -252,15 +252,21 @@ struct DeviceUsage {
   std::vector<Sample> timeline;
 };
 
-/// Receives each request, for SPILLWAY_TRACE.
+struct TracedBlock {
+  Address trace_address = 0;  ///< See `NativeBlock::trace_address`.
+  Address address = 0;        ///< The block's real address, or 0 if it has none.
+  size_t bytes = 0;
+  SiteId site = no_site;
+};
+
+/// Receives each request, for SPILLWAY_TRACE and for the pytest plugin.
 class TraceSink {
  public:
   enum class Action : std::uint8_t { allocate, free, refuse };
   virtual ~TraceSink() = default;
 
   /// Called under the arena's lock, which orders the trace. It must not block.
-  virtual void note(Action action, Address address, size_t bytes,
-                    const Account& account) noexcept = 0;
+  virtual void note(Action action, const TracedBlock& block, const Account& account) noexcept = 0;
 };
 
 }  // namespace spillway

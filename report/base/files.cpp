@@ -3,6 +3,8 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
+#include <memory>
 
 namespace spillway {
 namespace {
@@ -70,6 +72,11 @@ bool write_all(int descriptor, std::string_view text) noexcept {
     text.remove_prefix(static_cast<size_t>(count));
   }
   return true;
+}
+
+std::string resolve_symlinks(const std::string& path) {
+  const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path.c_str(), nullptr), std::free);
+  return resolved != nullptr ? resolved.get() : path;
 }
 
 bool is_special_file(const std::string& path) {

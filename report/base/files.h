@@ -76,6 +76,9 @@ std::string read_file(const std::string& path, size_t most = unlimited);
 /// Writes all of `text`, or returns false with `errno` set. Never raises SIGPIPE or SIGXFSZ.
 bool write_all(int descriptor, std::string_view text) noexcept;
 
+/// Returns `path` with its symbolic links resolved, or unchanged if the file doesn't exist.
+std::string resolve_symlinks(const std::string& path);
+
 /// Returns whether `path` is a device, a pipe, or a link such as /dev/stdout. Such a path must be
 /// written in place, because replacing it with a new file would destroy it.
 bool is_special_file(const std::string& path);

@@ -7,8 +7,6 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
-#include <memory>
 #include <system_error>
 
 #include "report/base/files.h"
@@ -25,13 +23,6 @@ namespace {
 void append(const std::string& path, std::string_view text) {
   const FileDescriptor file(open_special_file(path));
   if (!file.is_open() || !write_all(file.get(), text)) fail();
-}
-
-/// Resolves symbolic links, so that a report replaces a link's target and not the link. Returns
-/// `path` unchanged if it can't be resolved, as when the file doesn't exist yet.
-std::string resolve_symlinks(const std::string& path) {
-  const std::unique_ptr<char, void (*)(void*)> resolved(realpath(path.c_str(), nullptr), std::free);
-  return resolved != nullptr ? resolved.get() : path;
 }
 
 /// A report file that is still being written. It is created with O_TMPFILE and has no name until it
@@ -76,14 +67,27 @@ class Draft {
     return error == 0;
   }
 
+  /// Puts the draft in the place of the file at `path`, which a reader never finds missing.
+  void publish_over(const std::string& path) {
+    if (hidden_path_.empty()) {
+      const std::string hidden = hidden_path_in(path.substr(0, path.rfind('/') + 1));
+      if (!link_as(hidden)) fail();
+      hidden_path_ = hidden;
+    }
+    if (rename(hidden_path_.c_str(), path.c_str()) != 0) fail();
+  }
+
  private:
+  std::string hidden_path_in(const std::string& folder) const {
+    return folder + ".spillway-" + process_.host + '-' + std::to_string(process_.pid) + ".tmp";
+  }
+
   int create_in(const std::string& folder) {
     if (access("/proc/thread-self/fd", X_OK) == 0) {
       const int file = open(folder.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
       if (file >= 0) return file;
     }
-    hidden_path_ =
-        folder + ".spillway-" + process_.host + '-' + std::to_string(process_.pid) + ".tmp";
+    hidden_path_ = hidden_path_in(folder);
     unlink(hidden_path_.c_str());
     return open(hidden_path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   }
@@ -127,6 +131,7 @@ std::string write_report_file(const std::string& path, unsigned number, std::str
     append(path, text);
     return path;
   }
+  // A report replaces a symbolic link's target, and not the link.
   const std::string base = resolve_symlinks(path);
   create_folders_for(base);
   const Draft draft(base, process);
@@ -138,6 +143,13 @@ std::string write_report_file(const std::string& path, unsigned number, std::str
     if (draft.publish_as(candidate, keeps_earlier_runs)) return candidate;
   }
   fail(EEXIST);
+}
+
+void rewrite_report_file(const std::string& path, std::string_view text, const Process& process) {
+  if (!is_report_of_run(read_file(path, 4 * KiB), process.run)) return;
+  Draft draft(path, process);
+  draft.write(text);
+  draft.publish_over(path);
 }
 
 }  // namespace spillway

@@ -17,4 +17,8 @@ namespace spillway {
 std::string write_report_file(const std::string& path, unsigned number, std::string_view text,
                               const Process& process, bool keeps_earlier_runs = false);
 
+/// Replaces a report that this process has written to `path`, unless the user has since removed or
+/// replaced it. Throws `std::system_error` if the new text can't be written.
+void rewrite_report_file(const std::string& path, std::string_view text, const Process& process);
+
 }  // namespace spillway

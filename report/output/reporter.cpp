@@ -1,5 +1,6 @@
 #include "report/output/reporter.h"
 
+#include <system_error>
 #include <utility>
 
 #include "report/base/files.h"
@@ -11,6 +12,9 @@
 
 namespace spillway {
 namespace {
+
+/// No search may ever follow, so only the first few reports wait for one.
+constexpr size_t most_reports_lacking_holders = 8;
 
 /// Reads the names of the live threads' accounts again, because a program often names a thread only
 /// after the thread has started work.
@@ -57,6 +61,28 @@ void Reporter::record(Event event) {
   events_.add(std::move(event));
 }
 
+bool Reporter::has_events() {
+  const LockGuard locked(events_mutex_);
+  return !events_.kept.empty();
+}
+
+void Reporter::add_holders(std::string json) {
+  const Holders holders{std::move(json), process_.seconds()};
+  const LockGuard writing(writing_);
+  {
+    const LockGuard locked(events_mutex_);
+    holders_ = holders;
+  }
+  for (auto& [path, snapshot] : std::exchange(reports_lacking_holders_, {})) {
+    snapshot.holders = holders;
+    try {
+      rewrite_report_file(path, to_json(snapshot), process_);
+    } catch (const std::system_error& error) {
+      log(LogLevel::info, "can't add the holders to %s: %s", path.c_str(), error.what());
+    }
+  }
+}
+
 Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t account) {
   Snapshot snapshot{
       .reason = reason, .detail = detail, .wanted_account = account, .process = process_};
@@ -91,6 +117,7 @@ Snapshot Reporter::snapshot(Reason reason, Detail detail, std::uint64_t account)
   }
   const LockGuard locked(events_mutex_);
   snapshot.events = events_;
+  snapshot.holders = holders_;
   return snapshot;
 }
 
@@ -112,6 +139,11 @@ std::string Reporter::write_file(Reason reason, const char* ended_by) noexcept {
         write_report_file(*path_, number, to_json(taken), process_, keeps_earlier_runs_);
     log(LogLevel::info, "wrote %s", path.c_str());
     if (reason == Reason::interval && !is_special_file(path)) rotate_interval_reports(path);
+    if ((reason == Reason::spill || reason == Reason::oom) && !taken.holders &&
+        !taken.frameworks.empty() && !is_special_file(path) &&
+        reports_lacking_holders_.size() < most_reports_lacking_holders) {
+      reports_lacking_holders_.emplace_back(path, std::move(taken));
+    }
     return path;
   } catch (const std::exception& error) {
     if (!std::exchange(warned_, true)) {

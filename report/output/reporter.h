@@ -27,6 +27,13 @@ class Reporter {
   /// Stamps `event` with the current time, and keeps it for later reports.
   void record(Event event);
 
+  bool has_events();
+
+  /// Keeps a JSON array of holders for later reports. The first search starts only once a device
+  /// has run short, so this also adds its result to the reports of that shortage, which have been
+  /// written.
+  void add_holders(std::string json);
+
   const Process& process() const noexcept { return process_; }
   CallSites& call_sites() noexcept { return call_sites_; }
 
@@ -54,6 +61,7 @@ class Reporter {
 
   Mutex events_mutex_;
   Events events_ GUARDED_BY(events_mutex_);
+  std::optional<Holders> holders_ GUARDED_BY(events_mutex_);
 
   /// Held while a report is written. It is recursive because `write(Ending)` holds it around
   /// `write_file`, so that no other report can start before `finished_` is set.
@@ -61,6 +69,7 @@ class Reporter {
   } writing_;
   unsigned numbered_reports_ GUARDED_BY(writing_) = 0;
   std::deque<std::string> interval_reports_ GUARDED_BY(writing_);
+  std::vector<std::pair<std::string, Snapshot>> reports_lacking_holders_ GUARDED_BY(writing_);
   bool finished_ GUARDED_BY(writing_) = false;
   bool warned_ GUARDED_BY(writing_) = false;
 };

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "report/output/frame_table.h"
 #include "report/output/history.h"
 
 namespace spillway {
@@ -126,60 +127,6 @@ Json json_of(const Account& account, int device) {
           {"bytes_in_use_peak", account.bytes_in_use.peak},
           {"pools", json_of(account.pools)}};
 }
-
-Json json_of(const Frame& frame) {
-  if (frame.kind == Frame::Kind::backward) return {{"kind", "backward"}};
-  if (frame.kind == Frame::Kind::range) return {{"kind", "range"}, {"name", frame.symbol}};
-  if (frame.kind == Frame::Kind::unrecorded) {
-    return {{"kind", "unrecorded"}, {"name", frame.symbol}};
-  }
-  if (frame.kind == Frame::Kind::python) {
-    return {{"kind", "python"},
-            {"file", frame.module->path},
-            {"line", frame.offset},
-            {"function", frame.symbol}};
-  }
-  const ModuleFile generated_code;
-  const ModuleFile& module = frame.module != nullptr ? *frame.module : generated_code;
-  Json json{{"module", module.path},
-            {"build_id", module.build_id},
-            {"offset", frame.offset},
-            {"symbol", frame.symbol}};
-  if (!module.stamp.empty()) json["stamp"] = module.stamp;
-  return json;
-}
-
-/// Builds a report's `frame_table`, which lists each distinct frame once. Stacks refer to frames by
-/// their index in the table.
-class FrameTable {
- public:
-  Json indices_of(Stack stack) {
-    Json indices = Json::array();
-    for (const Frame* frame : stack) {
-      const auto [entry, is_new] = indices_.try_emplace(frame, frames_.size());
-      if (is_new) frames_.push_back(json_of(*frame));
-      indices.push_back(entry->second);
-    }
-    return indices;
-  }
-
-  /// Adds `stack` to `owner` in two forms. `frames` spells out the machine-code frames alone, as in
-  /// earlier releases. `stack` indexes the table, and is added only if there are other kinds of
-  /// frame.
-  void add_both_forms(Json& owner, Stack stack) {
-    Json& frames = owner["frames"] = Json::array();
-    for (const Frame* frame : stack) {
-      if (frame->kind == Frame::Kind::compiled) frames.push_back(json_of(*frame));
-    }
-    if (frames.size() < stack.size()) owner["stack"] = indices_of(stack);
-  }
-
-  const Json& frames() const noexcept { return frames_; }
-
- private:
-  Json frames_ = Json::array();
-  std::map<const Frame*, size_t> indices_;
-};
 
 Json figures_of(const SiteUsage& site, std::span<const Period> periods, const Snapshot& snapshot) {
   Json json{{"requests", site.requests},
@@ -400,6 +347,10 @@ std::string to_json(const Snapshot& snapshot) {
                            {"bytes_held_peak", snapshot.host_memory.peak}};
   if (snapshot.pinned) {
     report["pinned"] = json_of(*snapshot.pinned, snapshot.history_of_pinned, snapshot, table);
+  }
+  if (snapshot.holders) {
+    report["holders"] = Json::parse(snapshot.holders->json);
+    report["holders_seconds"] = snapshot.holders->seconds;
   }
   report["frame_table"] = table.frames();
   return text_of(report) + '\n';

@@ -54,6 +54,12 @@ struct DeviceSnapshot {
   std::vector<SiteUsage> history_of_tensors;
 };
 
+/// The result of a search for the Python variables that keep tensors alive.
+struct Holders {
+  std::string json;    ///< A valid JSON array.
+  double seconds = 0;  ///< When the search ended, since the library was loaded.
+};
+
 struct Snapshot {
   Reason reason = Reason::exit;
   const char* ended_by = nullptr;
@@ -77,6 +83,7 @@ struct Snapshot {
   std::map<SiteId, Stack> stacks;
   std::vector<std::string> notes;
   Events events;
+  std::optional<Holders> holders;
 };
 
 std::string to_json(const Snapshot& snapshot);

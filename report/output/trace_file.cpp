@@ -75,16 +75,16 @@ int TraceFile::open_for(const Process& process, bool keeps_earlier_runs) {
   return -1;
 }
 
-void TraceFile::note(Action action, Address address, size_t bytes,
-                     const Account& account) noexcept {
+void TraceFile::note(Action action, const TracedBlock& block, const Account& account) noexcept {
   timespec now{};
   clock_gettime(CLOCK_REALTIME, &now);
   const long second = (now.tv_sec + seconds_ahead_of_utc_) % (24L * 3600);
   std::array<char, 160> line{};
-  std::snprintf(
-      line.data(), line.size(), "%d,%02ld:%02ld:%02ld.%06ld,%s,0x%" PRIx64 ",%zu,0x%" PRIx64 "\n",
-      kernel_thread_id(), second / 3600, second / 60 % 60, second % 60, now.tv_nsec / 1000,
-      action_names[static_cast<size_t>(action)], address, bytes, account.stream_handle);
+  std::snprintf(line.data(), line.size(),
+                "%d,%02ld:%02ld:%02ld.%06ld,%s,0x%" PRIx64 ",%zu,0x%" PRIx64 "\n",
+                kernel_thread_id(), second / 3600, second / 60 % 60, second % 60,
+                now.tv_nsec / 1000, action_names[static_cast<size_t>(action)], block.trace_address,
+                block.bytes, account.stream_handle);
   own_lines_end_ = writer_.add(line.data());
   last_noted_in_ = this;
 }

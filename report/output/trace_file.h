@@ -21,7 +21,7 @@ class TraceFile final : public TraceSink {
   TraceFile(std::string_view pattern, const Process& process, std::optional<int> further_device);
 
   /// Queues a line without waiting for the file, because the caller holds the arena's lock.
-  void note(Action action, Address address, size_t bytes, const Account& account) noexcept override;
+  void note(Action action, const TracedBlock& block, const Account& account) noexcept override;
 
   /// Waits until the lines that the calling thread has queued are written, so that a later crash
   /// loses none of them. Call this at the end of a hooked call, with no lock held.

@@ -95,9 +95,8 @@ void CallSites::on_modules_changed() {
   file_of_.clear();
   python_ = walker.find_python();
   if (python_ == nullptr || python_->is_supported()) return;
-  why_no_python_ =
-      "stacks will have no frames of Python " + python_->version() +
-      ", because Spillway can read frames only from CPython 3.10 to 3.14 built with the GIL";
+  why_no_python_ = "stacks will have no frames of Python " + python_->version() +
+                   ", because Spillway can read frames only from CPython 3.10 to 3.14";
   WARN_ONCE("%s", why_no_python_.c_str());
 }
 

@@ -7,6 +7,8 @@
 #include <array>
 #include <cstring>
 
+#include "report/base/text.h"
+
 namespace spillway {
 namespace {
 
@@ -77,6 +79,10 @@ std::string_view soname_of(const link_map& module) noexcept {
   };
   if (distance(names + module.l_addr) < distance(names)) names += module.l_addr;
   return reinterpret_cast<const char*>(names + offset);
+}
+
+bool is_library(std::string_view name, std::string_view path, std::string_view soname) noexcept {
+  return file_name(path).starts_with(name) || soname.starts_with(name);
 }
 
 ElfImage::ElfImage(Address bias, std::span<const Segment> segments) noexcept

@@ -53,6 +53,9 @@ void with_modules_locked(Work work) {
 /// Returns the module's DT_SONAME, or an empty string if it has none.
 std::string_view soname_of(const link_map& module) noexcept;
 
+/// Returns whether a library's file name or soname starts with `name`, such as "libcuda.so".
+bool is_library(std::string_view name, std::string_view path, std::string_view soname) noexcept;
+
 /// A view of one loaded module's dynamic section, symbols and relocations. The module must stay
 /// loaded while the view is used.
 class ElfImage {
@@ -98,6 +101,20 @@ class ElfImage {
       }
     }
   }
+
+  /// Calls `visit(word)` for each aligned word of the module's static data.
+  template <class Visit>
+  void for_each_word_of_data(Visit visit) const {
+    for (const Segment& segment : segments_) {
+      if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) == 0) continue;
+      const Address end = round_down(bias_ + segment.p_vaddr + segment.p_memsz, sizeof(Address));
+      for (Address at = round_up(bias_ + segment.p_vaddr, sizeof at); at < end; at += sizeof at) {
+        visit(*reinterpret_cast<const Address*>(at));
+      }
+    }
+  }
+
+  bool holds(Address address) const noexcept { return segment_around(address) != nullptr; }
 
   /// Patches the symbol table, so that the loader resolves `symbol` to `target` from now on.
   /// Existing bindings don't change. Fails as `overwrite` does.

@@ -17,6 +17,8 @@ namespace {
 constexpr char write_a_file = 'f';
 constexpr char send_the_text = 't';
 constexpr char set_the_limit = 'l';
+constexpr char start_a_search = 'h';
+constexpr char ask_about_the_search = 's';
 
 constinit OwnDescriptor listener;
 
@@ -60,7 +62,7 @@ std::optional<std::string> read_size(int connection) {
   return std::nullopt;
 }
 
-void answer(int connection, Reporter& reporter, ChangeLimit change_limit) {
+void answer(int connection, Reporter& reporter, RequestHandlers handlers) {
   if (!is_same_user(connection)) return;
   // A slow client delays the report thread's other tasks, so the timeouts are short.
   for (const auto& [option, seconds] : {std::pair(SO_RCVTIMEO, 1), std::pair(SO_SNDTIMEO, 2)}) {
@@ -72,8 +74,12 @@ void answer(int connection, Reporter& reporter, ChangeLimit change_limit) {
   try {
     if (request == write_a_file) write_all(connection, reporter.write(Reason::api));
     if (request == send_the_text) write_all(connection, to_json(reporter.snapshot(Reason::api)));
+    if (request == start_a_search || request == ask_about_the_search) {
+      write_all(connection, handlers.search_for_holders(request == start_a_search));
+    }
     if (request != set_the_limit) return;
-    if (const auto size = read_size(connection)) write_all(connection, change_limit(*size));
+    if (const auto size = read_size(connection))
+      write_all(connection, handlers.change_limit(*size));
   } catch (const std::bad_alloc&) {
     // The client gets no answer, and tells the user so.
   }
@@ -81,14 +87,14 @@ void answer(int connection, Reporter& reporter, ChangeLimit change_limit) {
 
 /// The report thread's task. It calls `accept` only once a client is waiting, because a blocked
 /// `accept` reserves the lowest free descriptor number, which the program may expect to get.
-report_thread::Wait answer_next(bool has_client, Reporter& reporter, ChangeLimit change_limit) {
+report_thread::Wait answer_next(bool has_client, Reporter& reporter, RequestHandlers handlers) {
   if (!listener.is_still_ours()) return {};
   if (!has_client) return {listener.get(), POLLIN};
   const FileDescriptor connection(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
   // Descriptors may have run out. Skip the socket in the next `poll`, so that the thread doesn't
   // spin.
   if (!connection.is_open()) return {};
-  answer(connection.get(), reporter, change_limit);
+  answer(connection.get(), reporter, handlers);
   // `close` alone wouldn't end the connection if the program had forked and a child had a copy.
   shutdown(connection.get(), SHUT_RDWR);
   return {listener.get(), POLLIN};
@@ -96,14 +102,14 @@ report_thread::Wait answer_next(bool has_client, Reporter& reporter, ChangeLimit
 
 }  // namespace
 
-void report_on_request(Reporter& reporter, ChangeLimit change_limit) {
+void report_on_request(Reporter& reporter, RequestHandlers handlers) {
   if (!start_listening()) {
     log(LogLevel::info, "`spillway snapshot` can't reach this process: %s", std::strerror(errno));
   } else if (!report_thread::add(
-                 [&reporter, change_limit](bool is_ready) {
-                   return answer_next(is_ready, reporter, change_limit);
+                 [&reporter, handlers](bool is_ready) {
+                   return answer_next(is_ready, reporter, handlers);
                  },
-                 "no reports for `spillway snapshot`")) {
+                 "`spillway snapshot` will get no report")) {
     listener.close();
   }
 }

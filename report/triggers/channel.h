@@ -6,13 +6,19 @@
 
 namespace spillway {
 
-/// Takes the text of a new device limit, or an empty text to change nothing, and returns the answer
-/// for the command. It must not call the driver.
-using ChangeLimit = std::string (*)(std::string_view size);
+/// The requests that the layers above answer. Each function returns the answer for the command, and
+/// must neither block nor call the driver.
+struct RequestHandlers {
+  /// Takes the text of a new device limit, or an empty text to change nothing.
+  std::string (*change_limit)(std::string_view size);
+
+  /// Says how the search for holders stands, after starting one if `starts` is set.
+  std::string (*search_for_holders)(bool starts);
+};
 
 /// Opens the socket, and has the report thread answer its requests. Call this at most once.
 /// `reporter` must never be destroyed.
-void report_on_request(Reporter& reporter, ChangeLimit change_limit);
+void report_on_request(Reporter& reporter, RequestHandlers handlers);
 
 /// Closes the socket. Call this in a forked child, which has no report thread to answer requests.
 void stop_reporting_on_request() noexcept;

@@ -1,11 +1,16 @@
-"""The `spillway` command, and calls for a program that runs under Spillway.
+"""The `spillway` command, and the calls with which a Python program uses Spillway.
 
-Without the preload those calls do nothing, so a program that makes them runs either way.
+`enable` switches Spillway on, and `holders` works either way. The other calls do nothing while
+Spillway is off, so a program that makes them also runs without it.
 """
 
+from typing import Any
+
+from .enabling import enable
 from .installation import VERSION
 from .program import (
     dedicated,
+    holders,
     mode,
     persistent,
     pool_handle,
@@ -19,6 +24,8 @@ from .program import (
 __version__ = VERSION
 __all__ = [
     "dedicated",
+    "enable",
+    "holders",
     "mode",
     "persistent",
     "pool_handle",
@@ -28,3 +35,10 @@ __all__ = [
     "resident",
     "trim",
 ]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """IPython calls this for `%load_ext spillway`."""
+    from .notebook import load
+
+    load(shell)

@@ -43,9 +43,9 @@ def settings_problems() -> list[str]:
     return list(describe("settings")["problems"])
 
 
-def parse_size(text: str) -> int | None:
+def parse_size(text: str, library: ctypes.CDLL | None = None) -> int | None:
     """None for a percentage, or for text that is no size."""
-    parse, count = load().spillway_internal_size, ctypes.c_size_t()
+    parse, count = (library or load()).spillway_internal_size, ctypes.c_size_t()
     parse.restype = ctypes.c_bool
     return count.value if parse(text.encode(errors="replace"), ctypes.byref(count)) else None
 
@@ -126,8 +126,8 @@ def load() -> ctypes.CDLL:
         raise CommandError(f"can't load the library: {error}") from None
 
 
-def describe(subject: str) -> Any:
-    ask = getattr(load(), f"spillway_internal_{subject}")
+def describe(subject: str, library: ctypes.CDLL | None = None) -> Any:
+    ask = getattr(library or load(), f"spillway_internal_{subject}")
     ask.restype = ctypes.c_char_p
     if (text := ask()) is None:
         raise CommandError("this host is out of memory", status=1)

@@ -92,7 +92,11 @@ def misuse_windows(cuda):
 
 def test_each_misuse_costs_one_line_and_windows_still_pair_up(tmp_path):
     lines = play(misuse_windows, tmp_path).stderr.splitlines()
-    words = ["has no window", "spillway_push_mode(7) changes nothing", "inside 1024 windows"]
+    words = [
+        "has no open mode scope",
+        "spillway_push_mode(7) changes nothing",
+        "inside 1024 nested",
+    ]
     assert len(lines) == 3 and all(word in line for word, line in zip(words, lines))
 
 

@@ -34,7 +34,7 @@ def test_an_exit_while_threads_allocate_leaves_a_whole_report(options, tmp_path)
 @pytest.mark.parametrize("stacks", [0, 16])
 def test_an_exit_from_a_signal_handler_never_hangs(stacks, tmp_path):
     lines = live_through("exit_from_a_signal_handler", tmp_path, stacks=stacks).stderr.splitlines()
-    assert all("no report, as a signal handler called exit" in line for line in lines)
+    assert all("because a signal handler called exit" in line for line in lines)
     assert len(lines) + len(reports(tmp_path)) == 60
 
 

@@ -17,6 +17,8 @@ TASK_PAGES = {
     "docs/pytorch.md": 512,
     "docs/llama-cpp.md": 800,
     "docs/jax-tensorflow.md": 256,
+    "docs/python.md": 256,
+    "docs/pytest.md": 256,
     "docs/leaks.md": 1024,
     "docs/sharing.md": 1024,
     "docs/clusters.md": 1024,
@@ -47,6 +49,12 @@ def test_each_command_prints_what_its_page_shows(page, tmp_path):
                 wait_until(is_as_shown)
             else:
                 assert is_as_shown(), command
+
+
+@pytest.mark.parametrize(("page", "program"), [("python", "enabled"), ("pytest", "test_model")])
+def test_the_code_on_a_page_is_from_the_program_that_its_session_runs(page, program):
+    (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text())
+    assert code in (ROOT / f"tests/in_python/programs/{program}.py").read_text()
 
 
 def test_only_what_varies_may_differ_from_the_page():

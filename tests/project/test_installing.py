@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness import DEPS, PROGRAMS, ROOT, exit_report, run, wait_until
+from in_pytorch import IN_PYTHON, variables_for
 from server import serving
 from spillway import __version__
 
@@ -78,6 +79,27 @@ def assert_it_works(commands, folder):
     assert "Apache License" in say('cat "$(spillway --prefix)/share/spillway/LICENSE"')
 
 
+def assert_it_works_from_inside_python(commands, folder):
+    """The environment borrows PyTorch, IPython and pytest, but not Spillway."""
+    (packages,) = commands.parent.glob("lib/python*/site-packages")
+    (borrowed,) = (DEPS / "pytorch").glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text(f"{borrowed}\n")
+    options = variables_for(work := folder / "work") | {"PYTHONPATH": ""}
+
+    def python(*words, **more):
+        return shell([commands / "python", *words], work, **options | more).stdout
+
+    shutil.copy(IN_PYTHON / "test_model.py", work)
+    shown = python("-m", "pytest", "--spillway", "test_model.py", status=1)
+    assert "2 failed, 1 passed" in shown and "Holder: test_model.HISTORY" in shown
+
+    # The verdict's holder comes from the search that the library finds and runs by itself.
+    model = "torch.nn.Linear(7168, 7168, device='cuda')"
+    cells = ["%load_ext spillway", f"import torch; {model}", f"model = {model}", "%spillway"]
+    outputs = json.loads(python(IN_PYTHON / "run_cells.py", stdin=json.dumps(cells).encode()))
+    assert "Holder: Out[2] (the output of Cell In[2])" in outputs[-1]["text"]
+
+
 @pytest.mark.installing
 def test_a_wheel_needs_no_compiler_and_is_tagged_for_its_platform(tmp_path):
     shell(["make", "wheel", f"WHEELS={tmp_path}"], ROOT, PATH=os.environ["PATH"], PYTHONPATH="")
@@ -93,6 +115,7 @@ def test_a_wheel_needs_no_compiler_and_is_tagged_for_its_platform(tmp_path):
     commands = pip_install(wheel, tmp_path, PATH=tmp_path)
     wheel.unlink()
     assert_it_works(commands, tmp_path)
+    assert_it_works_from_inside_python(commands, tmp_path)
     assert shell([commands / "python", "-m", "spillway", "--prefix"], "/", PYTHONPATH="").stdout
 
 
@@ -111,6 +134,7 @@ def test_pip_builds_it_from_a_git_url(tmp_path):
     commands = pip_install(f"git+{repository.as_uri()}", tmp_path, CXXFLAGS="-O0")
     shutil.rmtree(repository)
     assert_it_works(commands, tmp_path)
+    assert_it_works_from_inside_python(commands, tmp_path)
 
 
 @pytest.mark.installing

@@ -245,7 +245,7 @@ def test_a_process_that_cannot_answer_gets_one_line_and_is_left_alone(tmp_path):
     with started(["sh", "-c", "echo ready; read line"], tmp_path) as shell:
         shell.stdout.readline()
         for pid, words in (
-            (shell.pid, "hasn't started CUDA"),
+            (shell.pid, "hasn't initialised CUDA"),
             (2**22 + 1, "no process"),
             (0, "no process"),
         ):

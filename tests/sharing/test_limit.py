@@ -91,7 +91,7 @@ def test_a_bad_size_gets_one_line_and_changes_nothing(size, start, tmp_path):
 def test_a_process_that_is_not_under_spillway_gets_one_line(start, tmp_path):
     job = start(preload=False)
     (line,) = limit(job, "1G", tmp_path, status=2).stderr.splitlines()
-    assert "isn't under Spillway" in line
+    assert "isn't running under Spillway" in line
     job.end()
     (line,) = limit(job, "1G", tmp_path, status=2).stderr.splitlines()
     assert "there is no process" in line

@@ -130,7 +130,7 @@ def provide_real_programs(folder, commands):
 def shell_in(folder, commands, mebibytes):
     """It has what the text `commands` needs, and the folder gets the programs that they name."""
     has_real_programs = provide_real_programs(folder, commands)
-    has_pytorch = not has_real_programs and ("python" in commands or "torchrun" in commands)
+    has_pytorch = not has_real_programs and bool(re.search("python|pytest|torchrun", commands))
     has_slurm = "srun" in commands
     if has_slurm and not SLURM.exists():
         lacking("Slurm could not be installed")
@@ -139,6 +139,9 @@ def shell_in(folder, commands, mebibytes):
         lacking("PyTorch could not be installed")
     for program in ROOT / "tests/pytorch/train.py", PROGRAMS / "server", PROGRAMS / "solver":
         shutil.copy(program, folder)
+    for name in "enabled.py", "test_model.py":
+        if name in commands:
+            shutil.copy(ROOT / "tests/in_python/programs" / name, folder)
     (folder / ".hosts").write_text(f"127.0.0.1 localhost {HOST}\n")
     python = DEPS / "pytorch/bin" if has_pytorch else os.path.dirname(sys.executable)
     variables = environment(
@@ -147,6 +150,7 @@ def shell_in(folder, commands, mebibytes):
         PATH=f"{BUILD}/bin:{python}:/usr/bin:/bin",
         LD_LIBRARY_PATH=f"{PROGRAMS}/pytorch:" * has_pytorch + f"{PROGRAMS}/sim",
         PYTHONPATH=BUILD / "lib/python",
+        PYTEST_PLUGINS="spillway.pytest_plugin",  # An installed copy has an entry point instead.
         HOME=folder,
         LANG="C.UTF-8",
     ) | {name: str(value) for name, value in ANY_MACHINE.items()}

@@ -71,6 +71,21 @@ class Case(NamedTuple):
         return words, settings
 
 
+# For each Python job that leaks or accumulates, the variable that its mended twin changes.
+HOLDERS = {
+    "kept_predictions": "predictions",
+    "logged_features": "log",
+    "kept_models": "results",
+    "session_cache": "sessions",
+    "summed_validation_loss": "total",
+    "trainer_gathers_logits": "all_preds",  # It is the Trainer's own.
+    "hooked_activations": "seen",
+    "one_backward_for_many_batches": "total",
+    "concatenated_embeddings": "bank",
+    "kept_history": "history",
+    "gathered_outputs": "outputs",
+}
+
 KEEP_ON_THE_HOST = r"Keep `.item\(\)` or `.detach\(\).cpu\(\)` instead"
 LARGER_DEVICE = {"advice": r"a device of ([\d,]+)", "mended_with": [("mib", "{}")]}
 EXPANDABLE = [("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")]
@@ -91,7 +106,7 @@ CASES = [
     Case("native", "beside_a_neighbour", 256, "neighbour", "Stop the other process"),
     Case("pytorch", "kept_predictions", 256, "leak", KEEP_ON_THE_HOST, needs_all_stacks=True),
     Case("pytorch", "logged_features", 300, "leak", KEEP_ON_THE_HOST),
-    Case("pytorch", "kept_models", 256, "leak", "release each model before"),
+    Case("pytorch", "kept_models", 256, "leak", "Release each model before"),
     Case("pytorch", "session_cache", 320, "leak", "keep only the latest", ends_by=signal.SIGTERM),
     Case("pytorch", "summed_validation_loss", 300, "accumulation", KEEP_ON_THE_HOST),
     Case("pytorch", "trainer_gathers_logits", 450, "accumulation", "eval_accumulation_steps=1"),

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from cases import CASES, MARKS
+from cases import CASES, HOLDERS, MARKS
 from harness import spillway, verdict_in
 from judging import causes_named_in
 
@@ -26,6 +26,9 @@ def assert_verdict(case, cause, folder, done):
         spillway(folder, "check", "r.json", status=int(cause in ("leak", "unknown")))
     if cause not in ("none", "unknown") and case.line():
         assert case.line() in [(each["file"], each["line"]) for each in verdict["frames"]], shown
+    if cause != "none" and case.cause in ("leak", "accumulation") and case.kind != "native":
+        assert re.match(r"\w+", verdict["holders"][0]["path"])[0] == HOLDERS[case.name], shown
+        assert f"Holder: {HOLDERS[case.name]}" in shown
     return verdict
 
 

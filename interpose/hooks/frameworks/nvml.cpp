@@ -119,8 +119,7 @@ void redirect(const dl_phdr_info& module, const char* name, std::atomic<Function
 }  // namespace
 
 bool is_nvml(std::string_view path, std::string_view soname) noexcept {
-  constexpr std::string_view name = "libnvidia-ml.so";
-  return file_name(path).starts_with(name) || soname.starts_with(name);
+  return is_library("libnvidia-ml.so", path, soname);
 }
 
 void redirect_nvml() noexcept {

@@ -3,6 +3,7 @@
 // every tensor's allocation and free to PyTorch's profiler by calling
 // `c10::reportMemoryUsageToProfiler`. That call crosses from one shared library to another, so
 // Spillway can interpose it.
+#include "interpose/callers/test_meter.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/process/empty_cache.h"
 #include "interpose/process/locate.h"
@@ -30,12 +31,16 @@ namespace {
 
 using Report = decltype(report_memory_usage);
 
-/// Returns the next definition of the function after Spillway's, normally PyTorch's own, or null.
+/// Returns the next definition of the function after Spillway's, normally PyTorch's own. If
+/// Spillway was loaded after PyTorch, that is the last definition before Spillway's. It may be
+/// null.
+///
 /// It searches the loaded modules' symbol tables directly. `dlsym(RTLD_NEXT)` wouldn't find the
 /// function, because Python loads PyTorch with RTLD_LOCAL. `dlopen` could deadlock, because PyTorch
 /// calls the hook with its allocator's lock held.
 Report* find_next() noexcept {
   Report* next = nullptr;
+  Report* previous = nullptr;
   bool is_past_ours = false;
   for_each_module([&](const dl_phdr_info& module) {
     const ElfImage image(module);
@@ -45,12 +50,15 @@ Report* find_next() noexcept {
         continue;
       }
       auto* found = reinterpret_cast<Report*>(image.address_of(symbol));
-      if (is_past_ours) next = found;
-      is_past_ours |= found == &report_memory_usage;
+      if (found == &report_memory_usage) {
+        is_past_ours = true;
+      } else {
+        (is_past_ours ? next : previous) = found;
+      }
     }
     return next == nullptr;
   });
-  return next;
+  return next != nullptr ? next : previous;
 }
 
 /// Returns the allocation of PyTorch's cache that contains `address`: a block from `cudaMalloc`, or
@@ -73,12 +81,15 @@ Tensors::Piece piece_around(Address address) {
       library.registry().find_device([&](const Device& each) { return each.ordinal() == ordinal; });
   if (device == nullptr || address == 0) return;
   Tensors& tensors = device->tensors();
+  TestMeter* meter = TestMeter::in_use();
   if (bytes <= 0) {
+    if (meter != nullptr) meter->freed(address);
     if (tensors.remove(address)) empty_cache_soon();
     return;
   }
   Activity::note_work();
   const SiteId site = library.call_sites().here();
+  if (meter != nullptr) meter->allocated(address, static_cast<size_t>(bytes), site);
   if (tensors.add(address, static_cast<size_t>(bytes), site, reserved, piece_around)) {
     tensors.note_bytes_beside(saturating_sub(device->allocator().bytes_in_use(), reserved));
   }

@@ -61,10 +61,14 @@ def name_of(frame: Frame) -> str:
     return f"{frame.module}:{frame.symbol}"
 
 
+def is_of_a_workspace(stack: Stack) -> bool:
+    return any(frame.kind == "native" and WORKSPACE.search(frame.symbol) for frame in stack)
+
+
 @once_for_each_stack
 def role_of(stack: Stack) -> str:
     """One of `ROLES` but `GRADIENTS`, or `BACKWARD`."""
-    if any(frame.kind == "native" and WORKSPACE.search(frame.symbol) for frame in stack):
+    if is_of_a_workspace(stack):
         return OTHER
     for frame in stack:
         if frame.kind == "python":

@@ -32,6 +32,7 @@ class Place(NamedTuple):
     line: int = 0
     offset: int = 0
     is_label: bool = False  # It has only a name, as a range does.
+    text: str = ""  # the line's text, if `file` is a notebook's cell
 
     @property
     def where(self) -> str:
@@ -46,7 +47,7 @@ class Place(NamedTuple):
 
 
 def python_place(frame: Frame) -> Place:
-    return Place(frame.symbol, "", frame.module, frame.offset)
+    return Place(frame.symbol, "", frame.module, frame.offset, text=frame.text)
 
 
 class Symbols:

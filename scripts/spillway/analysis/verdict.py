@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..model.report import DEVICE, Device, Event, Layer, Neighbour, Report, Shortage
+from ..model.report import DEVICE, Device, Event, Holder, Layer, Neighbour, Report, Shortage
 from ..model.stacks import Stack, is_recorded, is_unrecorded
 from .growth import GROWING, LEAK, Growth, growth_of
 from .piles import Loops, Pile, is_gathered_by_a_trainer
@@ -30,6 +30,9 @@ NOTABLE_SHARE = 1 / 10
 # With more unexplained blocks than this at the peak, they may as well be a loop's as one step's.
 MOST_BLOCKS_OF_A_PLAIN_STEP = 16
 
+# A verdict names this many holders at most, and none with less than this share of the job's need.
+MOST_HOLDERS, SMALLEST_HOLDER = 3, 1 / 20
+
 
 class Verdict(NamedTuple):
     cause: str = NONE
@@ -45,6 +48,8 @@ class Verdict(NamedTuple):
     shortage: Shortage | None = None
     missing: str = ""  # of an unknown verdict
     neighbours: tuple[Neighbour, ...] = ()  # those that had the room, largest first
+    holders: tuple[Holder, ...] = ()  # the variables that may be behind the cause, largest first
+    is_of_leftovers: bool = False  # The leak is a notebook's old outputs, or a traceback.
 
     @property
     def wanted(self) -> int:
@@ -99,10 +104,41 @@ class _Case:
             verdict = self._of_growth(facts)
         else:
             verdict = facts
+        verdict = self._with_holders(verdict)
         if "PyTorch" not in self._report.frameworks:
             return verdict
         keeps_results = verdict.cause in (LEAK, ACCUMULATION, UNKNOWN)
         return verdict._replace(split=split_of(device, verdict.needed, keeps_results))
+
+    def _with_holders(self, verdict: Verdict) -> Verdict:
+        """A model and its optimiser hold memory for good reason, so they are never blamed."""
+        # After a refusal, the last traceback may be that of the refusal itself.
+        suspects = [
+            each
+            for each in self._report.holders
+            if each.kind not in ("model", "rest", "stopped")
+            and not (each.kind == "traceback" and verdict.refused)
+        ]
+        leftovers = tuple(each for each in suspects if each.is_leftover)
+        wasted = sum(each.bytes for each in leftovers)
+        # Holders are counted for the whole process, so they explain only a single device.
+        if (
+            verdict.shortage is not None
+            and len(self._report.devices) == 1
+            and wasted >= max(verdict.wanted - verdict.room, NOTABLE_SHARE * verdict.room)
+        ):
+            return verdict._replace(
+                cause=LEAK,
+                bytes=wasted,
+                stacks=(),
+                missing="",
+                holders=leftovers,
+                is_of_leftovers=True,
+            )
+        if verdict.cause not in (LEAK, ACCUMULATION, UNKNOWN):
+            suspects = list(leftovers) if verdict.cause != NONE else []
+        large = [each for each in suspects if each.bytes >= SMALLEST_HOLDER * verdict.needed]
+        return verdict._replace(holders=tuple(large[:MOST_HOLDERS]))
 
     def _facts(self) -> Verdict:
         figures = self._device.bytes
@@ -200,7 +236,7 @@ class _Case:
             return self._of_growth(facts)
         if self._may_hide_a_pile(loops, enough):
             return facts._replace(cause=UNKNOWN, missing=STACKS)
-        return facts._replace(cause=SIZE, bytes=facts.wanted, stacks=self._holders())
+        return facts._replace(cause=SIZE, bytes=facts.wanted, stacks=self._stacks_at_peak())
 
     def _saw_all_of(self, pile: Pile) -> bool:
         """Stacks may have started in the middle of its loop."""
@@ -247,7 +283,7 @@ class _Case:
         lasting = held_throughout(overall[0].lows) if overall else 0
         return min(layer.overall.gradual, layer.peak - lasting) >= max(enough, layer.peak / 2)
 
-    def _holders(self) -> tuple[tuple[Stack, int], ...]:
+    def _stacks_at_peak(self) -> tuple[tuple[Stack, int], ...]:
         """The stacks that held the peak. A request that was refused counts as one of them."""
         held = [
             (stack, site.near_peak or site.at_peak)

@@ -55,6 +55,6 @@ def _connect(pid: int, patience: int) -> socket.socket:
             f"process {pid} has another network namespace; ask from inside its container"
         )
     raise CommandError(
-        f"process {pid} doesn't answer: it isn't under Spillway, or hasn't started CUDA, "
-        "as a launcher never does"
+        f"process {pid} doesn't answer: it isn't running under Spillway, or hasn't initialised "
+        "CUDA (a launcher such as mpirun never does)"
     )

@@ -20,15 +20,17 @@ from ..render.page_data import Views
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(
-        prog="spillway html", description="Draw reports as one page that works offline."
+        prog="spillway html", description="Draw reports as one HTML page that needs no network."
     )
     parser.add_argument(
         "reports",
         nargs="+",
         metavar="REPORT",
-        help="a report, a folder of them, or a memory snapshot of PyTorch's",
+        help="This is a report, a folder of reports, or a memory snapshot that PyTorch wrote.",
     )
-    parser.add_argument("-o", "--output", required=True, metavar="PAGE", help="the file to write")
+    parser.add_argument(
+        "-o", "--output", required=True, metavar="PAGE", help="Write the page to this file."
+    )
     add_naming_options(parser)
     options = parser.parse_args(arguments)
 

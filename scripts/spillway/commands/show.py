@@ -24,7 +24,7 @@ from ..model.report import (
     summed,
 )
 from ..readers.report_set import by_process, final_report_after, read_each
-from ..render import as_json, ranks, terminal, verdict_words
+from ..render import as_json, holder_words, ranks, terminal, verdict_words
 from ..render.findings import further_findings
 from ..render.site_rows import site_tables, title_of
 from ..render.verdict_words import Finding
@@ -70,25 +70,39 @@ def main(arguments: list[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="spillway show",
-        description="Print the verdict on a run, and then its tables. The reports of one job's "
-        "ranks are merged, and those of one process are a trend.",
+        description="Print the verdict on a run, which says why it needed its memory, and then "
+        "its tables. The reports of one job's ranks are merged. Several reports of one process "
+        "are shown as a trend.",
     )
     parser.add_argument(
         "reports",
         nargs="+",
         metavar="REPORT",
-        help="a report, a folder of them, or a memory snapshot of PyTorch's",
+        help="This is a report, a folder of reports, or a memory snapshot that PyTorch wrote.",
     )
     how = parser.add_mutually_exclusive_group()
-    how.add_argument("--each", action="store_true", help="print each in turn, even a job's")
-    how.add_argument("--merge", action="store_true", help="merge them, even if they aren't a job's")
+    how.add_argument(
+        "--each",
+        action="store_true",
+        help="Print each report by itself, even those of one job's ranks.",
+    )
+    how.add_argument(
+        "--merge",
+        action="store_true",
+        help="Merge the reports, even if they don't come from one job.",
+    )
     parser.add_argument(
         "--by",
         choices=["line", "range"],
         default="line",
-        help="group memory by the line that allocated it (the default), or by NVTX range",
+        help="Group memory by the line that allocated it (the default), or by NVTX range.",
     )
-    parser.add_argument("--layer", choices=LAYERS, help="list all the sites of this layer alone")
+    parser.add_argument(
+        "--layer",
+        choices=LAYERS,
+        help="List all the call sites of one kind of memory: PyTorch's tensors, the device's "
+        "allocations, or pinned host memory.",
+    )
     terminal.add_table_options(parser)
     return parser
 
@@ -105,6 +119,7 @@ def _show_process(
     terminal.paragraphs(verdict_words.paragraphs(judgement.verdict, report, sites))
     if not report.devices:
         print("\nThe program allocated no device memory through Spillway.")
+    terminal.table(*holder_words.table(report, options.top), words=2)
     terminal.paragraphs(_show_sites([judgement], sites, options))
     terminal.paragraphs(further_findings(judgement, sites))
     if len(series) > 1:

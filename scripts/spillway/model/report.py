@@ -227,6 +227,21 @@ class Event(NamedTuple):
     neighbours: tuple[Neighbour, ...] = ()
 
 
+class Holder(NamedTuple):
+    """A Python variable that keeps tensors alive. docs/holders.md lists the kinds."""
+
+    path: str
+    bytes: int
+    tensors: int
+    kind: str
+    where: str
+
+    @property
+    def is_leftover(self) -> bool:
+        """Whether it is an old output of a notebook or a traceback, which no code still uses."""
+        return self.kind in ("output", "traceback")
+
+
 class Report(NamedTuple):
     file: str
     reason: str  # "snapshot" for one of PyTorch's
@@ -249,6 +264,8 @@ class Report(NamedTuple):
     has_initial_pool: bool = False
     shares: bool = False  # SPILLWAY_SHARE
     is_cut_short: bool = False  # It ended on a request that was refused.
+    holders: tuple[Holder, ...] = ()  # largest first
+    holders_seconds: float = 0  # when they were found
 
     @property
     def ran_to_its_end(self) -> bool:

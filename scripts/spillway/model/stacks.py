@@ -19,6 +19,7 @@ class Frame(NamedTuple):
     symbol: str = ""
     kind: str = "native"  # or python, backward, range, unrecorded or no_python
     framework: str = ""  # set if the module is a framework's allocator
+    text: str = ""  # the line's text, if `module` is a notebook's cell
 
 
 Stack = tuple[Frame, ...]  # innermost first

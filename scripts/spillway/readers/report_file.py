@@ -18,6 +18,7 @@ from ..model.report import (
     Call,
     Device,
     Event,
+    Holder,
     Layer,
     Neighbour,
     Page,
@@ -75,6 +76,10 @@ def read_report(file: str, pictures: bool = False) -> Report:
         if is_snapshot(stream):
             return report_of_snapshot(read_snapshot(stream, file), file)
         record = read_record(stream, file)
+    return report_of(record, file, pictures)
+
+
+def report_of(record: Record, file: str, pictures: bool) -> Report:
     return caches.set_apart(_Reader(record, pictures).report(file))
 
 
@@ -86,7 +91,7 @@ class _Reader:
         if report.has("framework_modules"):
             names = report.record("framework_modules")
             self._frameworks = names.text_or_empty
-        self._table = [_frame(each, self._frameworks) for each in self._list("frame_table")]
+        self._table = [frame_of(each, self._frameworks) for each in self._list("frame_table")]
 
     def report(self, file: str) -> Report:
         report, process = self._report, self._report.record("process")
@@ -120,6 +125,8 @@ class _Reader:
             has_initial_pool=settings.text_or_empty("SPILLWAY_INITIAL_POOL_SIZE") not in ("", "0"),
             shares=settings.text_or_empty("SPILLWAY_SHARE").strip().lower() == "on",
             is_cut_short=_is_cut_short(events, devices),
+            holders=tuple(map(_holder, self._list("holders"))),
+            holders_seconds=report.number("holders_seconds") if report.has("holders") else 0,
         )
 
     def _list(self, name: str) -> list[Record]:
@@ -262,7 +269,7 @@ class _Reader:
         if id(parsed) not in _checked_stacks:
             if len(_checked_stacks) == MOST_CHECKED_STACKS:
                 _checked_stacks.clear()
-            stack = tuple(_frame(each, self._frameworks) for each in owner.records("frames"))
+            stack = tuple(frame_of(each, self._frameworks) for each in owner.records("frames"))
             _checked_stacks[id(parsed)] = parsed, _shared(stack)
         return _checked_stacks[id(parsed)][1]
 
@@ -277,6 +284,11 @@ _stacks_by_frames: dict[tuple[int, ...], Stack] = {}
 def _shared(value: Any) -> Any:
     """The first object that was equal to it. A job's ranks then share their frames and stacks."""
     return value
+
+
+def _holder(holder: Record) -> Holder:
+    figures = holder.count("bytes"), holder.count("tensors")
+    return Holder(holder.text("path"), *figures, holder.text("kind"), holder.text("where"))
 
 
 def _swaps(swaps: Record) -> Swaps:
@@ -380,11 +392,12 @@ def _page(page: Record) -> Page:
     return Page(page.text("pool"), page.count("bytes"), page.count("bytes_used"), page.text("map"))
 
 
-def _frame(frame: Record, frameworks: Callable[[str], str]) -> Frame:
+def frame_of(frame: Record, frameworks: Callable[[str], str]) -> Frame:
     """A kind that a later release has added is shown by its name."""
     kind = frame.text("kind") if frame.has("kind") else "native"
     if kind == "python":
-        found = Frame(frame.text("file"), "", "", frame.count("line"), frame.text("function"), kind)
+        file, text = frame.text_or_empty("cell") or frame.text("file"), frame.text_or_empty("text")
+        found = Frame(file, "", "", frame.count("line"), frame.text("function"), kind, text=text)
     elif kind != "native":
         found = Frame(symbol=frame.text_or_empty("name"), kind=kind)
     else:

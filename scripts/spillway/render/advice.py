@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 
 from ..analysis.growth import LEAK
@@ -39,10 +40,12 @@ GRANULE = 2 << 20
 
 def step_for(verdict: Verdict, report: Report) -> str:
     """Empty if there is nothing to do."""
+    if verdict.is_of_leftovers:
+        return _to_release_leftovers(verdict)
     if verdict.cause in (LEAK, ACCUMULATION):
         return to_keep_less(verdict, report)
     if verdict.cause == SIZE:
-        return _to_need_less(verdict)
+        return f"{_to_release_leftovers(verdict)} {_to_need_less(verdict)}".lstrip()
     if verdict.cause == FRAGMENTATION:
         return _to_close_gaps(verdict, report)
     if verdict.cause == NEIGHBOUR:
@@ -74,6 +77,25 @@ def _to_get_room_from_a_neighbour(verdict: Verdict, report: Report) -> str:
     )
 
 
+def _to_release_leftovers(verdict: Verdict) -> str:
+    tracebacks = [each.path for each in verdict.holders if each.kind == "traceback"]
+    steps = []
+    # `%reset -f out` wouldn't do, as IPython keeps a hidden copy of each output's variable.
+    outputs = (re.match(r"Out\[(\d+)\]", each.path) for each in verdict.holders)
+    if commands := [*dict.fromkeys(f"`%xdel _{each[1]}`" for each in outputs if each)]:
+        steps.append(
+            f"Delete the old {'output' + 's' * (len(commands) > 1)} with {', '.join(commands)}."
+        )
+    if any(path.endswith("the last traceback") for path in tracebacks):
+        steps.append(
+            "Replace the last traceback by running a cell that fails, such as `1/0`, and then run "
+            "`gc.collect()`."
+        )
+    if any(path.endswith("being handled") for path in tracebacks):
+        steps.append("Try again after the `except` block, and not inside it.")
+    return " ".join(steps)
+
+
 def to_keep_less(verdict: Verdict, report: Report) -> str:
     if not verdict.stacks:
         return STACKS_HINT
@@ -84,24 +106,24 @@ def to_keep_less(verdict: Verdict, report: Report) -> str:
         )
     if not any(frame.kind != "native" for frame in verdict.stacks[0][0]) or not report.frameworks:
         return "Free what that line allocates, or reuse it."
+
+    def find(what: str) -> str:
+        """The verdict has already named the holders, if there are any."""
+        return "" if verdict.holders else f"Find what keeps {what}. "
+
     if "PyTorch" not in report.frameworks:
-        return "Find what keeps those arrays, such as a list. Keep a NumPy copy of each instead."
+        return find("those arrays, such as a list") + "Keep a NumPy copy of each array instead."
     if role_of(verdict.stacks[0][0]) == PARAMETERS:
-        return (
-            "Find what keeps the earlier models, and release each model before you create the next."
-        )
+        return find("the earlier models") + "Release each model before you create the next."
     sites = verdict.layer.sites.stacks if verdict.layer else []
     is_of_a_model = role_of(verdict.stacks[0][0]) == ACTIVATIONS
     if verdict.cause == ACCUMULATION and is_of_a_model and BACKWARD in map(role_of, sites):
-        return (
-            "Find what keeps each iteration's result, such as a list or a running sum. Keep "
-            "`.item()` or `.detach().cpu()` instead. If the result is a loss to train on, call "
-            "`backward()` on it inside the loop."
+        return find("each iteration's result, such as a list or a running sum") + (
+            "Keep `.item()` or `.detach().cpu()` instead. If the result is a loss to train on, "
+            "call `backward()` on it inside the loop."
         )
-    return (
-        "Find what keeps those tensors or results made from them, such as a list, a cache or a "
-        "running sum. Keep `.item()` or `.detach().cpu()` instead, or keep only the latest."
-    )
+    what = "those tensors or results made from them, such as a list, a cache or a running sum"
+    return find(what) + "Keep `.item()` or `.detach().cpu()` instead, or keep only the latest."
 
 
 def _larger_device(verdict: Verdict) -> str:

@@ -65,6 +65,7 @@ def of_show(
         process = of_report(report) | {"earlier": [of_report(each) for each in earlier]}
         process["verdict"] = _of_verdict(judgement, sites)
         process["growth"] = [_of_growth(*each, sites) for each in growths_to_tell(judgement)]
+        process["holders"] = [each._asdict() for each in report.holders]
         if not is_job:
             process["sites"] = _of_sites([judgement], sites, options)
             process["findings"] = of_findings(all_findings(judgement, sites))
@@ -93,6 +94,7 @@ def _of_verdict(judgement: Judgement, sites: Sites) -> Object:
         "frames": of_site(sites.beneath(stack) + sites.by_stack(stack) if stack else ()),
         "roles": verdict.split and verdict.split.bytes,
         "neighbours": [each._asdict() for each in verdict.neighbours],
+        "holders": [each._asdict() for each in verdict.holders],
         "advice": advice.step_for(verdict, report) or None,
         "missing": verdict.missing or None,
     }

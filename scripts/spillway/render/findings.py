@@ -36,7 +36,8 @@ def further_findings(judgement: Judgement, sites: Sites) -> list[Finding]:
                 [last.text, *last.details],
             )
         )
-    if verdict.cause == SIZE and any(event.kind == "spill" for event in report.events):
+    has_spilled = any(event.kind == "spill" for event in report.events)
+    if verdict.cause == SIZE and has_spilled and not advice.llama_parts(verdict):
         found.append(
             Finding(
                 "A batch-size finder expects an out-of-memory error. Under Spillway it gets none, "

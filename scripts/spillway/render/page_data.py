@@ -11,7 +11,7 @@ from ..analysis.verdict import Judgement, judge
 from ..model.report import LAYERS, Held, Layer, Report, summed
 from ..model.stacks import Stack
 from ..text import printable
-from . import ranks, verdict_words
+from . import holder_words, ranks, verdict_words
 from .findings import further_findings, message_of
 from .site_rows import layers_to_list
 from .verdict_words import Finding
@@ -48,6 +48,9 @@ class Views:
         judgement = judge(report)
         leading = verdict_words.paragraphs(judgement.verdict, report, self._sites)
         further = further_findings(judgement, self._sites)
+        if report.holders:
+            title = holder_words.title(report)
+            further = [Finding(title, list(map(holder_words.described, report.holders))), *further]
         view = self._view([judgement], report.summary, leading, further)
         for device in report.devices:
             name = f"device {device.ordinal}"

@@ -23,7 +23,7 @@ from ..analysis.verdict import (
 from ..model.report import Report, Shortage
 from ..model.stacks import Stack
 from ..text import exact_size, size
-from . import advice
+from . import advice, holder_words
 
 ROLE_NAMES = {roles.OPTIMIZER: "optimiser state", roles.OTHER: "other memory"}
 MOST_LIBRARY_FRAMES = 6
@@ -50,7 +50,8 @@ def paragraphs(verdict: Verdict, report: Report, sites: Sites) -> list[Finding]:
         return []
     found = [Finding(_need(verdict, report), _parts(verdict) + _caveats(verdict, report))]
     if cause := _cause(verdict, report):
-        details = [*where(verdict, report, sites), advice.step_for(verdict, report)]
+        details = where(verdict, report, sites) + holder_words.in_verdict(verdict)
+        details.append(advice.step_for(verdict, report))
         found.append(Finding(cause, details))
     return found
 
@@ -103,6 +104,8 @@ def _listed(parts: dict[str, int]) -> str:
 def _cause(verdict: Verdict, report: Report) -> str:
     assert verdict.layer is not None
     what, amount = verdict.layer.title, size(verdict.bytes)
+    if verdict.is_of_leftovers:
+        return f"This is a leak: {amount} was kept only by old outputs of cells or by a traceback."
     if verdict.cause == LEAK:
         return f"This is a leak: {what} grew steadily, by {amount} that the job still held."
     if verdict.cause == ACCUMULATION:
