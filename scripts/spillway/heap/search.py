@@ -22,9 +22,10 @@ Queue = deque[tuple[Any, Optional[Iterator[Any]]]]
 class Search:
     """A tensor belongs to the first path that reaches it, so the search runs in phases.
 
-    The user's own variables come first, so that an old output or a traceback is blamed only for
-    what nothing else keeps. Optimisers and autograd graphs come next, because they offer short cuts
-    to parameters that are better known as a model's. The variables of libraries come last.
+    The user's own variables come first. Optimisers and autograd graphs are entered only after
+    those, because they offer short cuts to parameters that are better known as a model's. Old
+    outputs and tracebacks come next, so that they are blamed only for what no variable keeps. The
+    variables of libraries come last.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Search:
         self._phases = [
             _queue_of(roots.users),
             _queue_of(roots.users_arguments),
+            self._short_cuts,
             _queue_of(roots.leftovers),
             self._short_cuts,
             *self._libraries,

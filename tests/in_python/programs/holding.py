@@ -145,7 +145,11 @@ def the_last_traceback():
     (found,) = spillway.holders(seconds=60)
     assert (found["path"], found["bytes"]) == ("model in the last traceback", 4 * MiB)
     assert found["where"].startswith("a local variable of load at ")
-    del sys.last_value
+    optimiser = torch.optim.SGD(
+        sys.last_value.__traceback__.tb_next.tb_frame.f_locals["model"].parameters()
+    )
+    expect({"optimiser": 4})  # Replacing the traceback would now free nothing.
+    del sys.last_value, optimiser
 
 
 def another_threads_variable():
