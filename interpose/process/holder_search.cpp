@@ -1,9 +1,8 @@
 #include "interpose/process/holder_search.h"
 
 #include <dlfcn.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
-#include <cstdlib>
 #include <nlohmann/json.hpp>
 
 #include "interpose/callers/running_python.h"
@@ -40,14 +39,20 @@ size_t bytes_live() {
 
 /// Returns the path of the script that does the search, or an empty string. `make` puts the Python
 /// package beside the library, and pip puts the library inside the package.
+///
+/// The script must have the library's owner. A copy of the library may lie in a folder such as
+/// /tmp, where any other user could put a script for it to run.
 std::string find_script() {
   Dl_info own{};
-  if (dladdr(&searcher, &own) == 0) return {};
+  struct stat of_library {};
+  if (dladdr(&searcher, &own) == 0 || stat(own.dli_fname, &of_library) != 0) return {};
   const std::string library = resolve_symlinks(own.dli_fname);
   for (const char* package : {"python/spillway", ".."}) {
-    const std::string script =
+    std::string script =
         resolve_symlinks(library.substr(0, library.rfind('/') + 1) + package + "/heap/attach.py");
-    if (access(script.c_str(), R_OK) == 0) return script;
+    struct stat of_script {};
+    if (stat(script.c_str(), &of_script) == 0 && of_script.st_uid == of_library.st_uid)
+      return script;
   }
   return {};
 }

@@ -1,11 +1,13 @@
 """Spillway names the variables that keep tensors alive, from inside a program and from outside."""
 
 import json
+import os
+import shutil
 import sys
 
 import pytest
 
-from harness import BUILD, MiB, play, reports, run, spillway, started, verdict_in
+from harness import BUILD, LIBRARY, MiB, play, reports, run, spillway, started, verdict_in
 from in_pytorch import IN_PYTHON, PYTHON, python, variables_for
 from page import opened
 from server import serving
@@ -78,6 +80,22 @@ def test_a_job_that_fits_or_has_stacks_off_is_never_searched(steps, stacks, tmp_
     code = LEAKING + "assert '_spillway_heap' not in sys.modules"
     python(tmp_path, "-c", code, str(steps), preload=True, report="r.json", stacks=stacks)
     assert "holders" not in reports(tmp_path)["r.json"]
+
+
+@pytest.mark.clients
+@pytest.mark.parametrize("is_another_users", [False, True])
+def test_a_script_beside_a_copy_of_the_library_runs_only_with_its_owner(is_another_users, tmp_path):
+    script = tmp_path / "python/spillway/heap/attach.py"
+    script.parent.mkdir(parents=True)
+    script.write_text("answer = '[]'")
+    if is_another_users:
+        if os.geteuid() != 0:
+            pytest.skip("only root can give a file to another user")
+        os.chown(script, 1, 1)
+    python(
+        tmp_path, "-c", LEAKING, "60", report="r.json", LD_PRELOAD=shutil.copy(LIBRARY, tmp_path)
+    )
+    assert reports(tmp_path)["r.json"].get("holders") == (None if is_another_users else [])
 
 
 @pytest.mark.clients
