@@ -77,15 +77,14 @@ def switch_on(settings: Mapping[str, Any], defaults: Mapping[str, Any] | None = 
 
 
 def _as_variables(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        f"SPILLWAY_{name.upper()}": "on"
-        if value is True
-        else "off"
-        if value is False
-        else str(value)
-        for name, value in settings.items()
-        if value is not None
-    }
+    given = {name: value for name, value in settings.items() if value is not None}
+    return {f"SPILLWAY_{name.upper()}": _as_text(value) for name, value in given.items()}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return str(value)
 
 
 def _restore(variables: Mapping[str, str | None]) -> None:

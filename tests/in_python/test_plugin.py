@@ -39,6 +39,16 @@ def test_a_leaking_test_and_a_greedy_one_fail_and_a_tidy_one_passes(workers, all
     assert listed == [("68.0", "greedy"), ("16.0", "leaking"), ("8.0", "tidy"), ("8.0", "leaking")]
 
 
+def test_under_the_preload_it_works_after_another_plugin_has_used_the_gpu(tmp_path):
+    (tmp_path / "early.py").write_text("import torch; EARLY = torch.ones(9, device='cuda')")
+    words = ["-m", "pytest", "-p", "early", "-p", "spillway.pytest_plugin", "--spillway"]
+    assert "already has a CUDA context" in python(tmp_path, *words, status=4).stderr
+    options = {"preload": True, "report": "off"}
+    _, failures = run_tests(tmp_path, "test_model.py", "--spillway", "-p", "early", **options)
+    assert failures["test_tidy"] == "" and "test_model.py:23" in failures["test_leaking"]
+    assert "peaked at 68.0 MiB" in failures["test_greedy"]
+
+
 def test_the_corner_cases(tmp_path):
     shown, failures = run_tests(tmp_path, "test_corners.py", "--spillway")
     assert len(failures) == 11
