@@ -127,6 +127,7 @@ void with_gil(const std::function<void()>& work) {
   const Api& api = *api_for_pending_calls;
   if (api.is_initialized() == 0) return;
   const int state = api.enter();
+  // No `ScopeExit` here: Python may end this thread by unwinding it, and it then lacks the GIL.
   try {
     work();
   } catch (const std::exception&) {

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
+#include "interpose/loader/real_driver.h"
 #include "interpose/loader/table.h"
-#include "report/base/text.h"
 #include "report/stacks/elf_image.h"
 
 namespace spillway::late_load {
@@ -97,7 +97,7 @@ void redirect_saved_addresses(const dl_phdr_info& driver_module, DriverLibrary& 
     const ElfImage image(module);
     // The driver and the libraries behind it must keep calling the real functions.
     if (module.dlpi_phdr == driver_module.dlpi_phdr || is_spillway(module) ||
-        driver_image.needs(image.soname()) || driver_image.needs(file_name(module.dlpi_name))) {
+        is_linked_by(driver_image, module)) {
       return true;
     }
     image.for_each_word_of_data([&](const Address& word) {
@@ -115,10 +115,7 @@ void redirect_saved_addresses(const dl_phdr_info& driver_module, DriverLibrary& 
 
 bool gives_exported_addresses(const DriverLibrary& library) {
   constexpr int version = 11030;  // The first that has `cuGetProcAddress`.
-  void* answer = nullptr;
-  if (library.calls.cuGetProcAddress("cuMemFree", &answer, version, 0) == missing_call) {
-    library.calls.cuGetProcAddress_v2("cuMemFree", &answer, version, 0, nullptr);
-  }
+  const void* answer = real_address_of(library, "cuMemFree", version, 0);
   return answer == nullptr || answer == library.calls.cuMemFree_v2.address;
 }
 

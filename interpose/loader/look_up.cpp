@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "interpose/hooks/hook.h"
+#include "interpose/loader/real_driver.h"
 #include "interpose/loader/redirect.h"
 #include "interpose/loader/table.h"
 
@@ -70,11 +71,7 @@ const CallRow* call_behind(void* answer, DriverLibrary& library, const char* nam
 
   // A newer CUDA version may have changed the call's parameters. Hook the call only if the driver
   // returns the same function for the newest version that Spillway knows.
-  void* known = nullptr;
-  if (library.calls.cuGetProcAddress(name, &known, newest_known_version, flags) == missing_call) {
-    library.calls.cuGetProcAddress_v2(name, &known, newest_known_version, flags, nullptr);
-  }
-  if (known == answer) return meant;
+  if (real_address_of(library, name, newest_known_version, flags) == answer) return meant;
   if (meant->name.starts_with("cuMemFree") || meant->name.starts_with("cuMemAlloc_")) {
     disable_hooks("the program has asked for a newer cuMemAlloc or cuMemFree than Spillway knows");
   }

@@ -10,8 +10,8 @@
 #include "interpose/hooks/frameworks/nvml.h"
 #include "interpose/hooks/hook.h"
 #include "interpose/loader/late_load.h"
+#include "interpose/loader/real_driver.h"
 #include "interpose/loader/table.h"
-#include "report/base/text.h"
 #include "report/stacks/elf_image.h"
 
 // NOLINTNEXTLINE(clang-diagnostic-reserved-*)
@@ -51,11 +51,7 @@ void for_each_function(const dl_phdr_info& driver_module, Visit visit) {
   const ElfImage own(driver_module);
   visit_image(own);
   for_each_module([&](const dl_phdr_info& module) {
-    const ElfImage image(module);
-    if (own.needs(image.soname()) || own.needs(module.dlpi_name) ||
-        own.needs(file_name(module.dlpi_name))) {
-      visit_image(image);
-    }
+    if (is_linked_by(own, module)) visit_image(ElfImage(module));
     return true;
   });
 }
