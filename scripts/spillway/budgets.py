@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -122,15 +123,10 @@ class Budgets:
         self._shared_values = {}
         if not self._has_passed:  # pytest keeps the traceback, and with it the test's variables.
             usage.leaked = 0
-        explanations: dict[str, list[str]] = {}
 
+        @functools.cache
         def explain(field: str) -> list[str]:
-            if field not in explanations:
-                is_a_leak = field == "leaked"
-                explanations[field] = (
-                    usage.explain_leak(fixtures) if is_a_leak else usage.explain_peak()
-                )
-            return explanations[field]
+            return usage.explain_leak(fixtures) if field == "leaked" else usage.explain_peak()
 
         failures = []
         for name, most in self._budgets.items():

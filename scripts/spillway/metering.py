@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import gc
-import json
 import os
 import sys
 from collections import Counter
@@ -14,8 +13,9 @@ from typing import Any, NamedTuple
 
 from . import program
 from .analysis import folding, roles, source
-from .analysis.symbols import LABELS, python_place
+from .analysis.symbols import LABELS, Place, python_place
 from .heap import find_holders
+from .library import describe
 from .model.report import Holder
 from .model.stacks import Stack, python_frames_of
 from .readers.report_file import frame_of
@@ -35,10 +35,7 @@ class Usage:
     """What a test has allocated. PyTorch keeps cuBLAS's workspace for good, which isn't counted."""
 
     def __init__(self) -> None:
-        text = program.call("spillway_internal_read_meter", ctypes.c_char_p)
-        if text is None:
-            raise MemoryError
-        reading = json.loads(text)
+        reading = describe("read_meter", program.PROCESS)
         frames = [
             frame_of(Record(each, "the meter"), lambda _: "") for each in reading["frame_table"]
         ]
@@ -63,24 +60,22 @@ class Usage:
         """It searches the heap, so call it before the next test starts."""
         addresses = {address for each in self._sites for address in each.addresses}
         found = find_holders(enough_bytes=self.leaked, only_addresses=addresses, fixtures=fixtures)
-        holders = [f"Holder: {holder_words.described(Holder(**each))}" for each in found[:3]]
+        holders = holder_words.blamed([Holder(**each) for each in found[:3]])
         return _largest_line([(each.stack, each.live) for each in self._sites]) + holders
 
 
 def _largest_line(stacks: list[tuple[Stack, int]]) -> list[str]:
-    by_line: Counter[tuple[str, str]] = Counter()
+    by_line: Counter[Place] = Counter()
     for stack, held in stacks:
         if own := python_frames_of(folding.frames_to_name(stack)):
-            place = python_place(own[0])
-            by_line[str(place), source.line_at((place,), 0)] += held
+            by_line[python_place(own[0])] += held
         elif any(frame.kind == "backward" for frame in stack):
-            by_line[LABELS["backward"], ""] += held
-    return [
-        line
-        for (name, text), held in (+by_line).most_common(1)
-        for line in (f"The largest part, {size(held)}, is from {name}.", text)
-        if line
-    ]
+            by_line[Place(LABELS["backward"], "", is_label=True)] += held
+    if not any(by_line.values()):
+        return []
+    ((place, held),) = by_line.most_common(1)
+    lines = [f"The largest part, {size(held)}, is from {place}.", source.line_at((place,), 0)]
+    return list(filter(None, lines))
 
 
 def restart() -> None:

@@ -228,7 +228,7 @@ class Event(NamedTuple):
 
 
 class Holder(NamedTuple):
-    """A Python variable that keeps tensors alive. docs/holders.md lists the kinds."""
+    """A Python variable that keeps tensors alive. docs/python.md lists the kinds."""
 
     path: str
     bytes: int

@@ -11,7 +11,7 @@ import html
 from collections.abc import Sequence
 
 from ..analysis import source
-from ..analysis.sites import Sites, name_of
+from ..analysis.sites import Site, Sites, name_of
 from ..analysis.verdict import Judgement, Verdict
 from ..model.report import Holder, Sample
 from ..text import printable, size
@@ -56,17 +56,13 @@ class CellOutput:
         self._add_table(["Kept now", "Tensors", "Holder"], holder_words.rows(holders, MOST_ROWS))
 
     def add_sites(self, judgement: Judgement, sites: Sites) -> None:
+        def with_its_text(site: Site) -> str:
+            text = source.line_at(site, judgement.report.started)
+            return f"{name_of(site)}: {text}" if text else name_of(site)
+
         for table in site_tables([judgement], sites, argparse.Namespace(layer=None, by="line")):
             rows = [
-                [
-                    size(held.at_peak),
-                    size(held.in_use),
-                    ": ".join(
-                        filter(
-                            None, [name_of(site), source.line_at(site, judgement.report.started)]
-                        )
-                    ),
-                ]
+                [size(held.at_peak), size(held.in_use), with_its_text(site)]
                 for site, held in table.rows[:MOST_ROWS]
                 if held.at_peak or held.in_use
             ]
@@ -95,7 +91,7 @@ class CellOutput:
             return
         peak = max(each.in_use for each in live)
         caption = f"Live memory over {live[-1].seconds:.1f} s, with a peak of {size(peak)}"
-        picture = base64.b64encode(_chart(live, memory, verdict.room).encode()).decode()
+        picture = base64.b64encode(_chart(live, memory, peak, verdict.room).encode()).decode()
         self._html.append(f'<img alt="{caption}" src="data:image/svg+xml;base64,{picture}">')
         self._plain.append(f"{caption}: {_sparkline(live, peak)}")
 
@@ -108,10 +104,9 @@ def _sparkline(samples: Sequence[Sample], peak: int) -> str:
     return "".join(BARS[high * (len(BARS) - 1) // max(peak, 1)] for high in highs)
 
 
-def _chart(live: Sequence[Sample], memory: Sequence[Sample], room: int) -> str:
+def _chart(live: Sequence[Sample], memory: Sequence[Sample], peak: int, room: int) -> str:
     """Each step of a curve is the most within one sample, which ends at that sample's time."""
     end = max(live[-1].seconds, *(each.seconds for each in memory), 0.001)
-    peak = max(each.in_use for each in live)
     shows_room = 0 < room <= 4 * peak  # A line far above the curve would flatten it.
     top = max(peak, room * shows_room, *(each.spilled for each in memory), 1)
 

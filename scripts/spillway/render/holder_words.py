@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..analysis.verdict import Verdict
 from ..model.report import Holder, Report
 from ..text import counted, size
 
-MOST_IN_A_VERDICT = 5
+MOST_BLAMED = 5
 
 
 def name_of(holder: Holder) -> str:
@@ -25,8 +24,9 @@ def title(report: Report) -> str:
     return f"These variables kept tensors alive {report.holders_seconds:.1f} s into the run."
 
 
-def in_verdict(verdict: Verdict) -> list[str]:
-    return [f"Holder: {described(each)}" for each in verdict.holders[:MOST_IN_A_VERDICT]]
+def blamed(holders: Sequence[Holder]) -> list[str]:
+    """The lines that name holders in a verdict, or in the failure of a test."""
+    return [f"Holder: {described(each)}" for each in holders[:MOST_BLAMED]]
 
 
 def rows(holders: Sequence[Holder], most: int) -> list[list[str]]:

@@ -50,7 +50,7 @@ def paragraphs(verdict: Verdict, report: Report, sites: Sites) -> list[Finding]:
         return []
     found = [Finding(_need(verdict, report), _parts(verdict) + _caveats(verdict, report))]
     if cause := _cause(verdict, report):
-        details = where(verdict, report, sites) + holder_words.in_verdict(verdict)
+        details = where(verdict, report, sites) + holder_words.blamed(verdict.holders)
         details.append(advice.step_for(verdict, report))
         found.append(Finding(cause, details))
     return found
