@@ -7,22 +7,20 @@ import os
 import pytest
 
 from harness import (
-    BUILD,
     DEPS,
     LIBRARY,
     PROGRAMS,
     ROOT,
     MiB,
     exit_report,
-    lacking,
     reasons_in,
     run,
     warnings_in,
 )
+from in_pytorch import PYTHON, stand_ins_for
 
 pytestmark = pytest.mark.clients
 
-PYTHON = DEPS / "pytorch/bin/python"
 MODEL = DEPS / "distilgpt2"
 ROOMY, SMALL = 4096, 160
 OTHER_ALLOCATORS = {
@@ -32,17 +30,8 @@ OTHER_ALLOCATORS = {
 
 
 def job(folder, *arguments, script="jobs.py", **options):
-    if not PYTHON.exists():
-        lacking("PyTorch could not be installed")
-    return run(
-        [PYTHON, ROOT / "tests/pytorch" / script, *arguments],
-        folder,
-        timeout=600,
-        LD_LIBRARY_PATH=f"{PROGRAMS}/pytorch:{PROGRAMS}/sim",
-        PYTHONPATH=BUILD / "lib/python",
-        HOME=folder,
-        **options,
-    )
+    command = [PYTHON, ROOT / "tests/pytorch" / script, *arguments]
+    return run(command, folder, timeout=600, **stand_ins_for(folder), **options)
 
 
 @pytest.fixture

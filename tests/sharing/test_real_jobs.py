@@ -7,21 +7,17 @@ import urllib.request
 
 import pytest
 
-from harness import DEPS, PROGRAMS, ROOT, MiB, lacking, spillway, started, wait_until
+from harness import ROOT, MiB, spillway, started, wait_until
+from in_pytorch import PYTHON, stand_ins_for
 from sharers import PyTorchJob, figures_now, live_device, take_a_turn
 from stand_ins import CLIENTS, need_llama
 
 pytestmark = pytest.mark.clients
 
-PYTHON = DEPS / "pytorch/bin/python"
-
 
 @pytest.fixture
 def pytorch(card, tmp_path):
-    if not PYTHON.exists():
-        lacking("PyTorch could not be installed")
-    usual = card | {"share": "on", "report": "%p.json", "HOME": tmp_path, "PYTHONPATH": ""}
-    usual["LD_LIBRARY_PATH"] = f"{PROGRAMS}/pytorch:{PROGRAMS}/sim"
+    usual = card | stand_ins_for(tmp_path) | {"share": "on", "report": "%p.json", "PYTHONPATH": ""}
     with contextlib.ExitStack() as running:
 
         def start(*arguments, **variables):

@@ -8,16 +8,20 @@ PYTHON = DEPS / "pytorch/bin/python"
 IN_PYTHON = ROOT / "tests/in_python/programs"
 
 
-def variables_for(folder):
+def stand_ins_for(folder):
+    """The variables that every PyTorch job needs."""
     if not PYTHON.exists():
         lacking("PyTorch could not be installed")
     return {
-        "preload": False,
-        "mib": 256,
         "LD_LIBRARY_PATH": f"{PROGRAMS}/pytorch:{PROGRAMS}/sim",
         "PYTHONPATH": BUILD / "lib/python",
         "HOME": folder,
     }
+
+
+def variables_for(folder):
+    """The same for a small device, with nothing preloaded."""
+    return stand_ins_for(folder) | {"preload": False, "mib": 256}
 
 
 def python(folder, *arguments, **options):
