@@ -4,6 +4,7 @@ past a full card."""
 import contextlib
 import json
 import sys
+import time
 
 import pytest
 
@@ -66,22 +67,28 @@ def turn_from_one_part_to_the_other(cuda, excess):
     for index, block in enumerate(blocks):
         cuda.write(block + size - MiB, content_of(index, MiB))
 
-    def use_until_some_has_come_back(part):
-        def use_once():
-            for block in part:
-                cuda.call("cuMemsetD8Async", block, 0, size - MiB, stream)
-            cuda.call("cuStreamSynchronize", stream)
-            return device_report()["bytes_brought_back"] >= goal
-
-        goal = device_report()["bytes_brought_back"] + excess // 2
-        wait_until(use_once)
-
     newest = excess // size
-    for part in [blocks[-newest:], blocks[:-newest]] * 2:
-        use_until_some_has_come_back(part)
+    parts, start = [blocks[-newest:], blocks[:-newest]], time.monotonic()
+
+    # A turn lasts two seconds, whatever moves in it. It can't wait for a number of bytes to come
+    # back, because how much of its part lies on the host depends on how far the last turn got.
+    def use_once():
+        turn = int(time.monotonic() - start) // 2
+        for block in parts[turn % 2]:
+            cuda.call("cuMemsetD8Async", block, 0, size - MiB, stream)
+        cuda.call("cuStreamSynchronize", stream)
+        return device_report()["bytes_sent_back"] >= 3 * excess
+
+    try:
+        wait_until(use_once)
+        # A swap sends granules to the host before it brings others back, and one may be under way.
+        # Spillway's own stream and the driver's page tables take a little of the room.
+        wait_until(lambda: device_report()["bytes_spilled"] <= excess + 32 * MiB)
+    finally:
+        report = device_report()
+        print(json.dumps({name: report[f"bytes_{name}"] for name in ("spilled", "sent_back")}))
     for index, block in enumerate(blocks):
         assert cuda.read(block + size - MiB, MiB) == content_of(index, MiB)
-    print(json.dumps({name: device_report()[f"bytes_{name}"] for name in ("spilled", "sent_back")}))
 
 
 def test_use_keeps_only_the_excess_on_the_host_under_a_large_headroom(tmp_path, record_property):
@@ -94,9 +101,6 @@ def test_use_keeps_only_the_excess_on_the_host_under_a_large_headroom(tmp_path, 
     options = {"placement": "use", "spill": "managed", "headroom": free - 512 * MiB}
     done = play(turn_from_one_part_to_the_other, tmp_path, excess, **options)
     record_property("bytes", done.stdout)
-    figures = json.loads(done.stdout)
-    # Spillway's own stream and the driver's page tables take a little of the room.
-    assert figures["spilled"] <= excess + 32 * MiB and figures["sent_back"] >= 2 * excess
 
 
 def hold_all_but(cuda, bytes_left):
