@@ -1,5 +1,6 @@
 // Runs random programs on two devices, and prints what they saw.
 // usage: differential turns|company SEED CALLS [may-spill] [may-lose] [may-defer] [never-exports]
+//                     [child-may-hang]
 //
 // With `turns`, three threads take turns at the steps of one program. With `company`, each runs a
 // program of its own, all at once.
@@ -66,6 +67,7 @@ int main(int argc, char** argv) {
   const Manners manners{.may_spill = allowed.contains("may-spill"),
                         .may_lose_blocks = allowed.contains("may-lose"),
                         .may_defer = allowed.contains("may-defer"),
-                        .never_exports = allowed.contains("never-exports")};
+                        .never_exports = allowed.contains("never-exports"),
+                        .child_may_hang = allowed.contains("child-may-hang")};
   std::puts(run(std::stoull(argv[2]), std::stoull(argv[3]), manners).c_str());
 }

@@ -4,6 +4,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
+#include <csignal>
+#include <optional>
+#include <thread>
+
 #include "tests/differential/program.h"
 
 namespace {
@@ -16,6 +21,19 @@ bool load_and_unload() {
   return library != nullptr && dlclose(library) == 0;
 }
 
+/// Returns the child's exit status, or nothing if it had to be killed. The child can't time itself,
+/// as it may hang in a fork handler.
+std::optional<int> wait_or_kill(pid_t child, std::chrono::seconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (int status = -1; waitpid(child, &status, WNOHANG) != 0) return status;
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  return std::nullopt;
+}
+
 }  // namespace
 
 void Program::load_a_library() {
@@ -26,13 +44,10 @@ void Program::load_a_library() {
 void Program::fork_and_load() {
   const std::lock_guard locked(loading);
   const pid_t child = fork();
-  if (child == 0) {
-    alarm(30);
-    _exit(load_and_unload() ? 0 : 1);
-  }
-  int status = -1;
-  waitpid(child, &status, 0);
-  seen_.call("fork", static_cast<CUresult>(status));
+  if (child == 0) _exit(load_and_unload() ? 0 : 1);
+  const bool may_hang = manners_.child_may_hang;
+  const std::optional<int> status = wait_or_kill(child, std::chrono::seconds(may_hang ? 5 : 30));
+  seen_.call("fork", static_cast<CUresult>(status.value_or(may_hang ? 0 : SIGKILL)));
 }
 
 void Program::allocate_in_a_cancelled_thread() {

@@ -29,6 +29,10 @@ struct Manners {
 
   /// Blocks are of a kind that legacy IPC refuses.
   bool never_exports = false;
+
+  /// The program runs under a sanitizer. GCC 12's runtimes don't protect their allocator's locks
+  /// from `fork`, so a child can hang on one that another thread held, even without Spillway.
+  bool child_may_hang = false;
 };
 
 class Program {

@@ -48,6 +48,7 @@ def assert_same_transcript(folder, threads, setup, calls, seed=None, **options):
     allowed = ["may-spill"] * spills + ["may-defer"] * ("free" in SETTINGS[setup])
     allowed += ["may-lose"] * (setup == "pinned")
     allowed += ["never-exports"] * (SETTINGS[setup].get("pool") in PAGE_SOURCES)
+    allowed += ["child-may-hang"] * ("TSAN_OPTIONS" in options)
     command = [PROGRAMS / "differential", threads, str(seed), str(calls), *allowed]
     machine = {"devices": 2, "mib": 8192, "timeout": 120 + calls // 500}
     alone = run(command, folder, preload=False, **machine).stdout.splitlines()

@@ -246,8 +246,8 @@ def fork_while_it_moves(cuda):
     use_until(use_and_fork, lambda: on_host(cuda, block) == 0)
 
 
+# These also run under the sanitizers, in whose runtimes a forked child can hang.
 PROGRAMS_THAT_MOVE = [
-    fork_while_it_moves,
     unload_a_kernel,
     launch_many_kernels,
     make_room_for_a_communication_library,
@@ -256,7 +256,7 @@ PROGRAMS_THAT_MOVE = [
 ]
 
 
-@pytest.mark.parametrize("program", PROGRAMS_THAT_MOVE)
+@pytest.mark.parametrize("program", [*PROGRAMS_THAT_MOVE, fork_while_it_moves])
 def test_moving_disturbs_nothing(program, tmp_path):
     play(program, tmp_path, **USE)
 
