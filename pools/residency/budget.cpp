@@ -105,6 +105,8 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   follow_program_pools();
   const std::uint64_t releases_before = releases_;
   const size_t finished_before = ever_reserved_ - in_reservations_;
+  const std::uint64_t number = last_observed_.number + 1;
+  const size_t mark = demotion_mark();
   // Until something has spilled, the last granule may decide whether a request fits. So wait for
   // the prefetches to the device, which the driver's figure then includes.
   const bool must_be_exact = may_use_headroom() && movable_device_bytes_ > 0;
@@ -135,17 +137,27 @@ Status Budget::observe(Heap& heap, std::optional<std::uint64_t> lifetime) {
   // each move to the host would look as if another process had grown, and would cause a further
   // move.
   const size_t most_ours = std::max(ours_before, held_.now + heap.backends.spill.leftover_bytes());
-  // Movable memory can hide another program's exit from those bounds. But the driver's figure then
-  // falls while this process's figures stay as they were.
-  const Reading before = std::exchange(last_observed_, {used, on_device(), most_ours - held_.now});
-  if (std::exchange(releases_observed_, releases_) == releases_ && spilled_.now > 0 &&
-      before.held == last_observed_.held && before.leftovers == last_observed_.leftovers) {
-    outside_ -= std::min(unshared(), saturating_sub(before.used, used));
-  }
+  notice_exits({{used, on_device(), most_ours - held_.now}, number, releases_, mark});
   outside_ = std::clamp(outside_, saturating_sub(used, most_ours + in_flight),
                         saturating_sub(used, saturating_sub(held_.now, unseen + in_flight)));
   publish();
   return status;
+}
+
+/// Movable memory can hide another program's exit from the bounds in `observe`. But the driver's
+/// figure then falls while this process's figures stay as they were.
+void Budget::notice_exits(const Observation& now) noexcept {
+  // Another thread has asked the driver meanwhile, and its figure may be the newer one.
+  if (now.number <= last_observed_.number) return;
+  const Observation before = std::exchange(last_observed_, now);
+  if (spilled_.now == 0 || before.releases != now.releases || before.held != now.held ||
+      before.leftovers != now.leftovers) {
+    return;
+  }
+  // The figure also falls by what this process has demoted, if the memory that has taken its place
+  // is still on its way, or has never been touched.
+  const size_t demoted = demoted_since(before.demotion_mark);
+  outside_ -= std::min(unshared(), saturating_sub(before.used, now.used + demoted));
 }
 
 std::optional<Budget::Reading> Budget::read_driver(Heap& heap) {
@@ -169,7 +181,7 @@ std::optional<Budget::Reading> Budget::read_driver(Heap& heap) {
 
 void Budget::set_neighbours(std::optional<size_t> held, size_t unshared) noexcept {
   neighbours_ = held;
-  last_observed_ = {};
+  last_observed_.used = 0;  // No fall is counted across this change.
   outside_ =
       std::min(options_.device_bytes, held.value_or(0) + unshared + natives_.held() + slack_);
   publish();

@@ -89,6 +89,16 @@ class Budget {
   /// split.
   void segment_moved(const Segment& segment, Split before) noexcept ARENA_LOCKED;
 
+  /// Call `begin_demotion` before the driver is asked to move memory to the host, and
+  /// `end_demotions` when all such moves have arrived. The driver's figure falls between the two.
+  void begin_demotion(size_t bytes) noexcept ARENA_LOCKED { demotions_begun_ += bytes; }
+  void end_demotions() noexcept ARENA_LOCKED { demotions_ended_ = demotions_begun_; }
+
+  /// Take a mark before asking the driver for its figure. `demoted_since` is then the most by which
+  /// this process's own demotions can have lowered that figure.
+  size_t demotion_mark() const noexcept ARENA_LOCKED { return demotions_ended_; }
+  size_t demoted_since(size_t mark) const noexcept ARENA_LOCKED { return demotions_begun_ - mark; }
+
   /// Waits until a request for `bytes` may call the driver. Requests call it concurrently while
   /// there is room for all of them. On a fuller device they take turns, so that no request is
   /// refused because of a reservation that is then not used. After the wait, the caller calls
@@ -223,6 +233,14 @@ class Budget {
   std::function<void()> on_promotion ARENA_GUARDED;
 
  private:
+  /// A reading of `observe`, with the budget's counters as they were before it asked the driver.
+  struct Observation : Reading {
+    std::uint64_t number = 0;
+    std::uint64_t releases = 0;
+    size_t demotion_mark = 0;
+  };
+
+  void notice_exits(const Observation& now) noexcept ARENA_LOCKED;
   void count_segment(const Segment& segment) noexcept ARENA_LOCKED;
   void change(const Pool* pool, Split before, Split after) noexcept ARENA_LOCKED;
   void change_natives(auto change) noexcept ARENA_LOCKED;
@@ -249,9 +267,9 @@ class Budget {
   std::optional<size_t> neighbours_ ARENA_GUARDED;  ///< The part of `outside_` that they hold.
   Gauge yielded_ ARENA_GUARDED;  ///< The part of `spilled_` that has left to meet the share.
 
-  // The figures at the last `observe`.
-  Reading last_observed_ ARENA_GUARDED;
-  std::uint64_t releases_observed_ ARENA_GUARDED = 0;
+  Observation last_observed_ ARENA_GUARDED;
+  size_t demotions_begun_ ARENA_GUARDED = 0;  ///< In bytes, over the whole run, as is the next.
+  size_t demotions_ended_ ARENA_GUARDED = 0;
 
   /// The pools' device bytes, including those of movable segments that have yet to migrate.
   Gauge held_ ARENA_GUARDED;

@@ -106,6 +106,7 @@ SpillBackend* Mover::start_one(const Move& move, bool is_urgent) {
       move.to_host,    segment->granules->bytes_on_first_visit(move.run, move.to_host),
       is_urgent,       is_swapping_};
   const auto reservation = budget_.reserve(move.to_host ? 0 : bytes);
+  if (move.to_host) budget_.begin_demotion(bytes);
   if (!arena_.unlocked([&] { return backend.start_move(transfer); })) {
     failed_.insert(move.base);
     return nullptr;
@@ -164,6 +165,7 @@ void Mover::land(bool may_wait) {
   }
   on_the_way_.clear();
   is_demoting_ = false;
+  budget_.end_demotions();
 }
 
 Segment* Mover::segment_of(const Move& move) const noexcept {

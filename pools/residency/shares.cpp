@@ -85,7 +85,7 @@ void UnsharedEstimate::restart(size_t guess, const Reading& reading) noexcept {
 
 void UnsharedEstimate::update(const Reading& reading, size_t noise) noexcept {
   // Leftovers can hide a program's exit from the bounds, but not from the driver's figure.
-  const size_t fall = saturating_sub(last_.used, reading.used);
+  const size_t fall = saturating_sub(last_.used, reading.used + reading.demoted);
   if (reading.held == last_.held && reading.leftovers == last_.leftovers && fall > noise) {
     bytes_ = saturating_sub(bytes_, fall);
   }

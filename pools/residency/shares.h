@@ -55,6 +55,9 @@ class UnsharedEstimate {
     /// `used`.
     bool counts_all_held = false;
 
+    /// The most by which this job's own demotions can have lowered `used` since the last reading.
+    size_t demoted = 0;
+
     size_t least() const noexcept { return saturating_sub(used, held + leftovers); }
     size_t most() const noexcept {
       return counts_all_held ? saturating_sub(used, held) : unlimited;

@@ -106,6 +106,7 @@ void Sharing::read_neighbours(Instant now) {
   Heap* heap = arena_.live_heap();
   if (heap == nullptr) return;
   const bool was_moving = residency_.is_moving();
+  const size_t mark = budget_.demotion_mark();
   const std::optional<Budget::Reading> reading = budget_.read_driver(*heap);
   if (!reading) return;
 
@@ -133,13 +134,17 @@ void Sharing::read_neighbours(Instant now) {
   const size_t theirs = sum_of(believed_, &ShareFigures::held);
   const UnsharedEstimate::Reading all{
       reading->used, reading->held + theirs,
-      reading->leftovers + sum_of(believed_, &ShareFigures::leftovers), is_exact};
+      reading->leftovers + sum_of(believed_, &ShareFigures::leftovers), is_exact,
+      budget_.demoted_since(demotion_mark_)};
   if (guess) {
     unshared_.restart(*guess, all);
   } else if (is_estimate_due) {
     unshared_.update(all, 4 * least_change());
   }
-  if (guess || is_estimate_due) last_estimate_ = now;
+  if (guess || is_estimate_due) {
+    last_estimate_ = now;
+    demotion_mark_ = mark;
+  }
   budget_.set_neighbours(believed_.empty() ? std::nullopt : std::optional(theirs),
                          unshared_.bytes());
   if (all.held + unshared_.bytes() > options_.device_bytes) residency_.suspect_evictions();

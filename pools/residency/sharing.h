@@ -115,6 +115,7 @@ class Sharing {
   std::vector<Neighbour> believed_ ARENA_GUARDED;
   UnsharedEstimate unshared_ ARENA_GUARDED;
   Instant last_estimate_ ARENA_GUARDED;
+  size_t demotion_mark_ ARENA_GUARDED = 0;  ///< From the last reading that `unshared_` has had.
   size_t entitlement_ ARENA_GUARDED = 0;
 };
 

@@ -23,6 +23,34 @@ struct Alone : test::FakeDriver {
   Budget budget{arena, options};
 };
 
+/// Another program holds 200 MiB. The job has one block, of which 800 MiB lie on the device, and
+/// the driver counts 700 MiB of those.
+struct BesideAnother : Rig {
+  BesideAnother() : Rig({.device_bytes = 1000 * MiB, .headroom = 0}, unlimited) {
+    device.used = 200 * MiB;
+    allocate(1000 * MiB);
+    BOOST_REQUIRE_EQUAL(device.promised, 800 * MiB);
+    BOOST_REQUIRE_EQUAL(outside_at(900 * MiB), 200 * MiB);
+  }
+
+  /// What the budget takes others to hold, once the driver has said that so much is used.
+  size_t outside_at(size_t used) {
+    device.used = used;
+    quote();
+    return allocator.usage().bytes_outside;
+  }
+
+  /// Has the block's first 20 MiB change sides with its last.
+  void start_a_swap() {
+    const auto plan = [](const Situation& situation) {
+      const MovableSegment& block = situation.segments.front();
+      return std::vector<Move>{{block.base, block.serial, {0, 20 * MiB}, true},
+                               {block.base, block.serial, {980 * MiB, 20 * MiB}, false}};
+    };
+    allocator.follow(plan, always);
+  }
+};
+
 }  // namespace
 
 BOOST_AUTO_TEST_SUITE(budget)
@@ -62,6 +90,27 @@ BOOST_FIXTURE_TEST_CASE(a_reservation_is_not_quoted_or_blamed_on_others_and_goes
   device.used = 0;
   budget.quote(heap, {}, 0, 0, quoted);
   BOOST_TEST(quoted == 1000 * MiB);
+}
+
+BOOST_FIXTURE_TEST_CASE(a_swap_is_not_taken_for_an_exit_and_hides_none, BesideAnother) {
+  start_a_swap();
+  BOOST_REQUIRE_EQUAL(device.moves, 2U);
+  BOOST_TEST(outside_at(880 * MiB) == 200 * MiB);
+  BOOST_TEST(outside_at(830 * MiB) == 150 * MiB);
+}
+
+BOOST_FIXTURE_TEST_CASE(nor_is_a_demotion_that_is_still_on_its_way, BesideAnother) {
+  device.moves_have_arrived = std::make_shared<bool>(false);
+  start_a_swap();
+  BOOST_REQUIRE_EQUAL(device.moves, 1U);
+  for (const size_t used : {900 * MiB, 890 * MiB, 880 * MiB}) {
+    BOOST_TEST(outside_at(used) == 200 * MiB);
+  }
+}
+
+BOOST_FIXTURE_TEST_CASE(nor_is_an_answer_that_a_newer_one_has_overtaken, BesideAnother) {
+  device.while_answering = [this] { outside_at(950 * MiB); };  // The job has touched more pages.
+  BOOST_TEST(outside_at(900 * MiB) == 200 * MiB);
 }
 
 BOOST_AUTO_TEST_CASE(a_request_that_is_inside_the_driver_holds_up_no_other) {

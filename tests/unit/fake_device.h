@@ -28,8 +28,11 @@ class FakeDevice final : public DriverContext {
 
   /// Nothing is ever touched here, so bytes promised to the device never show.
   Status free_bytes(size_t& bytes, std::optional<std::uint64_t> /*lifetime*/) override {
-    const std::lock_guard locked(mutex);
-    bytes = capacity - used - slack;
+    {
+      const std::lock_guard locked(mutex);
+      bytes = capacity - used - slack;
+    }
+    if (while_answering) std::exchange(while_answering, {})();
     return Status::ok;
   }
 
@@ -96,7 +99,8 @@ class FakeDevice final : public DriverContext {
   Status verdict = Status::ok;
   std::function<Status()> while_waiting;
   std::function<void()> while_mapping;
-  std::function<void()> while_allocating;  ///< These four run once.
+  std::function<void()> while_allocating;  ///< These five run once.
+  std::function<void()> while_answering;
   std::function<void()> while_querying;
   std::function<void()> while_unmapping;
   std::function<void()> while_moving;

@@ -104,4 +104,13 @@ BOOST_AUTO_TEST_CASE(leftovers_are_no_stranger_and_hide_no_exit) {
   BOOST_TEST(estimate.bytes() == 50U);
 }
 
+BOOST_AUTO_TEST_CASE(a_fall_that_the_jobs_own_demotions_explain_is_no_exit) {
+  UnsharedEstimate estimate;
+  estimate.restart(200, {600, 400, 0, true});
+  estimate.update({.used = 550, .held = 400, .demoted = 50}, 10);
+  BOOST_TEST(estimate.bytes() == 200U);
+  estimate.update({.used = 400, .held = 400, .demoted = 50}, 10);
+  BOOST_TEST(estimate.bytes() == 100U);
+}
+
 BOOST_AUTO_TEST_SUITE_END()
