@@ -101,7 +101,7 @@ def keep_the_headroom(cuda):
 
 
 def test_it_stays_within_the_headroom(tmp_path):
-    play(keep_the_headroom, tmp_path, mib=132, headroom="4M")
+    play(keep_the_headroom, tmp_path, mib=132, headroom="4M", **CONTROLLED)
 
 
 def wait_for_a_sweep(cuda):
@@ -129,7 +129,7 @@ def spill_twice_within_the_limit(cuda):
 def test_sam_that_has_come_back_no_longer_counts_against_the_spill_limit(tmp_path):
     """Managed memory still does: see test_host_memory.py."""
     options = {"spill": "sam", "device_limit": "128M", "spill_limit": "50M"}
-    play(spill_twice_within_the_limit, tmp_path, **options)
+    play(spill_twice_within_the_limit, tmp_path, **options, **CONTROLLED)
 
 
 def stay_on_the_host(cuda):

@@ -128,9 +128,10 @@ def test_yielded_bytes_count_against_the_spill_limit(start):
     wait_until_idle(idle)
     busy = start(384)
     busy.work()
-    wait_until(lambda: idle.on_host() == 100 * MiB)
+    wait_until(lambda: idle.on_host() >= 100 * MiB)
     wait_for_laps(busy, 100)
-    assert idle.on_host() == 100 * MiB and busy.on_host() >= 156 * MiB
+    assert idle.report()["bytes_spilled_peak"] == 100 * MiB and busy.on_host() >= 156 * MiB
+    assert idle.on_host() <= 100 * MiB + NEARLY  # On a full device, the driver may evict a little.
     assert idle.is_intact() and busy.is_intact()
 
 

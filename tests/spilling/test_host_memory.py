@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from controls import CONTROLLED
 from driver import OUT_OF_MEMORY, device_report, spillway_report
 from harness import TIERS, MiB, play, spillway, wait_until
 
@@ -68,7 +69,7 @@ def spill_and_come_back(cuda):
 
 
 def test_managed_memory_counts_against_the_spill_limit_until_it_is_freed(tmp_path):
-    done = play(spill_and_come_back, tmp_path, device_limit="128M", spill_limit="50M")
+    done = play(spill_and_come_back, tmp_path, device_limit="128M", spill_limit="50M", **CONTROLLED)
     assert "40.0 MiB of host memory, and this one would exceed SPILLWAY_SPILL_LIMIT" in done.stderr
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from callers import CUPY, PYTORCH, Caller
+from controls import CONTROLLED
 from driver import NOT_SUPPORTED, OUT_OF_MEMORY, RELAXED, IpcHandle, device_report
 from harness import TIERS, MiB, exit_report, play, reasons_in, warnings_in
 
@@ -198,7 +199,7 @@ def ask_inside_the_headroom(cuda):
 
 
 def test_only_a_refusal_that_the_driver_would_make_is_passed_on(tmp_path):
-    play(ask_inside_the_headroom, tmp_path)
+    play(ask_inside_the_headroom, tmp_path, **CONTROLLED)
 
 
 def give_up(cuda, name, then):
