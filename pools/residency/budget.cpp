@@ -1,5 +1,7 @@
 #include "pools/residency/budget.h"
 
+#include "pools/residency/unexplained_fall.h"
+
 namespace spillway {
 
 void Budget::wait_for_turn(size_t bytes, size_t headroom) {
@@ -150,14 +152,9 @@ void Budget::notice_exits(const Observation& now) noexcept {
   // Another thread has asked the driver meanwhile, and its figure may be the newer one.
   if (now.number <= last_observed_.number) return;
   const Observation before = std::exchange(last_observed_, now);
-  if (spilled_.now == 0 || before.releases != now.releases || before.held != now.held ||
-      before.leftovers != now.leftovers) {
-    return;
-  }
-  // The figure also falls by what this process has demoted, if the memory that has taken its place
-  // is still on its way, or has never been touched.
-  const size_t demoted = demoted_since(before.demotion_mark);
-  outside_ -= std::min(unshared(), saturating_sub(before.used, now.used + demoted));
+  if (spilled_.now == 0 || before.releases != now.releases) return;
+  const size_t fall = unexplained_fall(before, now, demoted_since(before.demotion_mark));
+  outside_ -= std::min(unshared(), fall);
 }
 
 std::optional<Budget::Reading> Budget::read_driver(Heap& heap) {

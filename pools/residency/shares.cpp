@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "pools/residency/unexplained_fall.h"
+
 namespace spillway {
 namespace {
 
@@ -85,10 +87,8 @@ void UnsharedEstimate::restart(size_t guess, const Reading& reading) noexcept {
 
 void UnsharedEstimate::update(const Reading& reading, size_t noise) noexcept {
   // Leftovers can hide a program's exit from the bounds, but not from the driver's figure.
-  const size_t fall = saturating_sub(last_.used, reading.used + reading.demoted);
-  if (reading.held == last_.held && reading.leftovers == last_.leftovers && fall > noise) {
-    bytes_ = saturating_sub(bytes_, fall);
-  }
+  const size_t fall = unexplained_fall(last_, reading, reading.demoted);
+  if (fall > noise) bytes_ = saturating_sub(bytes_, fall);
   bytes_ = std::clamp(bytes_, std::min(reading.least(), last_.least()),
                       std::max(reading.most(), last_.most()));
   last_ = reading;
